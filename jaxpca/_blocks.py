@@ -1,0 +1,236 @@
+"""Passes over one member's data that centre a block at a time, so that it is never copied whole."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca._control import repeat
+from jaxpca._numerics import FULL_PRECISION, abs2, adjoint, matmul, two_sum, working_dtype
+from jaxpca._problem import Blocking, Rows
+
+T = TypeVar("T")
+
+# Adding up to this many blocks plainly loses under 1e-6 in float32. More are compensated.
+_PLAIN_SUM_BLOCKS = 128
+
+
+class Frame(NamedTuple):
+    """The map from data to working rows, `sqrt(weight) * (x - shift - offset) * gain`.
+
+    `shift` is the mean to within rounding. Subtracting it first is nearly exact however far the
+    data is from the origin, and `offset` is what is left of the mean.
+    """
+
+    shift: Array  # (d,)
+    offset: Array | None  # (d,)
+    gain: Array  # (d,)
+
+
+def standardise(x: Array, weights: Array | None, frame: Frame) -> Array:
+    """The working rows. `weights` and `frame` broadcast against `x`."""
+    y = x.astype(working_dtype(x.dtype)) - frame.shift
+    y = (y if frame.offset is None else y - frame.offset) * frame.gain
+    return y if weights is None else jnp.where(weights == 0, 0, y * jnp.sqrt(weights))
+
+
+def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
+    """Sum `term(start, fresh)` over blocks. `fresh` masks what the last block has not shared."""
+
+    @jax.jit  # traced once, for its shapes and for the loop
+    def part(index: Array) -> T:
+        start = jnp.minimum(index * size, length - size)
+        fresh = start + lax.iota(jnp.int32, size) >= index * size
+        return term(start, fresh if length % size else None)
+
+    def compensated(index: Array, sums: tuple[T, T]) -> tuple[T, T]:
+        pairs = jax.tree.map(lambda a, lost, b: two_sum(a, b + lost), *sums, part(index))
+        return jax.tree.transpose(jax.tree.structure(sums[0]), None, pairs)
+
+    blocks = -(-length // size)
+    if blocks == 1:
+        return term(jnp.int32(0), None)
+    zero = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(part, jnp.int32(0)))
+    if blocks <= _PLAIN_SUM_BLOCKS:
+        return repeat(blocks, lambda i, sums: jax.tree.map(jnp.add, sums, part(i)), zero)
+    return repeat(blocks, compensated, (zero, zero))[0]
+
+
+def _cut(a: Array, start: Array, size: int, axis: int = 0) -> Array:
+    return a if size == a.shape[axis] else lax.dynamic_slice_in_dim(a, start, size, axis)
+
+
+def _row_block(
+    rows: Rows, frame: Frame, start: Array, fresh: Array | None, size: int
+) -> tuple[Callable[[slice], Array], Array | None]:
+    """A reader for column panels of one block of working rows, and the block's weights."""
+    x = _cut(rows.x, start, size)
+    weights = None if rows.weights is None else _cut(rows.weights, start, size)
+
+    def panel(columns: slice) -> Array:
+        part = jax.tree.map(lambda a: a[columns], frame)
+        y = standardise(x[:, columns], None if weights is None else weights[:, None], part)
+        return y if fresh is None else jnp.where(fresh[:, None], y, 0)
+
+    return panel, weights
+
+
+def _column_block(rows: Rows, frame: Frame, start: Array, size: int, part: slice) -> Array:
+    weights = None if rows.weights is None else rows.weights[part, None]
+    frame = jax.tree.map(lambda a: _cut(a, start, size), frame)
+    return standardise(_cut(rows.x, start, size, axis=1)[part], weights, frame)
+
+
+def _weighted_sum(y: Array, weights: Array | None) -> Array:
+    """`Σ w (x - shift) gain`, given that `y` already carries one root of the weights."""
+    return y.sum(0) if weights is None else (y * jnp.sqrt(weights)[:, None]).sum(0)
+
+
+def cross(a: Array, b: Array, strip: int | None, precision: str = FULL_PRECISION) -> Array:
+    """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
+    if strip is None or len(a) < 2 * strip:
+        return matmul(adjoint(a), b, precision)
+
+    def strips(y: Array) -> Array:
+        return jnp.pad(y, ((0, -len(y) % strip), (0, 0))).reshape(-1, strip, y.shape[1])
+
+    return matmul(adjoint(strips(a)), strips(b), precision).sum(0)
+
+
+def _panels(size: int, count: int) -> list[slice]:
+    """Nearly equal slices whose edges fall on whole vector registers."""
+    edges = sorted({min(size, -(-size * i // (16 * count)) * 16) for i in range(count + 1)})
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def _split_square(y: Array, strip: int | None) -> Array:
+    """`yᵀy` for float32 from bfloat16 products, which a GPU's tensor cores do ten times as fast.
+
+    Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
+    makes two of those free.
+    """
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
+        y = y - terms[-1]
+    high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
+    mixed = cross(high, middle, None) + cross(high, low, None)
+    return cross(high, high, strip) + (mixed + mixed.T + cross(middle, middle, None))
+
+
+def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
+    if blocking.precision == "split":
+        return [[_split_square(panels[0], blocking.strip)]]
+    return [
+        [cross(a, b, blocking.strip, blocking.precision) for b in panels[i:]]
+        for i, a in enumerate(panels)
+    ]
+
+
+def _mirror(upper: list[list[Array]]) -> Array:
+    """The Hermitian matrix with these blocks on and above its diagonal."""
+    lower = [[adjoint(upper[j][i - j]) for j in range(i)] for i in range(len(upper))]
+    return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
+
+
+def sums_and_products(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Array, Array]:
+    """The weighted column sums, and `YᴴY`."""
+    n, d = rows.x.shape
+
+    def term(start: Array, fresh: Array | None) -> tuple[list[Array], list[list[Array]]]:
+        panel, weights = _row_block(rows, frame, start, fresh, blocking.rows)
+        panels = [panel(columns) for columns in _panels(d, blocking.panels)]
+        return [_weighted_sum(y, weights) for y in panels], _upper_products(panels, blocking)
+
+    sums, upper = _sum_over_blocks(term, n, blocking.rows)
+    return jnp.concatenate(sums), _mirror(upper)
+
+
+def _sum_over_rows(
+    term: Callable[[Array, Array | None], T], rows: Rows, frame: Frame, blocking: Blocking
+) -> T:
+    def whole_rows(start: Array, fresh: Array | None) -> T:
+        panel, weights = _row_block(rows, frame, start, fresh, blocking.rows)
+        return term(panel(slice(None)), weights)
+
+    return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows)
+
+
+def sums_and_squares(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Array, Array]:
+    """The weighted column sums, and the diagonal of `YᴴY`."""
+    return _sum_over_rows(lambda y, w: (_weighted_sum(y, w), abs2(y).sum(0)), rows, frame, blocking)
+
+
+def times_covariance(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """`V YᴴY`."""
+    transposed = adjoint(vectors)
+    return _sum_over_rows(
+        lambda y, _: cross(matmul(y, transposed), y, blocking.strip), rows, frame, blocking
+    )
+
+
+def variances_along(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """The diagonal of `V YᴴY Vᴴ`, from the scores, so that small entries keep their accuracy."""
+    transposed = adjoint(vectors)
+    return _sum_over_rows(lambda y, _: abs2(matmul(y, transposed)).sum(0), rows, frame, blocking)
+
+
+def triangular_factor(rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """`R` of `Y = QR`, for at least as many rows as columns."""
+    (n, d), size = rows.x.shape, max(blocking.rows, min(len(rows.x), 4 * rows.x.shape[1]))
+
+    def absorb(index: Array, factor: Array) -> Array:
+        start = jnp.minimum(index * size, n - size)
+        fresh = start + lax.iota(jnp.int32, size) >= index * size
+        y = _row_block(rows, frame, start, fresh, size)[0](slice(None))
+        return jnp.linalg.qr(jnp.concatenate([factor, y]), mode="r")
+
+    if size == n:
+        return jnp.linalg.qr(working_rows(rows, frame), mode="r")
+    return repeat(-(-n // size), absorb, jnp.zeros((d, d), rows.dtype))
+
+
+def working_rows(rows: Rows, frame: Frame) -> Array:
+    """All of `Y` at once."""
+    return _column_block(rows, frame, jnp.int32(0), rows.x.shape[1], slice(None))
+
+
+def gram(rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """`Y Yᴴ`."""
+    n, d = rows.x.shape
+
+    def term(start: Array, fresh: Array | None) -> list[list[Array]]:
+        parts = _panels(n, blocking.panels)
+        panels = [_column_block(rows, frame, start, blocking.columns, part) for part in parts]
+        panels = [y if fresh is None else jnp.where(fresh, y, 0) for y in panels]
+        return _upper_products([adjoint(y) for y in panels], blocking)
+
+    return _mirror(_sum_over_blocks(term, d, blocking.columns))
+
+
+def to_sample_space(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """`V Yᴴ`."""
+
+    def term(start: Array, fresh: Array | None) -> Array:
+        y = _column_block(rows, frame, start, blocking.columns, slice(None))
+        part = _cut(vectors, start, blocking.columns, axis=1)
+        return matmul(part if fresh is None else jnp.where(fresh, part, 0), adjoint(y))
+
+    return _sum_over_blocks(term, rows.x.shape[1], blocking.columns)
+
+
+def to_feature_space(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:
+    """`U Y`."""
+    d, size = rows.x.shape[1], blocking.columns
+
+    def write(index: Array, result: Array) -> Array:
+        start = jnp.minimum(index * size, d - size)
+        part = matmul(vectors, _column_block(rows, frame, start, size, slice(None)))
+        return lax.dynamic_update_slice_in_dim(result, part, start, axis=1)
+
+    if size == d:
+        return matmul(vectors, working_rows(rows, frame))
+    return repeat(-(-d // size), write, jnp.zeros((len(vectors), d), rows.dtype))

@@ -1,0 +1,114 @@
+"""The leading eigenpairs of real matrices across the lanes of a batch, by tridiagonal form.
+
+Reflections make the matrix tridiagonal, bisection finds each wanted eigenvalue, and a twisted
+factorisation gives its vector. That is a fifth of the work of Jacobi rotations, with no stopping
+test. Tied eigenvalues get the same vector, which shows in the residual: the caller checks it.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca import _lanes as lanes
+from jaxpca._control import repeat, scan
+from jaxpca._numerics import divide, epsilon
+
+
+def _reduce(matrix: Array) -> tuple[Array, Array, Array]:
+    """The diagonal, the off-diagonal, and the vectors `u` of the reflections `I - u uᵀ`."""
+    d = len(matrix)
+    index = jnp.arange(d)[:, None]
+
+    def reflect(a: Array, j: Array) -> tuple[Array, Array]:
+        row = jnp.where(index > j, a[j], 0)
+        head = a[j, j + 1]
+        norm = jnp.sqrt(lanes.inner(row, row))
+        squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
+        u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
+        w = lanes.inner(a, u[:, None])
+        w = w - lanes.inner(w, u) / 2 * u
+        return a - (u[:, None] * w + w[:, None] * u), u
+
+    a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
+    return lanes.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1], reflections
+
+
+def _reduce_with_library(matrix: Array) -> tuple[Array, Array, Array]:
+    packed, main, off, factors = lanes.to_lanes(lax.linalg.tridiagonal(lanes.from_lanes(matrix)))
+    below = jnp.arange(len(matrix))[:, None] - jnp.arange(len(matrix) - 1)[:, None, None]
+    u = jnp.where(below > 1, packed.swapaxes(0, 1)[:-1], below == 1)
+    return main, off, u * jnp.sqrt(factors)[:, None]
+
+
+def _bisect(main: Array, off: Array, count: int) -> Array:
+    """The `count` largest eigenvalues. As many lie above a shift as it leaves positive pivots."""
+    bound = lanes.largest(abs(main)) + 2 * lanes.largest(abs(off))
+    squares = jnp.maximum(off**2, epsilon(main.dtype) ** 4)  # never 0 / 0
+    rank = jnp.arange(count, dtype=jnp.int32)[:, None]
+
+    def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, width = state
+        middle = low + width
+        pivot = main[0] - middle
+        above = (pivot >= 0).astype(jnp.int32)
+        for entry, square in zip(main[1:], squares, strict=True):
+            pivot = (entry - middle) - square / pivot
+            above += pivot >= 0
+        return jnp.where(above > rank, middle, low), width / 2
+
+    start = jnp.zeros((count, main.shape[-1]), main.dtype), bound / 2
+    return repeat(jnp.finfo(main.dtype).nmant + 3, halve, start)[0]
+
+
+def _twisted_vectors(main: Array, off: Array, values: Array) -> Array:
+    """Eigenvectors `(d, count, lanes)`, grown both ways from about their largest entry."""
+    floor = epsilon(main.dtype) ** 2
+    index = jnp.arange(len(main))[:, None, None]
+    shifted = main[:, None] - values
+    before, after = (jnp.pad(off, (pad, (0, 0)))[:, None] for pad in ((1, 0), (0, 1)))
+
+    def eliminate(pivot: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        pivot = row[0] - row[1] ** 2 / pivot
+        pivot = jnp.where(abs(pivot) < floor, floor, pivot)
+        return pivot, pivot
+
+    def grow(entry: Array, ratio: Array) -> tuple[Array, Array]:
+        return entry * ratio, entry * ratio
+
+    one = jnp.ones_like(values)
+    down = scan(eliminate, one, (shifted, before))[1]
+    up = scan(eliminate, one, (shifted, after), reverse=True)[1]
+    defect = -abs(down + up - shifted)
+    twist = lanes.first_true(defect == lanes.largest(defect), jnp.broadcast_to(index, up.shape))
+    head = scan(grow, one, jnp.where(index < twist, -after / down, 1), reverse=True)[1]
+    return head * scan(grow, one, jnp.where(index > twist, -before / up, 1))[1]
+
+
+def _orthonormalise(columns: Array) -> Array:
+    """Gram-Schmidt on nearly orthogonal `(d, count, lanes)`. A dependent vector becomes zero."""
+    index = jnp.arange(columns.shape[1])[:, None]
+
+    def project_out(j: Array, z: Array) -> Array:
+        own = lax.dynamic_slice_in_dim(z, j, 1, axis=1)
+        return z - own * jnp.where(index > j, divide(lanes.inner(own, z), lanes.inner(own, own)), 0)
+
+    before = lanes.inner(columns, columns)
+    columns = repeat(columns.shape[1] - 1, project_out, columns)
+    after = lanes.inner(columns, columns)
+    return columns / jnp.sqrt(jnp.where(after > before / 4, after, jnp.inf))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def tridiagonal(matrix: Array, count: int, library_reduction: bool) -> tuple[Array, Array, Array]:
+    """The `count` largest eigenpairs of `(d, d, lanes)`, `d > 2`, and whether each lane has all."""
+    main, off, reflections = (_reduce_with_library if library_reduction else _reduce)(matrix)
+    values = _bisect(main, off, count)
+    columns = _orthonormalise(_twisted_vectors(main, off, values))
+    complete = lanes.total(lanes.inner(columns, columns)) > count - 0.5
+
+    def reflect(z: Array, u: Array) -> tuple[Array, None]:
+        return z - u[:, None] * lanes.inner(u[:, None], z), None
+
+    return values, scan(reflect, columns, reflections, reverse=True)[0].swapaxes(0, 1), complete
