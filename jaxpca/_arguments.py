@@ -31,13 +31,13 @@ def integer(name: str, value: Any, least: int, hint: str = "") -> int:
     return int(value)
 
 
-def component_count(value: Any, most: int, limit: str = "min(n, d)") -> int:
+def component_count(value: Any, most: int) -> int:
     if value is None:
         return most
     hint = " For a share of the variance, fit first and use components_for_variance."
     k = integer("n_components", value, -(2**63), hint)
     if not 1 <= k <= most:
-        raise ValueError(f"n_components must be between 1 and {limit} = {most}, got {k}.")
+        raise ValueError(f"n_components must be between 1 and min(n, d) = {most}, got {k}.")
     return k
 
 
@@ -68,7 +68,9 @@ def number(name: str, value: Any, most: float = math.inf, positive: bool = False
     """A scalar from 0 to `most`, or None. The value of a JAX array is not looked at."""
     if isinstance(value, jax.Array):
         if value.ndim:
-            raise ValueError(f"{name} must be a scalar, got shape {value.shape}. Use vmap for many.")
+            raise ValueError(
+                f"{name} must be a scalar, got shape {value.shape}. Use vmap for many."
+            )
         return value
     if value is None:
         return None

@@ -9,7 +9,7 @@ from jax import Array
 from jaxpca import _arguments as check
 from jaxpca import _lanes as lanes
 from jaxpca._derivatives import eigenpairs
-from jaxpca._inputs import as_directions, cast, guarded
+from jaxpca._inputs import as_optional, cast, guarded
 from jaxpca._numerics import divide, real_dtype, root, seed_of
 from jaxpca._problem import Decomposition, Options, Problem, Rows, Source, shape_of
 from jaxpca._results import Info, PCAResult
@@ -25,9 +25,8 @@ class Start(NamedTuple):
     tol: Array | None = None
 
 
-def as_options(k: int, solver: Any, center: Any, scale: Any, ddof: Any, max_steps: Any) -> Options:
+def as_options(solver: Any, center: Any, scale: Any, ddof: Any, max_steps: Any) -> Options:
     return Options(
-        k=k,
         solver=check.choice("solver", solver, check.SOLVERS),
         center=check.flag("center", center),
         scale=check.flag("scale", scale),
@@ -36,9 +35,14 @@ def as_options(k: int, solver: Any, center: Any, scale: Any, ddof: Any, max_step
     )
 
 
-def as_start(init: Any, key: Any, tol: Any, k: int, d: int, batch: tuple[int, ...] = ()) -> Start:
-    shapes = [(*batch, k, d), (k, d)] + [(d,)] * (k == 1)
-    return Start(as_directions("init", init, *shapes), check.random_key(key), check.number("tol", tol))
+def as_question(
+    shape: tuple[int, ...], n_components: Any, options: Options, init: Any, key: Any, tol: Any
+) -> tuple[Start, Options]:
+    """Check the arguments that depend on the data's shape `(..., n, d)`."""
+    *batch, n, d = shape
+    k = check.component_count(n_components, min(n, d))
+    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1))
+    return Start(init, check.random_key(key), check.number("tol", tol)), options._replace(k=k)
 
 
 def pose(source: Source, start: Start, options: Options, batch: tuple[int, ...] = ()) -> Problem:

@@ -17,7 +17,7 @@ from jaxpca._problem import (
     Source,
     shape_of,
 )
-from jaxpca._routes import ROUTES
+from jaxpca._routes import ROUTES, Answer
 from jaxpca._scatter import Scatter, scatter
 from jaxpca._select import Task, choose_blocking, choose_chunk, choose_plan
 from jaxpca._sharding import is_sharded
@@ -29,8 +29,9 @@ def task_of(source: Source, members: int) -> Task:
     return Task(members, *shape_of(source), source.dtype, is_sharded(source))
 
 
-def _decompose_chunk(options: Options, plan: Plan, problem: Problem) -> Decomposition:
-    columns, eigen, basis = ROUTES[plan.route](problem, options, plan)
+def conclude(answer: Answer, problem: Problem, options: Options) -> Decomposition:
+    """Fix the signs, make bad members NaN and constant ones zero, and put the members first."""
+    columns, eigen, basis = answer
     valid, idle = columns.valid, columns.idle
     unweighted = isinstance(problem.source, Rows) and problem.source.weights is None
 
@@ -61,7 +62,10 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
     """The leading eigenpairs of each member's covariance. Not differentiable."""
 
     def run(plan: Plan, problem: Problem) -> Decomposition:
-        return in_chunks(functools.partial(_decompose_chunk, options, plan), problem, plan.chunk)
+        def chunk(part: Problem) -> Decomposition:
+            return conclude(ROUTES[plan.route](part, options, plan), part, options)
+
+        return in_chunks(chunk, problem, plan.chunk)
 
     @absorbs_vmap
     def solve(problem: Problem) -> Decomposition:
@@ -75,7 +79,9 @@ def measure(rows: Rows, center: bool) -> Scatter:
     """Each member's moments, with the members first. Not differentiable."""
 
     def run(plan: tuple[Blocking, int], rows: Rows) -> Scatter:
-        return in_chunks(lambda part: lanes.from_lanes(scatter(part, center, plan[0])), rows, plan[1])
+        return in_chunks(
+            lambda part: lanes.from_lanes(scatter(part, center, plan[0])), rows, plan[1]
+        )
 
     @absorbs_vmap
     def solve(rows: Rows) -> Scatter:

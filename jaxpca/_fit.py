@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxpca import _arguments as check
-from jaxpca._core import Start, as_options, as_start, fit_source
-from jaxpca._inputs import as_array, as_directions, as_rows, cast, narrowed, on_host, require_finite
+from jaxpca._core import Start, as_options, as_question, fit_source
+from jaxpca._inputs import as_array, as_optional, as_rows, cast, narrowed, on_host, require_finite
 from jaxpca._numerics import hermitian_part, real_dtype, standard_promotion, working_dtype
 from jaxpca._problem import Covariance, Options, Rows
 from jaxpca._results import PCAResult
@@ -27,16 +27,6 @@ def _fit(rows: Rows, start: Start, options: Options) -> PCAResult:
     batch = rows.x.shape[:-2]
     run = functools.partial(fit_source, options=options, batch=batch)
     return automatic(run, leading_axes(rows.x, len(batch)), rows, start)
-
-
-def check_fit(
-    x: Any, n_components: Any, *, weights: Any, init: Any, key: Any, tol: Any, batched: bool, **rest: Any
-) -> tuple[Rows, Start, Options]:
-    options = as_options(0, **rest)
-    rows = as_rows(x, weights, options.ddof, batched=batched)
-    *batch, n, d = rows.x.shape
-    k = check.component_count(n_components, min(n, d))
-    return rows, as_start(init, key, tol, k, d, tuple(batch)), options._replace(k=k)
 
 
 def fit(
@@ -98,12 +88,9 @@ def fit(
     >>> [round(float(share), 3) for share in model.explained_variance_ratio]
     [0.925, 0.053]
     """
-    return _fit(
-        *check_fit(
-            x, n_components, solver=solver, center=center, scale=scale, weights=weights, ddof=ddof,
-            init=init, key=key, tol=tol, max_steps=max_steps, batched=False,
-        )
-    )  # fmt: skip
+    options = as_options(solver, center, scale, ddof, max_steps)
+    rows = as_rows(x, weights, options.ddof)
+    return _fit(rows, *as_question(rows.x.shape, n_components, options, init, key, tol))
 
 
 def fit_batch(
@@ -142,12 +129,9 @@ def fit_batch(
     >>> jaxpca.fit_batch(x.reshape(3, 50, 4), 2).components.shape
     (3, 2, 4)
     """
-    return _fit(
-        *check_fit(
-            x, n_components, solver=solver, center=center, scale=scale, weights=weights, ddof=ddof,
-            init=init, key=key, tol=tol, max_steps=max_steps, batched=True,
-        )
-    )  # fmt: skip
+    options = as_options(solver, center, scale, ddof, max_steps)
+    rows = as_rows(x, weights, options.ddof, batched=True)
+    return _fit(rows, *as_question(rows.x.shape, n_components, options, init, key, tol))
 
 
 def _impossible_entries(cov: Any, xp: Any) -> Any:
@@ -222,8 +206,7 @@ def fit_covariance(
             "jax.vmap for many covariances."
         )
     d = len(cov)
-    k = check.component_count(n_components, d, "d")
-    options = as_options(k, solver, True, scale, ddof, max_steps)
+    options = as_options(solver, True, scale, ddof, max_steps)
     require_finite("cov", cov)
     if on_host(cov):
         faults = np.argwhere(_impossible_entries(cov / 2 + cov.T.conj() / 2, np))
@@ -236,5 +219,7 @@ def fit_covariance(
     count = check.number("n_samples", n_samples)
     if isinstance(count, float) and count <= options.ddof:
         raise ValueError(f"n_samples must be above ddof={ddof}, got {n_samples}.")
-    mean = as_directions("mean", mean, (d,))
-    return _fit_covariance(cov, mean, count, as_start(init, key, tol, k, d), options)
+    mean = as_optional("mean", mean, (d,))
+    return _fit_covariance(
+        cov, mean, count, *as_question((d, d), n_components, options, init, key, tol)
+    )

@@ -143,14 +143,14 @@ def _damaged(a: np.ndarray, cast: np.ndarray, weights: Any) -> bool:
     return bool(((varies | (a.dtype.kind in "iu")) & (error > 4 * _VISIBLE_DAMAGE * spread)).any())
 
 
-def _slack(weights: Any, dtype: DTypeLike) -> float:
+def slack(weights: Any, dtype: DTypeLike) -> float:
     """The share of a sum of weights that may be rounding, as in a softmax that sums to 1."""
     stored = weights.dtype if jnp.issubdtype(weights.dtype, jnp.floating) else dtype
     return max(16 * epsilon(dtype), min(16 * epsilon(stored), 0.02))
 
 
-def _require_enough(counts: np.ndarray, ddof: float, slack: float, what: str) -> None:
-    short = counts * (1 - slack) <= ddof
+def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) -> None:
+    short = counts * (1 - rounding) <= ddof
     if short.any():
         index = tuple(map(int, np.argwhere(np.atleast_1d(short))[0]))
         member = f" in member {index[0] if len(index) == 1 else index}" if short.ndim else ""
@@ -188,10 +188,10 @@ def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) 
     check.matrix(x, batched=batched, may_lack_rows=ddof is None)
     weights = as_weights(weights, x.shape[:-1])
     if ddof is not None and on_host(weights):
-        slack = _slack(weights, working_dtype(x.dtype))
-        _require_enough(weights.sum(-1, dtype=float), ddof, slack, "sum(weights)")
+        share = slack(weights, working_dtype(x.dtype))
+        require_enough(weights.sum(-1, dtype=float), ddof, share, "sum(weights)")
     elif ddof is not None and weights is None and on_host(x):
-        _require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
+        require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
     require_finite("x", x, weights, " Remove or impute it, or give the row a weight of 0.")
     return Rows(narrowed("x", x, weights), weights)
 
@@ -204,11 +204,11 @@ def guarded(rows: Rows, ddof: float | None) -> Rows:
     count = weights.sum(-1, keepdims=True)
     valid = (weights >= 0).all(-1, keepdims=True) & jnp.isfinite(count)
     if ddof is not None:
-        valid &= count * (1 - _slack(rows.weights, rows.dtype)) > ddof
+        valid &= count * (1 - slack(rows.weights, rows.dtype)) > ddof
     return Rows(rows.x, jnp.where(valid, weights, jnp.nan))
 
 
-def as_directions(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
+def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
     """An optional small argument of one of these shapes."""
     if value is None:
         return None
@@ -216,6 +216,17 @@ def as_directions(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
     check.shape(name, value, *shapes)
     require_finite(name, value)
     return value.astype(float) if on_host(value) and value.dtype.kind in "iu" else value
+
+
+def as_directions(value: Any, d: int) -> Any:
+    """One direction or several, for data with `d` columns."""
+    value = as_array("directions", value)
+    if value.ndim not in (1, 2) or value.shape[-1] != d or not value.size:
+        raise ValueError(
+            f"directions must have shape ({d},) or (k, {d}), one to a row, got {value.shape}. "
+            "Transpose eigenvectors that are columns, and use jax.vmap for a batch."
+        )
+    return value
 
 
 def cast(name: str, a: Array, dtype: DTypeLike) -> Array:

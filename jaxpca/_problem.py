@@ -51,7 +51,7 @@ class Problem(NamedTuple):
 class Options(NamedTuple):
     """The static part of a question."""
 
-    k: int
+    k: int = 1
     solver: str = "auto"
     center: bool = True
     scale: bool = False

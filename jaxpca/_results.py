@@ -118,3 +118,128 @@ class PCAResult:
 
     def __repr__(self) -> str:
         return summary(self, "components", "explained_variance_ratio", "n_samples", "info")
+
+
+@record
+class History:
+    """The course of an ascent. After a component has stopped, its last value is repeated.
+
+    Attributes
+    ----------
+    objective : (k, max_steps) array
+        The variance along each component after each step.
+    residual : (k, max_steps) array
+        Half the length of its Riemannian gradient, over the largest variance.
+
+    Examples
+    --------
+    >>> jaxpca.maximize_variance(x, 2, history=True, max_steps=50).history.objective.shape
+    (2, 50)
+    """
+
+    objective: Array
+    residual: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "objective", "residual")
+
+
+@record
+class AscentResult:
+    """The answer of `maximize_variance`.
+
+    Attributes
+    ----------
+    components : (k, d) array
+        As from `fit`.
+    explained_variance : (k,) array
+        The Lagrange multipliers of the constraints `uᵀu = 1`.
+    info : Info
+        `steps` is that of the component that took most.
+    history : History or None
+
+    Examples
+    --------
+    >>> round(float(jaxpca.maximize_variance(x).explained_variance[0]), 3)
+    4.228
+    """
+
+    components: Array
+    explained_variance: Array
+    info: Info
+    history: History | None
+
+    def __repr__(self) -> str:
+        return summary(self, "components", "explained_variance", "info")
+
+
+@record
+class Verification:
+    """The report of `verify`. `U` holds the directions as rows.
+
+    Attributes
+    ----------
+    ok : bool array
+        The directions are the leading principal components, in order, to within `tol`.
+    certified : bool array
+        `ok`, and optimality was proved by a Cholesky factorisation, not estimated.
+    orthonormality : float array
+        The largest entry of `UUᵀ - I`.
+    residual : float array
+        The largest `‖Cu - λu‖ / λ₁`. For a model, `λ` is the variance that it states.
+    decorrelation : float array
+        The largest covariance between two scores, over `λ₁`.
+    optimality_gap : float array
+        What the best k-dimensional subspace would add, as a share of the total variance.
+    angle_bound : float array
+        A bound in radians on the largest angle to the true subspace; π/2 if nothing can be said.
+
+    Examples
+    --------
+    >>> report = jaxpca.verify(jaxpca.fit(x, 2), x)
+    >>> bool(report.certified), bool(report.angle_bound < 1e-3)
+    (True, True)
+    """
+
+    ok: Array
+    certified: Array
+    orthonormality: Array
+    residual: Array
+    decorrelation: Array
+    optimality_gap: Array
+    angle_bound: Array
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self)]
+        lines = (f"  {name:<15}{brief(getattr(self, name))}\n" for name in names)
+        return f"Verification(\n{''.join(lines)})"
+
+
+@record
+class Moments:
+    """The count, mean and covariance of the rows seen so far. Make one with `init_moments`.
+
+    Attributes
+    ----------
+    count : float array
+        The sum of the weights.
+    mean : (d,) array
+
+    Examples
+    --------
+    >>> float(jaxpca.update_moments(jaxpca.init_moments(4), x).count)
+    150.0
+    """
+
+    count: Array
+    mean: Array
+    # Each error is what rounding has taken from its field: together they hold twice the digits.
+    _count_error: Array
+    _mean_error: Array
+    # The covariance with ddof=0 is conj(_unit[i] * _matrix[i, j] * _unit[j]).
+    _unit: Array
+    _matrix: Array
+    _matrix_error: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "count", "mean")

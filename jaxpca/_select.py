@@ -121,6 +121,11 @@ def affords_basis(task: Task, options: Options) -> bool:
     return options.solver != "topk"
 
 
+def ascent_forms_covariance(task: Task, k: int) -> bool:
+    """A step on the data is bound by memory: the covariance costs as much as d/20 of them."""
+    return task.n is not None and task.d <= min(task.n, 400 * k)
+
+
 def _even(total: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal pieces of about `most` that cover `total`."""
     pieces = -(-total // max(most, 1))
@@ -159,7 +164,10 @@ def choose_blocking(task: Task, platform: Platform, wide: bool = False) -> Block
     strip = tuning.strip if length >= 2 * (tuning.strip or 0) else None
     strip = strip and max(strip, 4 * side)
     multiple = strip or 1
-    rows, columns = _even(n, rows, 1 if wide else multiple), _even(d, columns, multiple if wide else 1)
+    rows, columns = (
+        _even(n, rows, 1 if wide else multiple),
+        _even(d, columns, multiple if wide else 1),
+    )
     return Blocking(kernel, rows, sample, columns, strip, panels, precision)
 
 

@@ -40,4 +40,6 @@ def automatic(function: Callable[..., T], spec: PartitionSpec, *args: Any) -> T:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
         sharding = NamedSharding(mesh, spec)
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(
+            *args
+        )

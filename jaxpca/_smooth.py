@@ -41,6 +41,11 @@ class Deviations(NamedTuple):
         """The rows, with zeros for those of weight 0."""
         return self.y if self.weights is None else jnp.where(self.weights[:, None] == 0, 0, self.y)
 
+    def shares(self, ddof: float) -> Array:
+        """What each row's square counts for in a variance, `(n, 1)` or a scalar."""
+        divisor = jnp.where(self.count > ddof, self.count - ddof, jnp.nan)
+        return 1 / divisor if self.weights is None else self.weights[:, None] / divisor
+
     def column_squares(self) -> Array:
         return (self.weighted * self.y.conj()).real.sum(0)
 
@@ -131,7 +136,7 @@ def operator(
         return matmul(adjoint(scores), data.y) * (gain / divisor)
 
     def factor() -> Array:
-        shares = 1 / divisor if data.weights is None else data.weights[:, None] / divisor
-        return lax.stop_gradient(data.y * gain) * jnp.sqrt(lax.stop_gradient(shares))
+        y, shares = lax.stop_gradient((data.y * gain, data.shares(options.ddof)))
+        return y * jnp.sqrt(shares)
 
     return Operator(apply, statistics, factor)

@@ -44,7 +44,9 @@ def _unrolled(matrix: Array) -> tuple[Array, Array, Array]:
         masks = [~_negligible(a[p, q], a[p, p], a[q, q]) for p, q in pairs]
         return jax.tree.reduce(jnp.logical_or, masks)
 
-    def sweep(state: tuple[Entries, Entries, Array, Array]) -> tuple[Entries, Entries, Array, Array]:
+    def sweep(
+        state: tuple[Entries, Entries, Array, Array],
+    ) -> tuple[Entries, Entries, Array, Array]:
         a, v, sweeps = dict(state[0]), dict(state[1]), state[2] + state[3]
 
         def read(i: int, j: int) -> Array:
