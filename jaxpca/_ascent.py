@@ -122,6 +122,7 @@ def _maximize(
         return AscentResult(
             components=final_components(answer, problem)[0],
             explained_variance=answer.variances[0] * answer.unit * answer.unit,
+            explained_variance_ratio=divide(answer.variances[0], answer.total),
             info=from_stack(info_of(answer)),
             history=history,
         )

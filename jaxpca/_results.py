@@ -154,6 +154,8 @@ class AscentResult:
         As from `fit`.
     explained_variance : (k,) array
         The Lagrange multipliers of the constraints `uᵀu = 1`.
+    explained_variance_ratio : (k,) array
+        The same as a share of the total variance.
     info : Info
         `steps` is that of the component that took most.
     history : History or None
@@ -166,6 +168,7 @@ class AscentResult:
 
     components: Array
     explained_variance: Array
+    explained_variance_ratio: Array
     info: Info
     history: History | None
 

@@ -1,0 +1,1 @@
+"""jaxpca beside its peers. Run `python -m benchmarks --help` from the checkout."""

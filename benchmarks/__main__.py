@@ -1,0 +1,54 @@
+"""Time jaxpca beside its peers, on whichever device JAX has."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+# The peers need their share of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+from benchmarks.fits import measure_fit
+from benchmarks.machine import describe_machine
+from benchmarks.peers import PEERS
+from benchmarks.studies import STUDIES
+from benchmarks.timing import print_table, progress
+from benchmarks.workloads import WORKLOADS, on_cpu, sized
+
+
+def main() -> None:
+    default = [*WORKLOADS, "gradients", "ascent"] if on_cpu() else list(WORKLOADS)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"any of {', '.join([*WORKLOADS, *STUDIES])} (default: {', '.join(default)})",
+    )
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="the result file")
+    parser.add_argument("--turns", type=int, default=7, help="how often each contender is timed")
+    parser.add_argument("--device-peers", action="store_true", help="skip NumPy and scikit-learn")
+    args = parser.parse_args()
+    if unknown := set(args.names) - {*WORKLOADS, *STUDIES}:
+        parser.error(f"unknown names {sorted(unknown)}; choose from {[*WORKLOADS, *STUDIES]}")
+
+    machine = describe_machine()
+    print_table(f"JAX {machine['versions']['jax']}", [machine])
+    peers = [peer for peer in PEERS if not (args.device_peers and peer.on_host)]
+    tables: dict[str, list[dict]] = {"fit": []}
+    for name in args.names or default:
+        if name in WORKLOADS:
+            tables["fit"].append(measure_fit(sized(name), peers, machine, args.turns))
+        else:
+            progress(name)
+            tables[name] = list(STUDIES[name](args.turns))
+        # After every row, so that a run that is cut short keeps what it has.
+        args.json.write_text(json.dumps({"machine": machine, **tables}, indent=1) + "\n")
+    for name, rows in tables.items():
+        print_table(name, rows)
+    print(f"Written to {args.json}")
+    if any(not row["accuracy"]["kept"] for row in tables["fit"]):
+        raise SystemExit("The accuracy promise was broken.")
+
+
+if __name__ == "__main__":
+    main()

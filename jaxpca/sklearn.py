@@ -1,0 +1,358 @@
+"""A scikit-learn estimator, so that changing one import moves a pipeline to the accelerator."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+import jaxpca
+from jaxpca._extras import needs_extra
+
+with needs_extra("sklearn", "jaxpca.sklearn"):
+    from scipy import sparse
+    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils import check_array, check_random_state, gen_batches
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
+__all__ = ["PCA"]
+
+# scikit-learn's names, then jaxpca's own. Its approximate solvers are replaced by an exact one.
+_SOLVERS = {"full": "svd", "covariance_eigh": "eigh", "arpack": "auto", "randomized": "auto"}
+_SOLVERS |= {name: name for name in ("auto", "eigh", "svd", "jacobi", "topk")}
+# Up to this many features, `fit` keeps the d×d moments that `partial_fit` continues from.
+_RESUMABLE_FEATURES = 1024
+_DENSE_ENTRIES = 2**23  # of sparse input, densified at a time
+
+
+def _precision_of(*arrays: Any) -> contextlib.AbstractContextManager:
+    return jax.enable_x64(any(a.dtype == np.float64 for a in arrays))
+
+
+def _dense_parts(x: Any) -> list[slice]:
+    rows = max(1, _DENSE_ENTRIES // x.shape[1]) if sparse.issparse(x) else x.shape[0]
+    return list(gen_batches(x.shape[0], rows))
+
+
+def _dense(x: Any) -> np.ndarray:
+    return x.toarray() if sparse.issparse(x) else x
+
+
+def _most_likely_rank(variances: np.ndarray, n: float) -> int:
+    """Minka's Laplace approximation ("Automatic choice of dimensionality for PCA", 2000)."""
+    variances, d = variances.astype(float) / (variances[0] or 1), len(variances)
+
+    def evidence(k: int) -> float:
+        if variances[k - 1] == 0:
+            return -math.inf
+        kept, rest = variances[:k], max(variances[k:].mean(), 1e-15)
+        fitted = np.r_[kept, np.full(d - k, rest)]
+        i, j = np.nonzero(np.arange(k)[:, None] < np.arange(d))
+        with np.errstate(divide="ignore"):
+            curvature = np.log(n * (variances[i] - variances[j]) * (1 / fitted[j] - 1 / fitted[i]))
+        halves = (d - np.arange(k)) / 2
+        prior = sum(math.lgamma(h) - h * math.log(math.pi) - math.log(2) for h in halves)
+        volume = ((len(i) + k) * math.log(2 * math.pi) - curvature.sum() - k * math.log(n)) / 2
+        return prior - n / 2 * np.log(fitted).sum() + volume
+
+    return max(range(1, d), key=evidence, default=0)
+
+
+def _completed(components: np.ndarray, count: int) -> np.ndarray:
+    """Extend orthonormal rows to `count`, in a way that depends on their span alone.
+
+    Directions of zero variance are arbitrary. This makes them the same for a repeated row as for
+    a weighted one, and however the data was cut into pieces.
+    """
+    if len(components) == count:
+        return components
+    random = np.random.default_rng(0).normal(size=(count - len(components), components.shape[1]))
+    extra = np.linalg.qr(np.r_[components, random].T)[0].T[len(components) :]
+    extra *= np.sign(np.take_along_axis(extra, abs(extra).argmax(1)[:, None], axis=1))
+    return np.r_[components, extra.astype(components.dtype)]
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """`sklearn.decomposition.PCA`, computed by jaxpca, with weights and an exact `partial_fit`.
+
+    It takes dense or sparse `(n, d)` data and returns NumPy arrays. float32 is computed in
+    float32 and everything else in float64, whatever `jax_enable_x64` says.
+
+    Parameters
+    ----------
+    n_components : int, float or "mle", optional
+        A count, a share of the variance to exceed, or Minka's estimate. The default is all.
+    whiten : bool
+        Scale the scores to unit variance. Along a component of zero variance they are 0.
+    svd_solver : str
+        One of scikit-learn's names or of `jaxpca.fit`'s. Every choice is exact.
+    random_state : int or RandomState, optional
+        Seeds the top-k solver. The answer does not depend on it beyond rounding.
+    copy, tol, iterated_power, n_oversamples, power_iteration_normalizer
+        Accepted and unused: the data is never changed, and nothing is approximated.
+
+    Attributes
+    ----------
+    components_ : (k, d) array
+    explained_variance_, explained_variance_ratio_, singular_values_ : (k,) array
+    mean_ : (d,) array
+    noise_variance_ : float
+        The mean of the `min(n, d) - k` discarded variances.
+    n_components_, n_samples_, n_features_in_ : int
+    feature_names_in_ : (d,) array
+        If the data had column names.
+
+    Examples
+    --------
+    >>> from jaxpca.sklearn import PCA
+    >>> PCA(0.95).fit_transform(x).shape
+    (150, 2)
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.copy = copy
+        self.whiten = whiten
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit `X` `(n, d)`. `sample_weight` `(n,)` holds frequencies."""
+        x = self._validated(X, reset=True, ensure_min_samples=2)
+        (n, d), weights = x.shape, self._weights(sample_weight, x)
+        if weights is not None and weights.sum() <= 1 + 1e-6:
+            raise ValueError(
+                f"sample_weight holds frequencies, so its sum must be above 1, got {weights.sum()}. "
+                "The weights may not be all zero; rescale probabilities to sum to len(X)."
+            )
+        rows = n if weights is None else np.count_nonzero(weights)
+        size = self._size(rows, n if weights is None else weights.sum())
+        k = self._count_to_fit(size)
+        resumable = d <= min(_RESUMABLE_FEATURES, max(n, 64))
+        with _precision_of(x):
+            moments = model = None
+            if resumable or (sparse.issparse(x) and d <= n):
+                moments = self._absorb(jaxpca.init_moments(d, dtype=x.dtype), x, weights)
+                model = jaxpca.fit_moments(moments, k, **self._options())
+            if model is None or (not sparse.issparse(x) and self._needs_the_data(model)):
+                model = jaxpca.fit(_dense(x), min(k, n), weights=weights, **self._options())
+            self._moments, self._rows = jax.device_get(moments) if resumable else None, rows
+            return self._adopt(model, size)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add the rows `X` `(m, d)`. The result is that of one `fit` of all rows so far."""
+        first = not hasattr(self, "_moments")
+        x = self._validated(X, reset=first)
+        weights, k = self._weights(sample_weight, x), self._count_to_fit(x.shape[1])
+        if not first and self._moments is None:
+            raise ValueError(
+                f"fit keeps no moments to continue from for wide data or over {_RESUMABLE_FEATURES} "
+                "features. Use partial_fit from the first chunk on."
+            )
+        with _precision_of(x if first else self._moments.mean):
+            moments = jaxpca.init_moments(x.shape[1], dtype=x.dtype) if first else self._moments
+            moments = self._absorb(moments, x, weights)
+            rows = x.shape[0] if weights is None else np.count_nonzero(weights)
+            self._moments, self._rows = jax.device_get(moments), rows + (0 if first else self._rows)
+            if moments.count <= 1 + 1e-5:  # there is no variance yet
+                return self
+            model = jaxpca.fit_moments(moments, k, **self._options())
+            return self._adopt(model, self._size(self._rows, float(moments.count)))
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The scores `(n, k)` of `X` `(n, d)`."""
+        check_is_fitted(self)
+        x = self._validated(X, reset=False)
+        with _precision_of(x, self.components_):
+            model, whiten = self._as_model(), bool(self.whiten)
+            return np.concatenate(
+                [
+                    jaxpca.transform(model, _dense(x[part]), whiten=whiten)
+                    for part in _dense_parts(x)
+                ]
+            )
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """The samples `(n, d)` that have the scores `X` `(n, k)`."""
+        check_is_fitted(self)
+        scores = check_array(X, dtype=[np.float64, np.float32], ensure_min_features=0)
+        with _precision_of(scores, self.components_):
+            return np.array(
+                jaxpca.inverse_transform(self._as_model(), scores, whiten=bool(self.whiten))
+            )
+
+    def get_covariance(self) -> np.ndarray:
+        """The `(d, d)` covariance of the probabilistic PCA model."""
+        return self._spectral_matrix(*self._model_variances())
+
+    def get_precision(self) -> np.ndarray:
+        """The `(d, d)` inverse of `get_covariance`."""
+        kept, noise = self._invertible_variances()
+        return self._spectral_matrix(1 / kept, 1 / noise)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """The log-likelihood `(n,)` of each row under the probabilistic PCA model."""
+        kept, noise = self._invertible_variances()
+        x = self._validated(X, reset=False)
+
+        def distances(part: slice) -> np.ndarray:
+            y = _dense(x[part]) - self.mean_
+            scores = y @ self.components_.T
+            return (scores**2 / kept).sum(1) + ((y - scores @ self.components_) ** 2).sum(1) / noise
+
+        d = self.n_features_in_
+        constant = np.log(kept).sum() + (d - len(kept)) * np.log(noise) + d * math.log(2 * math.pi)
+        return -(np.concatenate([distances(part) for part in _dense_parts(x)]) + constant) / 2
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-likelihood of the rows."""
+        return float(self.score_samples(X).mean())
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "components_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _validated(self, X: Any, **options: Any) -> Any:
+        dtypes = [np.float64, np.float32]
+        return validate_data(self, X, dtype=dtypes, accept_sparse="csr", **options)
+
+    def _weights(self, sample_weight: Any, x: Any) -> np.ndarray | None:
+        if sample_weight is None:
+            return None
+        if isinstance(sample_weight, numbers.Real):
+            sample_weight = np.full(x.shape[0], sample_weight)
+        weights = check_array(
+            sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight"
+        )
+        if weights.shape != x.shape[:1]:
+            raise ValueError(f"sample_weight must have shape {x.shape[:1]}, got {weights.shape}.")
+        return weights
+
+    def _options(self) -> dict[str, Any]:
+        if self.svd_solver not in _SOLVERS:
+            raise ValueError(
+                f"Unknown svd_solver {self.svd_solver!r}. Choose from {list(_SOLVERS)}."
+            )
+        seed = (
+            0 if self.random_state is None else check_random_state(self.random_state).randint(2**31)
+        )
+        return {"solver": _SOLVERS[self.svd_solver], "key": jax.random.key(seed)}
+
+    def _size(self, rows: int, count: float) -> int:
+        """`min(n, d)`, where a row of weight 3 counts as three."""
+        return min(max(rows, round(count)), self.n_features_in_)
+
+    def _count_to_fit(self, size: int) -> int:
+        wanted = self.n_components
+        if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
+            if 0 <= int(wanted) <= size:
+                return max(int(wanted), 1)
+        elif wanted in (None, "mle") or (
+            isinstance(wanted, numbers.Real) and 0 < float(wanted) < 1
+        ):
+            if wanted == "mle" and size < self.n_features_in_:
+                raise ValueError("n_components='mle' needs n_samples >= n_features.")
+            return size
+        raise ValueError(
+            f"n_components={wanted!r} must be a count between 0 and min(n_samples, n_features)="
+            f"{size}, a fraction between 0 and 1, 'mle' or None."
+        )
+
+    def _absorb(
+        self, moments: jaxpca.Moments, x: Any, weights: np.ndarray | None
+    ) -> jaxpca.Moments:
+        for part in _dense_parts(x):
+            share = None if weights is None else weights[part]
+            moments = jaxpca.update_moments(moments, _dense(x[part]), weights=share)
+        return jax.block_until_ready(moments)
+
+    def _needs_the_data(self, model: jaxpca.PCAResult) -> bool:
+        """Whether the moments alone fall short: of the solver asked for, or for tiny variances."""
+        variances = np.asarray(model.explained_variance)
+        tiny = variances < math.sqrt(np.finfo(variances.dtype).eps) * variances[0]
+        return _SOLVERS[self.svd_solver] == "svd" or bool(variances[tiny].any())
+
+    def _adopt(self, model: jaxpca.PCAResult, size: int) -> Self:
+        model = jax.tree.map(np.array, model)
+        if not model.info.converged:
+            raise ValueError(
+                f"The fit failed, with {model.info}. Is the variance too large for its dtype?"
+            )
+        count, wanted = float(model.n_samples), self.n_components
+        if wanted is None:
+            k = size
+        elif isinstance(wanted, str):
+            k = _most_likely_rank(model.explained_variance, count)
+        elif isinstance(wanted, numbers.Integral):
+            k = int(wanted)
+        else:
+            k = min(size, 1 + int((model.explained_variance_ratio.cumsum() <= wanted).sum()))
+
+        def leading(a: np.ndarray) -> np.ndarray:
+            return np.pad(a[:k], (0, k - len(a[:k])))
+
+        self.explained_variance_ = leading(model.explained_variance)
+        self.explained_variance_ratio_ = leading(model.explained_variance_ratio)
+        self.singular_values_ = leading(model.singular_values)
+        self.components_ = _completed(
+            model.components[: np.count_nonzero(self.explained_variance_)], k
+        )
+        self.mean_, self.n_components_, self.n_samples_ = model.mean, k, round(count)
+        rest = max(model.total_variance - self.explained_variance_.sum(), 0)
+        self.noise_variance_ = float(rest / (size - k)) if k < size else 0.0
+        self._model = model
+        return self
+
+    def _as_model(self) -> jaxpca.PCAResult:
+        fields = {
+            name: getattr(self, f"{name}_") for name in ("components", "explained_variance", "mean")
+        }
+        return dataclasses.replace(self._model, **fields)
+
+    def _model_variances(self) -> tuple[np.ndarray, float]:
+        """The probabilistic model's variances along the components, and everywhere else."""
+        check_is_fitted(self)
+        excess = np.maximum(self.explained_variance_ - self.noise_variance_, 0)
+        # With `whiten`, scikit-learn's model stretches each component by its standard deviation.
+        excess = excess * self.explained_variance_ if self.whiten else excess
+        return excess + self.noise_variance_, self.noise_variance_
+
+    def _invertible_variances(self) -> tuple[np.ndarray, float]:
+        kept, noise = self._model_variances()
+        if not kept.all() or (noise == 0 and len(kept) < self.n_features_in_):
+            raise np.linalg.LinAlgError(
+                "The model's covariance is singular. Choose n_components below the data's rank."
+            )
+        return kept, noise if len(kept) < self.n_features_in_ else float(kept[0])
+
+    def _spectral_matrix(self, kept: np.ndarray, elsewhere: float) -> np.ndarray:
+        identity = np.eye(self.n_features_in_, dtype=kept.dtype)
+        return (self.components_.T * (kept - elsewhere)) @ self.components_ + elsewhere * identity

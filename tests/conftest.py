@@ -1,0 +1,41 @@
+import os
+
+# Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_backend_optimization_level=1",
+        "--xla_gpu_autotune_level=0",
+        "--xla_gpu_enable_triton_gemm=false",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import jax
+import pytest
+
+from jaxpca._platforms import force_platform
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_programs():
+    """Each holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def one_platform():
+    """Trace only this device's plans, which saves time where a program is traced many times."""
+    with force_platform(jax.default_backend()):
+        yield

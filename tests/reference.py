@@ -1,0 +1,144 @@
+"""NumPy in float64, central differences, and the data that the tests share."""
+
+import contextlib
+import functools
+
+import jax
+import numpy as np
+from sklearn import datasets
+
+SOLVERS = ["auto", "eigh", "svd", "jacobi", "topk"]
+DATASETS = ["iris", "wine", "breast_cancer", "digits"]
+
+
+def axes(*sizes):
+    """The rows ±sizes[i] along each axis."""
+    d = np.diag(np.array(sizes, float))
+    return np.vstack([d, -d])
+
+
+def f32(a):
+    return np.asarray(a, np.float32)
+
+
+def wide_dtype(a):
+    a = np.asarray(a)
+    return a.astype(np.result_type(a.dtype, np.float64))
+
+
+def precision_for(dtype):
+    return jax.enable_x64(True) if np.finfo(dtype).bits == 64 else contextlib.nullcontext()
+
+
+@functools.cache
+def dataset(name):
+    return f32(getattr(datasets, f"load_{name}")().data)
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng(seed)
+    a = rng.normal(size=shape)
+    return (a + 1j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else a).astype(dtype)
+
+
+def with_spectrum(n, d, variances=None, dtype=np.float32, seed=0, offset=0.5):
+    """Data whose sample variances are exactly these, by default 1/i, along random axes."""
+    variances = 1 / np.arange(1, min(n - 1, d) + 1) if variances is None else np.asarray(variances)
+    wide = np.result_type(dtype, np.float64)
+    scores = normal((n, len(variances)), wide, seed)
+    scores = np.linalg.qr(scores - scores.mean(0))[0] * np.sqrt((n - 1) * variances)
+    return (
+        scores @ np.linalg.qr(normal((d, len(variances)), wide, seed + 1))[0].T + offset
+    ).astype(dtype)
+
+
+def centred(x, weights=None, center=True, scale=False, ddof=1):
+    """Rows `y` with `C = y.T @ y.conj()`, the mean and the scale."""
+    x = wide_dtype(x)
+    w = np.ones(len(x)) if weights is None else np.asarray(weights, float)
+    x, w = x[w != 0], w[w != 0]
+    mean = x[0] + w @ (x - x[0]) / w.sum() if center else np.zeros_like(x[0])
+    y = x - mean
+    y = (y - w @ y / w.sum() if center else y) * np.sqrt(w / (w.sum() - ddof))[:, None]
+    std = np.linalg.norm(y, axis=0) if scale else np.ones(x.shape[1])
+    std = np.where(std > 0, std, 1)
+    return y / std, mean, std
+
+
+def pca(x, k=None, **options):
+    """Variances and components under the sign convention, by SVD."""
+    _, singular, rows = np.linalg.svd(centred(x, **options)[0], full_matrices=False)
+    pivots = rows[np.arange(len(rows)), abs(rows).argmax(1)]
+    return (singular**2)[:k], (rows * (abs(pivots) / pivots)[:, None])[:k]
+
+
+def assert_promise(model, x, **options):
+    """The accuracy promise, which for float64 is as many roundings as for float32."""
+    y, mean, scale = centred(x, **options)
+    v, values = wide_dtype(model.components), wide_dtype(model.explained_variance)
+    tol = 1e-5 * np.finfo(model.components.dtype).eps / np.finfo(np.float32).eps
+    exact = np.pad(np.linalg.svd(y, compute_uv=False) ** 2, (0, len(v)))
+    top = exact[0]
+    assert model.info.converged
+    assert (np.diff(values) <= 0).all() and (values >= 0).all()
+    assert abs(values - exact[: len(v)]).max() <= tol * top
+    assert abs(v @ v.conj().T - np.eye(len(v))).max() <= tol
+    assert np.linalg.norm(v @ y.conj().T @ y - values[:, None] * v, axis=1).max() <= 2 * tol * top
+    assert model.info.residual <= 2 * tol
+    np.testing.assert_allclose(model.total_variance, exact.sum(), rtol=tol)
+    np.testing.assert_allclose(
+        model.explained_variance_ratio, exact[: len(v)] / (exact.sum() or 1), atol=2 * tol
+    )
+    np.testing.assert_allclose(model.scale, scale, rtol=tol)
+    spread = np.linalg.norm(y, axis=0) * scale
+    assert (abs(model.mean - mean) <= tol * (spread + abs(mean) / 10)).all()
+
+
+def assert_signs(components):
+    for row in np.asarray(components):
+        pivot = row[np.argmax(abs(row) >= abs(row).max() * (1 - 512 * np.finfo(row.dtype).eps))]
+        assert pivot.real > 0 and pivot.imag == 0
+
+
+def member(tree, index):
+    return jax.tree.map(lambda a: np.asarray(a)[index], tree)
+
+
+def angles(a, b):
+    """Between the lines along corresponding rows, accurately even when tiny."""
+    a, b = (wide_dtype(v) / np.linalg.norm(wide_dtype(v), axis=-1, keepdims=True) for v in (a, b))
+    along = (a * b.conj()).sum(-1, keepdims=True)
+    return np.arctan2(np.linalg.norm(a - along * b, axis=-1), abs(along[..., 0]))
+
+
+def central(function, step=1e-5):
+    """The derivative at 0 of a function of one number, for every array that it returns."""
+    ahead, behind = function(step), function(-step)
+    return jax.tree.map(lambda a, b: (np.asarray(a) - np.asarray(b)) / (2 * step), ahead, behind)
+
+
+def assert_relative(actual, expected, rtol, floor=0):
+    actual, expected = wide_dtype(actual), wide_dtype(expected)
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) <= rtol * np.linalg.norm(expected) + floor
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def lowered(function, *args, platform=None):
+    traced = jax.jit(function).trace(*args)
+    return traced.lower(lowering_platforms=platform and (platform,)).as_text()

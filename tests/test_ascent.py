@@ -1,0 +1,184 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxpca
+from tests.reference import (
+    angles,
+    assert_signs,
+    axes,
+    centred,
+    dataset,
+    f32,
+    lowered,
+    normal,
+    pca,
+    precision_for,
+    with_spectrum,
+)
+
+METHODS = ["conjugate", "gradient"]
+
+
+def keys(count):
+    return jax.random.split(jax.random.key(0), count)
+
+
+@pytest.mark.parametrize(("dtype", "angle"), [(np.float32, 1e-3), (np.float64, 1e-6)])
+@pytest.mark.parametrize("method", METHODS)
+def test_digits_from_random_starts_at_any_scale(method, dtype, angle):
+    x = dataset("digits").astype(dtype)
+    values, components = pca(x, 10)
+    ascend = jax.vmap(
+        lambda x, key: jaxpca.maximize_variance(x, 10, method=method, key=key), (None, 0)
+    )
+    with precision_for(dtype):
+        for size in (1, 1e-6, 1e6):
+            result = jax.device_get(ascend(x * dtype(size), keys(20)))
+            assert result.info.converged.all()
+            assert angles(result.components, components).max() < angle
+            assert ((result.components * components).sum(-1) > 0).all()
+            assert abs(result.explained_variance / size**2 / values - 1).max() < angle / 100
+
+
+def test_conjugate_directions_cross_a_small_gap(x64):
+    x = with_spectrum(400, 200, np.r_[1, 0.999, np.linspace(0.99, 0.01, 198)], np.float64)
+    conjugate = jaxpca.maximize_variance(x)
+    gradient = jaxpca.maximize_variance(x, method="gradient", max_steps=100_000)
+    assert conjugate.info.converged and gradient.info.converged
+    assert 5 * conjugate.info.steps <= gradient.info.steps
+    assert angles(conjugate.components, pca(x, 1)[1]) < 1e-6
+    assert not jaxpca.maximize_variance(x, max_steps=5).info.converged
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_start_on_a_lesser_eigenvector_is_left(method):
+    ascend = jax.vmap(
+        lambda x, u, key: jaxpca.maximize_variance(x, init=u, key=key, method=method),
+        (None, None, 0),
+    )
+    for tail in np.linspace(0.9, 0.1, 48), np.full(48, 0.01):
+        x = with_spectrum(100, 50, np.r_[1.1, 1, tail])
+        result = ascend(x, f32(pca(x)[1][1]), keys(20))
+        assert result.info.converged.all()
+        np.testing.assert_allclose(result.explained_variance, 1.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ties_zero_variance_and_low_rank_under_vmap(method):
+    x = f32(
+        [
+            axes(1, 1, 1),
+            axes(2, 2, 1),
+            axes(2, 0, 0),
+            np.ones((6, 3)),
+            with_spectrum(6, 3, [1]),
+            axes(3, 2, 1),
+        ]
+    )
+    x[-1, 0, 0] = np.inf
+    result = jax.device_get(jax.vmap(lambda a: jaxpca.maximize_variance(a, 3, method=method))(x))
+    assert result.info.converged.tolist() == [True] * 5 + [False]
+    assert np.isnan(result.components[-1]).all()
+    for a, v, values in zip(x[:-1], result.components, result.explained_variance, strict=False):
+        np.testing.assert_allclose(values, pca(a)[0], rtol=1e-5, atol=1e-12)
+        np.testing.assert_allclose(v @ v.T, np.eye(3), atol=1e-5)
+        assert_signs(v)
+
+
+def test_mixed_units_come_in_order():
+    x = dataset("wine")
+    result = jaxpca.maximize_variance(x, 5)
+    np.testing.assert_allclose(result.explained_variance, pca(x, 5)[0], rtol=1e-3)
+
+
+def test_wide_complex_weighted_data_is_matrix_free():
+    x, weights = with_spectrum(20, 301, dtype=np.complex64), f32(np.arange(20) % 3)
+    x[0] = np.nan
+
+    def ascend(x):
+        return jaxpca.maximize_variance(x, 2, weights=weights, ddof=0)
+
+    np.testing.assert_allclose(ascend(x).components, pca(x, 2, weights=weights)[1], atol=1e-4)
+    assert "301x301" not in lowered(ascend, x)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_objective_never_falls(method):
+    result = jaxpca.maximize_variance(
+        dataset("digits"), 3, method=method, history=True, max_steps=300
+    )
+    objective, residual = np.asarray(result.history.objective), np.asarray(result.history.residual)
+    assert objective.shape == residual.shape == (3, 300)
+    assert np.diff(objective).min() >= -2e-6 * objective.max()
+    assert (objective[:, 0] < 0.99 * objective[:, -1]).all() and (residual[:, -1] < 1e-5).all()
+    np.testing.assert_allclose(objective[:, -1], result.explained_variance, rtol=1e-6)
+
+
+def test_a_given_step_size_is_relative_to_the_total_variance():
+    def steps(size, step_size):
+        x = dataset("iris") * size
+        return int(jaxpca.maximize_variance(x, method="gradient", step_size=step_size).info.steps)
+
+    assert steps(1, 0.05) == steps(1024, 0.05) > 5 * steps(1, 0.5)
+
+
+def test_the_trace_holds_no_eigensolver_and_does_not_grow_with_k():
+    x = dataset("digits")
+    few, many = (
+        str(jax.make_jaxpr(lambda x, k=k: jaxpca.maximize_variance(x, k))(x)) for k in (2, 40)
+    )
+    assert "while" in few and not re.search(r"eigh|svd|\bqr\b|tridiagonal", few)
+    assert abs(few.count(" = ") - many.count(" = ")) <= 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "newton"}, {"step_size": 0.1}, {"method": "gradient", "step_size": 0}]
+)
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=r"method|step_size"):
+        jaxpca.maximize_variance(dataset("iris"), **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_the_objectives_and_their_identities(x64, dtype):
+    x, weights = normal((30, 6), dtype) + 5, np.arange(30.0) % 3
+    x[0] = np.nan
+    y = centred(x, weights)[0]
+    cov, u, multipliers = y.T @ y.conj(), normal((2, 6), dtype, 1), normal((2, 2), float, 2)
+    variance = np.trace(u.conj() @ cov @ u.T).real
+    np.testing.assert_allclose(jaxpca.projection_variance(u, x, weights=weights), variance)
+    error = np.linalg.norm(y - y @ u.conj().T @ u) ** 2
+    np.testing.assert_allclose(jaxpca.reconstruction_error(u, x, weights=weights), error)
+    for given, full in (multipliers, multipliers), (2.0, 2 * np.eye(2)), ([1, 3], np.diag([1, 3])):
+        expected = variance - np.trace(full @ (u.conj() @ u.T - np.eye(2))).real
+        np.testing.assert_allclose(jaxpca.lagrangian(u, given, x, weights=weights), expected)
+
+    for seed in range(5):
+        q = np.linalg.qr(normal((6, 2), dtype, seed))[0].T
+        parts = (
+            f(q, x, weights=weights)
+            for f in (jaxpca.projection_variance, jaxpca.reconstruction_error)
+        )
+        np.testing.assert_allclose(sum(parts), np.trace(cov).real)
+
+    result = jaxpca.maximize_variance(x, 3, weights=weights)
+    u = np.asarray(result.components)
+    np.testing.assert_allclose(u.conj() @ cov @ u.T, np.diag(result.explained_variance), atol=1e-9)
+    slopes = jax.grad(jaxpca.lagrangian, (0, 1))(u, result.explained_variance, x, weights=weights)
+    assert max(abs(slope).max() for slope in slopes) < 1e-8
+
+
+def test_the_hessian_of_the_objective_is_twice_the_covariance():
+    x = dataset("iris")
+    hessian = jax.hessian(jaxpca.projection_variance)(jnp.ones(4), x)
+    np.testing.assert_allclose(hessian, 2 * np.cov(x, rowvar=False), atol=1e-5)
+
+
+def test_reconstruction_error_of_nearly_rank_k_data():
+    x = with_spectrum(200, 5, [1, 0.5, 1e-8], offset=0)
+    error = jaxpca.reconstruction_error(f32(pca(x, 2)[1]), x)
+    np.testing.assert_allclose(error, 1e-8, rtol=1e-2)

@@ -1,0 +1,161 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import jaxpca
+from tests.reference import SOLVERS, assert_promise, f32, member, normal, with_spectrum
+
+X = normal((10, 3))
+
+
+def changed(a, index, value):
+    a = np.array(a)
+    a[index] = value
+    return a
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "error", "message"),
+    [
+        (X[0], {}, ValueError, r"\(3,\).*reshape"),
+        (X[None], {}, ValueError, "fit_batch"),
+        (X[:0], {}, ValueError, r"empty axis.*\(0, 3\)"),
+        (X[:, :0], {}, ValueError, "empty axis"),
+        (X, {"n_components": 0}, ValueError, "between 1 and .* 3, got 0"),
+        (X, {"n_components": 4}, ValueError, "between 1 and .* 3, got 4"),
+        (X, {"n_components": 0.9}, TypeError, "0.9.*components_for_variance"),
+        (X, {"n_components": True}, TypeError, "integer"),
+        (X, {"solver": "arpack"}, ValueError, "'arpack'.*'topk'"),
+        (X, {"whiten": True}, TypeError, "whiten"),
+        (X, {"scale": "yes"}, TypeError, "scale must be True or False"),
+        (X, {"ddof": -1}, ValueError, "ddof"),
+        (X, {"tol": -1.0}, ValueError, "tol"),
+        (X, {"max_steps": 0}, ValueError, "max_steps"),
+        (X, {"key": 0}, TypeError, r"jax.random.key"),
+        (X, {"init": X}, ValueError, r"init must have shape \(3, 3\), got \(10, 3\)"),
+        (X, {"init": np.eye(3) * 1j}, TypeError, "init is complex"),
+        (X, {"weights": np.ones(9)}, ValueError, r"\(10,\), got \(9,\)"),
+        (changed(X, (4, 2), np.nan), {}, ValueError, "NaN in row 4, column 2"),
+        (changed(X, (5, 1), -np.inf).tolist(), {}, ValueError, "inf in row 5, column 1"),
+        (pd.DataFrame(changed(X, (4, 2), np.nan)), {}, ValueError, "NaN in row 4"),
+        (X, {"weights": changed(np.ones(10), 7, -1)}, ValueError, "-1.0 for row 7"),
+        (X, {"weights": changed(np.ones(10), 2, np.nan)}, ValueError, "nan for row 2"),
+        (X, {"weights": np.arange(10) == 3}, ValueError, r"sum\(weights\) is 1.*ddof=0"),
+        (X, {"weights": np.zeros(10), "ddof": 0}, ValueError, r"sum\(weights\) is 0"),
+        (X[:1], {}, ValueError, "rows is 1.*ddof=1"),
+        (pd.DataFrame({"a": [1, 2], "name": ["x", "y"]}), {}, ValueError, "column 'name'.*text"),
+        ([[1, "2"], [3, "4"]], {}, ValueError, "column 1.*text"),
+        ([[1, None], [3, 4]], {}, ValueError, "column 1"),
+        ([[1, 2], [3]], {}, ValueError, "differ in length"),
+        (np.ma.masked_less(X, 0), {}, ValueError, "masked array.*weights"),
+        (sparse.eye(3), {}, TypeError, "fit_stream"),
+    ],
+)
+def test_fit_refuses(x, options, error, message):
+    with pytest.raises(error, match=message):
+        jaxpca.fit(x, **options)
+
+
+def test_a_traced_count_points_to_partial():
+    with pytest.raises(TypeError, match=r"n_components.*functools.partial"):
+        jax.jit(jaxpca.fit)(X, 2)
+
+
+def test_a_batch_error_names_the_member():
+    with pytest.raises(ValueError, match="NaN in row 2 of member 1, column 0"):
+        jaxpca.fit_batch(changed([X, X], (1, 2, 0), np.nan))
+    with pytest.raises(ValueError, match="is 0 in member 1"):
+        jaxpca.fit_batch([X, X], weights=[[1] * 10, [0] * 10])
+
+
+@pytest.mark.parametrize(
+    ("cov", "options", "message"),
+    [
+        (X, {}, "square"),
+        ([[1, np.nan], [0, 1]], {}, "NaN in row 0, column 1"),
+        ([[1, 0], [0, -1]], {}, "not positive semidefinite"),
+        ([[0, 1], [1, 0]], {}, "not positive semidefinite"),
+        (np.eye(2), {"n_samples": 1}, "above ddof"),
+        (np.eye(2), {"mean": np.zeros(3)}, "mean must have shape"),
+    ],
+)
+def test_fit_covariance_refuses(cov, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxpca.fit_covariance(cov, **options)
+
+
+def test_a_bad_covariance_on_the_device_is_not_converged():
+    indefinite = 1.9 * np.eye(3) - 0.9
+    for cov in changed(np.eye(3), (0, 2), np.inf), -np.eye(3), indefinite:
+        assert not jaxpca.fit_covariance(jnp.asarray(f32(cov))).info.converged
+
+
+@pytest.mark.parametrize(
+    ("solver", "n", "d"),
+    [*((s, 30, 20) for s in SOLVERS), ("auto", 30, 3), ("auto", 12, 40), ("svd", 12, 40)],
+)
+def test_faults_on_the_device_spoil_only_their_member(solver, n, d):
+    x, weights = normal((20, n, d)), np.ones((20, n), np.float32)
+    x[1, 2, 0], x[2, 0, 1], x[3] = np.nan, np.inf, x[3] * 1e30
+    weights[4, 5], weights[5], weights[6], weights[7, 0] = -1, 0, 1 / n, np.nan
+    x, weights = jnp.asarray(x), jnp.asarray(weights)
+    with jax.transfer_guard_device_to_host("disallow"):
+        model = jaxpca.fit_batch(x, 2, weights=weights, solver=solver)
+    bad = member(model, slice(1, 8))
+    for field in (
+        bad.components,
+        bad.explained_variance,
+        bad.explained_variance_ratio,
+        bad.singular_values,
+    ):
+        assert np.isnan(field).all()
+    assert not bad.info.converged.any()
+    for i in (0, 8):
+        assert_promise(member(model, i), x[i])
+
+
+def test_other_functions_give_nan_for_faults_on_the_device():
+    x = jnp.asarray(changed(X, (1, 1), np.inf))
+    for result in jaxpca.center(x), jaxpca.covariance(x), jaxpca.covariance(x[:1]):
+        assert np.isnan(result).all()
+    assert np.isnan(jaxpca.projection_variance(X[0], X, weights=-jnp.ones(10)))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.c_[1.7e9 + np.arange(10.0), X[:, :2]],
+        np.c_[1_700_000_000_000 + np.arange(10), np.arange(10), np.arange(10) % 3],
+        X.astype(float) * 1e300,
+        X.astype(float) * 1e-300,
+    ],
+)
+def test_a_damaging_cast_warns(x):
+    with pytest.warns(UserWarning, match="jax_enable_x64") as caught:
+        jaxpca.fit(x)
+    assert caught[0].filename == __file__
+
+
+def test_a_harmless_cast_is_silent():
+    x = np.c_[normal((10, 2), float) + 100, np.full(10, 1 / 3)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_promise(jaxpca.fit(x), f32(x))
+        assert jaxpca.fit(
+            pd.DataFrame({"a": range(10), "b": x[:, 0] > 100, "c": x[:, 1]})
+        ).info.converged
+
+
+def test_out_of_steps_gives_the_best_answer():
+    x = with_spectrum(300, 200, np.linspace(1, 0.5, 200))
+    model = jaxpca.fit(x, 3, solver="topk", max_steps=1)
+    assert not model.info.converged and model.info.steps == 1 and model.info.residual > 1e-4
+    assert (model.explained_variance > 0.9).all()
+    np.testing.assert_allclose(
+        model.components @ np.asarray(model.components).T, np.eye(3), atol=1e-3
+    )

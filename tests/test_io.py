@@ -1,0 +1,108 @@
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpca
+from tests.reference import assert_promise, axes, dataset, f32
+
+X = dataset("iris")
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def assert_same(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    jaxpca.save(tmp_path / "model", jaxpca.fit(X, 2))
+    return tmp_path / "model"
+
+
+def test_round_trips(tmp_path):
+    batch = jaxpca.fit_batch(X.reshape(3, 50, 4) * 1j, 2, center=False, ddof=0.5)
+    for value in batch, jaxpca.update_moments(jaxpca.init_moments(4), X):
+        jaxpca.save(str(tmp_path / "file"), value)
+        assert_same(jaxpca.load(tmp_path / "file"), value)
+        assert_same(pickle.loads(pickle.dumps(value)), value)
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_version_1_files_open():
+    """Both hold `axes(3, 2, 1) + 10`. They are never written again."""
+    x = f32(axes(3, 2, 1) + 10)
+    model, moments = (jaxpca.load(FIXTURES / f"{name}-v1.npz") for name in ("model", "moments"))
+    assert_promise(model, x)
+    assert (model.ddof, model.centered, model.n_samples) == (1, True, 6)
+    assert_promise(jaxpca.fit_moments(jaxpca.update_moments(moments, 2 * x)), np.r_[x, 2 * x])
+
+
+def test_finishing_in_a_new_process(tmp_path):
+    x = X + 1000
+    np.save(tmp_path / "rest.npy", x[75:])
+    jaxpca.save(tmp_path / "half.npz", jaxpca.update_moments(jaxpca.init_moments(4), x[:75]))
+    script = (
+        "import jaxpca as p, numpy as np;"
+        "p.save('done.npz', p.fit_moments(p.update_moments(p.load('half.npz'), np.load('rest.npy'))))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(jaxpca.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    assert_promise(jaxpca.load(tmp_path / "done.npz"), x)
+
+
+def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
+    def disk_full(file, **_):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        jaxpca.save(saved, jaxpca.init_moments(2))
+    with pytest.raises(TypeError, match="PCAResult or Moments"):
+        jaxpca.save(saved, X)
+    assert saved.read_bytes() == before and os.listdir(saved.parent) == [saved.name]
+
+
+def test_truncated_and_foreign_files(saved):
+    whole = saved.read_bytes()
+    for content in b"", b"text", whole[:100], whole[:-30], pickle.dumps(X):
+        saved.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated, damaged or not a jaxpca file"):
+            jaxpca.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "version 2.*newer.*Upgrade"),
+        ({"format_version": None}, "not a jaxpca file"),
+        ({"scale": None}, "'scale' is missing"),
+        ({"mean": np.zeros(5)}, r"'mean' has the shape \(5,\)"),
+        ({"mean": np.array([{}])}, "not a jaxpca file"),
+    ],
+)
+def test_altered_files(saved, changes, message):
+    with np.load(saved) as file:
+        arrays = {name: a for name, a in (dict(file) | changes).items() if a is not None}
+    with saved.open("wb") as file:
+        np.savez(file, **arrays)
+    with pytest.raises(ValueError, match=message):
+        jaxpca.load(saved)
+
+
+def test_float64_with_x64_off_warns(tmp_path):
+    with jax.enable_x64(True):
+        jaxpca.save(tmp_path / "wide", jaxpca.update_moments(jaxpca.init_moments(4), X))
+        assert jaxpca.load(tmp_path / "wide").mean.dtype == np.float64
+    with pytest.warns(UserWarning, match="jax_enable_x64"):
+        moments = jaxpca.load(tmp_path / "wide")
+    assert_promise(jaxpca.fit_moments(moments), X)

@@ -1,0 +1,116 @@
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn import decomposition
+from sklearn.datasets import load_iris
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+from jaxpca.sklearn import PCA
+from tests.reference import dataset, normal
+
+pytestmark = pytest.mark.usefixtures("one_platform")
+X = dataset("iris").astype(float)
+ATTRIBUTES = "components explained_variance explained_variance_ratio singular_values mean noise_variance n_components n_samples n_features_in"
+
+
+def assert_same(ours, theirs):
+    for name in ATTRIBUTES.split():
+        a, b = getattr(ours, f"{name}_"), getattr(theirs, f"{name}_")
+        assert not isinstance(a, jax.Array)
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-8 * np.abs(b).max(initial=0), err_msg=name)
+
+
+def test_check_estimator():
+    results = check_estimator(PCA(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@pytest.mark.parametrize(("name", "k"), [("iris", 3), ("wine", 8), ("digits", 20)])
+def test_matches_scikit_learn(name, k):
+    x = dataset(name).astype(float)
+    for whiten in (False, True):
+        ours, theirs = (
+            PCA(k, whiten=whiten).fit(x),
+            decomposition.PCA(k, whiten=whiten, svd_solver="full").fit(x),
+        )
+        assert_same(ours, theirs)
+        scores = theirs.transform(x)
+        calls = {
+            "transform": [x],
+            "inverse_transform": [scores],
+            "score_samples": [x],
+            "score": [x],
+            "get_covariance": [],
+            "get_precision": [],
+        }
+        for method, args in calls.items():
+            expected = getattr(theirs, method)(*args)
+            actual = getattr(ours, method)(*args)
+            np.testing.assert_allclose(
+                actual, expected, atol=1e-7 * np.abs(expected).max(), err_msg=method
+            )
+    exact = decomposition.PCA(svd_solver="full").fit(x).explained_variance_
+    np.testing.assert_allclose(PCA().fit(x).explained_variance_, exact, atol=1e-8 * exact[0])
+    for wanted in (0.5, 0.95, 0.9999, "mle"):
+        expected = decomposition.PCA(wanted, svd_solver="full").fit(x).n_components_
+        assert PCA(wanted).fit(x).n_components_ == expected
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("solver", ["full", "covariance_eigh", "arpack", "randomized"])
+def test_solver_names_and_constructor(solver):
+    theirs = decomposition.PCA(3, svd_solver=solver, random_state=1)
+    assert_same(PCA(**theirs.get_params()).fit(X), decomposition.PCA(3).fit(X))
+
+
+def test_in_a_grid_search():
+    pipeline = make_pipeline(PCA(), LogisticRegression(max_iter=500))
+    search = GridSearchCV(pipeline, {"pca__n_components": [1, 3]}, cv=3).fit(X, load_iris().target)
+    assert search.best_params_ == {"pca__n_components": 3} and search.best_score_ > 0.95
+
+
+def test_weights_sparse_input_and_partial_fit():
+    weights = np.arange(150) % 3
+    expected = decomposition.PCA(3).fit(np.repeat(X, weights, axis=0))
+    assert_same(PCA(3).fit(sparse.csc_matrix(X), sample_weight=weights), expected)
+    np.testing.assert_allclose(PCA(3).fit_transform(sparse.csr_array(X)), PCA(3).fit_transform(X))
+
+    streamed = PCA(3).partial_fit(X[:1])
+    with pytest.raises(NotFittedError):
+        streamed.transform(X)
+    streamed = pickle.loads(pickle.dumps(streamed.partial_fit(X[1:2])))
+    assert_same(streamed.partial_fit(X[2:]), decomposition.PCA(3).fit(X))
+    twice = decomposition.PCA(3).fit(np.r_[X, X + 1])
+    assert_same(PCA(3).fit(X).partial_fit(X + 1), twice)
+
+
+def test_wide_data():
+    x = normal((12, 80), float)
+    ours = PCA(3).fit(x)
+    assert_same(ours, decomposition.PCA(3, svd_solver="full").fit(x))
+    with pytest.raises(ValueError, match="partial_fit from the first chunk"):
+        ours.partial_fit(x)
+
+
+def test_feature_names_and_pandas_output():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    pca = PCA(3).set_output(transform="pandas")
+    assert list(pca.fit_transform(frame).columns) == ["pca0", "pca1", "pca2"]
+    assert list(pca.feature_names_in_) == list("abcd")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"n_components": 5}, {"n_components": 1.5}, {"n_components": "all"}, {"svd_solver": "lu"}],
+)
+def test_bad_parameters(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        PCA(**options).fit(X)

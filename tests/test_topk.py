@@ -1,0 +1,89 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpca
+from jaxpca import _select
+from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
+
+N, D, K = 260, 200, 4
+topk = functools.partial(jaxpca.fit, n_components=K, solver="topk")
+
+
+@pytest.fixture(params=["formed", "matrix-free"])
+def rows(request, monkeypatch):
+    """Each route gets its own number of rows, since compiled programs are cached by shape."""
+    if request.param == "formed":
+        return N
+    for platform, tuning in _select.TUNING.items():
+        small = tuning._replace(matrix_free_from=1, block_bytes=60_000, topk_from=1)
+        monkeypatch.setitem(_select.TUNING, platform, small)
+    return N + 1
+
+
+def test_breakdowns_offsets_and_scales(rows):
+    spectra = [[], [1], [3, 2], np.ones(D), np.r_[np.ones(40), np.full(100, 0.5)], None]
+    for spectrum in spectra:
+        x = with_spectrum(rows, D, spectrum)
+        model = topk(x)
+        assert_promise(model, x)
+        assert np.count_nonzero(model.explained_variance) == (
+            K if spectrum is None else min(K, len(spectrum))
+        )
+    axis_aligned = np.zeros_like(x)
+    axis_aligned[:, :2] = x[:, :2]
+    for data in x + 1e4, x * 1e15, x * 1e-15, axis_aligned:
+        assert_promise(topk(data), data)
+    assert not topk(jax.numpy.asarray(x).at[0, 0].set(np.inf)).info.converged
+
+
+def test_weights_scale_and_complex_data(rows):
+    x, weights = with_spectrum(rows, D, dtype=np.complex64), f32(np.arange(rows) % 4)
+    x[0] = np.nan
+    assert_promise(topk(x, weights=weights, scale=True), x, weights=weights, scale=True)
+
+
+def test_a_poor_start_still_gives_the_top(rows):
+    """The start holds exact eigenvectors, and the missed variance is 10% above the k-th."""
+    for seed, tail in enumerate([np.linspace(0.99, 0.5, 150), np.full(150, 0.3), [0.01]] * 4):
+        x = with_spectrum(rows, D, np.r_[4, 3, 2, 1.1, 1, tail], seed=seed)
+        init = f32(pca(x)[1][[0, 1, 2, 4]])
+        assert_promise(topk(x, init=init, key=jax.random.key(seed)), x)
+    assert_promise(topk(x, init=0 * init, key=jax.random.key(0)), x)
+
+
+def test_auto_finishes_exactly_when_out_of_steps(rows):
+    x = normal((rows + 300, 480))
+    assert not topk(x, max_steps=1).info.converged
+    assert_promise(jaxpca.fit(x, K, max_steps=1), x)
+    x *= f32(np.r_[1e4, np.full(479, 1e-2)])
+    np.testing.assert_allclose(jaxpca.fit(x, K, max_steps=1).explained_variance, pca(x, K)[0], 1e-2)
+
+
+def test_matrix_free_forms_no_square_array():
+    text = lowered(topk, jax.ShapeDtypeStruct((5003, 4001), np.float32))
+    assert "5003x4001" in text and "4001x4001" not in text
+
+
+@pytest.mark.parametrize("shape", [(N, D), (120, 500)])
+def test_a_warm_start_tracks_a_drift_without_sign_flips(shape):
+    x = with_spectrum(*shape, 1 / np.arange(1, 101) ** 0.5)
+    frames = f32(x + np.cumsum(0.003 * (x - 0.5).std() * normal((6, *shape)), axis=0))
+    cold = topk(x)
+
+    def step(previous, frame):
+        model = topk(frame, init=previous)
+        return model.components, model
+
+    models = jax.lax.scan(step, -cold.components, frames)[1]
+    assert (models.info.steps < cold.info.steps).all()
+    assert ((models.components * cold.components).sum(-1) < -0.9).all()
+    assert_promise(member(models, -1), frames[-1])
+
+
+@pytest.mark.parametrize("k", [10, 30])
+def test_k_near_the_size(k):
+    x = with_spectrum(45, 37)
+    assert_promise(jaxpca.fit(x, k, solver="topk"), x)
