@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._control import repeat
-from jaxpca._numerics import FULL_PRECISION, abs2, adjoint, matmul, two_sum, working_dtype
+from jaxpca._lanes import fold, total
+from jaxpca._numerics import FULL_PRECISION, abs2, adjoint, matmul, sum_of_outer, two_sum, working_dtype
 from jaxpca._problem import Blocking, Rows
 
 T = TypeVar("T")
@@ -92,12 +93,12 @@ def _weighted_sum(y: Array, weights: Array | None) -> Array:
 def cross(a: Array, b: Array, strip: int | None, precision: str = FULL_PRECISION) -> Array:
     """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
     if strip is None or len(a) < 2 * strip:
-        return matmul(adjoint(a), b, precision)
+        return sum_of_outer(a, b, precision)
 
     def strips(y: Array) -> Array:
         return jnp.pad(y, ((0, -len(y) % strip), (0, 0))).reshape(-1, strip, y.shape[1])
 
-    return matmul(adjoint(strips(a)), strips(b), precision).sum(0)
+    return sum_of_outer(strips(a), strips(b), precision).sum(0)
 
 
 def _panels(size: int, count: int) -> list[slice]:
@@ -161,7 +162,17 @@ def _sum_over_rows(
 
 def sums_and_squares(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and the diagonal of `YᴴY`."""
-    return _sum_over_rows(lambda y, w: (_weighted_sum(y, w), abs2(y).sum(0)), rows, frame, blocking)
+
+    def term(y: Array, weights: Array | None) -> tuple[Array, Array]:
+        # Sixteen layers are added elementwise first: XLA's own reduction is slow on long rows.
+        layers = 16 if len(y) % 16 == 0 else 1
+        y = y.reshape(layers, -1, y.shape[1])
+        if weights is None:
+            return total(y).sum(0), fold(abs2, y).sum(0)
+        roots = jnp.sqrt(weights).reshape(layers, -1, 1)
+        return fold(jnp.multiply, y, roots).sum(0), fold(abs2, y).sum(0)
+
+    return _sum_over_rows(term, rows, frame, blocking)
 
 
 def times_covariance(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:

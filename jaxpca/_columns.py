@@ -45,14 +45,14 @@ def describe(
         divisor = moments.count - options.ddof
         correction = moments.count / divisor
     own = moments.matrix.real if diagonal_only else lanes.diagonal(moments.matrix)
-    own = jnp.maximum(own, 0) * correction
+    own = lanes.stored(jnp.maximum(own, 0) * correction)
     std = moments.unit * jnp.sqrt(own)
     if options.scale:
         scale, unit = jnp.where(own > 0, std, 1), jnp.ones_like(std[0])
         ratio = divide(1, jnp.sqrt(own))
     else:
         scale, unit = jnp.ones_like(std), power_of_two(lanes.largest(std))
-        ratio = jnp.where(own > 0, moments.unit / unit, 0)
+        ratio = lanes.stored(jnp.where(own > 0, moments.unit, 0) / unit)
     variances = own * ratio * ratio
     valid = (divisor > 0) & jnp.isfinite(lanes.total(variances) * unit * unit)
     frame = Frame(moments.shift, moments.offset, ratio / moments.unit / jnp.sqrt(divisor))

@@ -19,7 +19,7 @@ from jaxpca._problem import (
 )
 from jaxpca._routes import ROUTES, Answer
 from jaxpca._scatter import Scatter, scatter
-from jaxpca._select import Task, choose_blocking, choose_chunk, choose_plan
+from jaxpca._select import Task, choose_blocking, choose_plan
 from jaxpca._sharding import is_sharded
 from jaxpca._signs import orient
 from jaxpca._stacks import absorbs_vmap, count_members, in_chunks
@@ -40,7 +40,7 @@ def conclude(answer: Answer, problem: Problem, options: Options) -> Decompositio
 
     assert columns.frame.offset is not None
     result = Decomposition(
-        components=or_nan(orient(eigen.vectors)),
+        components=lanes.stored(or_nan(orient(eigen.vectors))),
         variances=or_nan(jnp.where(idle, 0, eigen.values)),
         total=or_nan(columns.total),
         unit=columns.unit,
@@ -78,17 +78,12 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
 def measure(rows: Rows, center: bool) -> Scatter:
     """Each member's moments, with the members first. Not differentiable."""
 
-    def run(plan: tuple[Blocking, int], rows: Rows) -> Scatter:
-        return in_chunks(
-            lambda part: lanes.from_lanes(scatter(part, center, plan[0])), rows, plan[1]
-        )
+    def run(blocking: Blocking, rows: Rows) -> Scatter:
+        return lanes.from_lanes(scatter(rows, center, blocking))
 
     @absorbs_vmap
     def solve(rows: Rows) -> Scatter:
-        def choose(platform: Platform) -> tuple[Blocking, int]:
-            return choose_blocking(task, platform), choose_chunk(task, platform)
-
         task = task_of(rows, count_members(rows))
-        return by_platform(choose, run, rows)
+        return by_platform(functools.partial(choose_blocking, task), run, rows)
 
     return solve(rows)

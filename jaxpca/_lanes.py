@@ -22,18 +22,31 @@ def _unrolls(a: Array) -> bool:
     return a.shape[0] <= _UNROLL and a.shape[-1] > 1
 
 
+def _move(a: Array, source: int, destination: int) -> Array:
+    if a.shape[source] == 1:  # XLA would copy the array for a transpose
+        return jnp.expand_dims(a.squeeze(source), destination)
+    return jnp.moveaxis(a, source, destination)
+
+
 def to_lanes(tree: Any) -> Any:
-    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), tree)
+    return jax.tree.map(lambda a: _move(a, 0, -1), tree)
 
 
 def from_lanes(tree: Any) -> Any:
-    return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), tree)
+    return jax.tree.map(lambda a: _move(a, -1, 0), tree)
+
+
+def stored(a: Array) -> Array:
+    """`a`, computed once. XLA repeats cheap arithmetic in all that uses it, but not a division."""
+    if a.shape[-1] == 1 or not jnp.issubdtype(a.dtype, jnp.floating):
+        return a
+    return a / jnp.where(a == a, 1, a)
 
 
 def fold(term: Callable[..., Array], *arrays: Array) -> Array:
     """The sum over the first axis of the elementwise `term(*arrays)`."""
     if _unrolls(arrays[0]):
-        return add_up(term(*entries) for entries in zip(*arrays, strict=True))
+        return stored(add_up(term(*entries) for entries in zip(*arrays, strict=True)))
     return term(*arrays).sum(0)
 
 
@@ -47,7 +60,7 @@ def inner(a: Array, b: Array) -> Array:
 
 def largest(a: Array) -> Array:
     if _unrolls(a):
-        return jax.tree.reduce(jnp.maximum, list(a))
+        return stored(jax.tree.reduce(jnp.maximum, list(a)))
     return a.max(0)
 
 
@@ -59,7 +72,7 @@ def squared_norms(rows: Array) -> Array:
 def product(a: Array, b: Array) -> Array:
     """`(m, n, lanes)` times `(n, p, lanes)`."""
     if _unrolls(b):
-        return add_up(a[:, i, None] * b[i] for i in range(len(b)))
+        return stored(add_up(a[:, i, None] * b[i] for i in range(len(b))))
     return to_lanes(matmul(from_lanes(a), from_lanes(b)))
 
 
@@ -75,7 +88,7 @@ def first_true(mask: Array, values: Array) -> Array:
         found = values[-1]
         for i in reversed(range(len(mask) - 1)):
             found = jnp.where(mask[i], values[i], found)
-        return found
+        return stored(found)
     return jnp.take_along_axis(values, mask.argmax(0)[None], axis=0)[0]
 
 
@@ -84,10 +97,10 @@ def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
     if not _unrolls(values):
         order = jnp.argsort(-values, axis=0)[:count]
         return jnp.take_along_axis(values, order, 0), jnp.take_along_axis(rows, order[:, None], 0)
-    index = jnp.arange(len(values))[:, None]
+    index = jnp.arange(len(values), dtype=values.dtype)[:, None]
     rank = add_up(
-        ((other > values) | ((other == values) & (i < index))).astype(jnp.int32)
+        ((other > values) | ((other == values) & (i < index))).astype(values.dtype)
         for i, other in enumerate(values)
     )
-    chosen = rank[:, None] == index[:count]
+    chosen = stored(rank)[:, None] == index[:count]
     return first_true(chosen, values[:, None]), first_true(chosen[:, :, None], rows[:, None])

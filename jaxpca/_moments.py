@@ -17,6 +17,7 @@ from jaxpca._core import Start, as_options, as_question, fit_source
 from jaxpca._derivatives import moments as moments_of
 from jaxpca._inputs import as_rows, cast, guarded, slack
 from jaxpca._numerics import (
+    adjoint,
     diagonal,
     divide,
     power_of_two,
@@ -94,37 +95,43 @@ def _require_moments(value: Any) -> None:
 
 
 @standard_promotion
-def _merge_along(own: Moments, axis: Hashable) -> Moments:
-    """The one merge formula: the heaviest part, plus a correction from each of the others.
+def _combine(parts: Moments, axis: Hashable | None) -> Moments:
+    """The one merge formula, over the first axis of `parts` and over a named axis if given.
 
-    The corrections shrink as data accumulates, so each sum keeps what its rounding lost.
+    The result is the heaviest part plus a correction from each of the others. The corrections
+    shrink as data accumulates, so each sum keeps what its rounding lost.
     """
-    count = lax.stop_gradient(own.count)
-    index, size = lax.axis_index(axis), lax.axis_size(axis)
-    heaviest = index == lax.pmin(jnp.where(count == lax.pmax(count, axis), index, size), axis)
 
     def total(a: Array) -> Array:
-        return lax.psum(a, axis)
+        return a.sum(0) if axis is None else lax.psum(a.sum(0), axis)
+
+    def greatest(a: Array) -> Array:
+        a = lax.stop_gradient(a).max(0)
+        return a if axis is None else lax.pmax(a, axis)
+
+    index = jnp.arange(len(parts.count)) if axis is None else lax.axis_index(axis)[None]
+    heaviest = index == greatest(jnp.where(parts.count == greatest(parts.count), index, -1))
 
     def base(a: Array) -> Array:
-        return total(jnp.where(heaviest, a, 0))
+        return total(jnp.where(heaviest.reshape(-1, *[1] * (a.ndim - 1)), a, 0))
 
-    rest = total(jnp.where(heaviest, 0, own.count) + own._count_error)
-    count, count_error = two_sum(base(own.count), rest)
-    share = divide(own.count, count)
+    rest = total(jnp.where(heaviest, 0, parts.count) + parts._count_error)
+    count, count_error = two_sum(base(parts.count), rest)
+    share = divide(parts.count, count)[:, None]
 
-    base_mean, base_mean_error = base(own.mean), base(own._mean_error)
-    apart = jnp.where(share == 0, 0, (own.mean - base_mean) + (own._mean_error - base_mean_error))
+    base_mean, base_mean_error = base(parts.mean), base(parts._mean_error)
+    apart = (parts.mean - base_mean) + (parts._mean_error - base_mean_error)
+    apart = jnp.where(share == 0, 0, apart)
     move = total(share * apart)
     mean, mean_error = two_sum(base_mean, move + base_mean_error)
 
-    spread = jnp.maximum(own._unit * root(diagonal(own._matrix)), abs(apart - move))
-    unit = power_of_two(lax.pmax(lax.stop_gradient(root(share) * spread), axis))
-    ratio = jnp.where(share == 0, 0, own._unit / unit)
-    matrix, error = (a * ratio[:, None] * ratio for a in (own._matrix, own._matrix_error))
-    base_matrix, base_error, between = base(matrix), base(error), (apart - move) / unit
+    spread = jnp.maximum(parts._unit * root(diagonal(parts._matrix)), abs(apart - move))
+    unit = power_of_two(greatest(root(share) * spread))
+    ratio = jnp.where(share == 0, 0, parts._unit / unit)[:, None]
+    matrix, error = (a * ratio.mT * ratio for a in (parts._matrix, parts._matrix_error))
+    base_matrix, base_error, between = base(matrix), base(error), ((apart - move) / unit)[:, None]
     within = (matrix - base_matrix) + (error - base_error)
-    change = total(share * within + (share * between.conj())[:, None] * between)
+    change = total(share[:, None] * within + share[:, None] * adjoint(between) * between)
     matrix, error = two_sum(base_matrix, change + base_error)
     return Moments(
         count=count,
@@ -141,9 +148,7 @@ def _merge_along(own: Moments, axis: Hashable) -> Moments:
 @standard_promotion
 def _merge(a: Moments, b: Moments) -> Moments:
     def run(a: Moments, b: Moments) -> Moments:
-        pair = jax.tree.map(lambda *leaves: jnp.stack(leaves), a, b)
-        merge = functools.partial(_merge_along, axis="jaxpca_pair")
-        return jax.vmap(merge, axis_name="jaxpca_pair", out_axes=None)(pair)
+        return _combine(jax.tree.map(lambda *pair: jnp.stack(pair), a, b), None)
 
     return automatic(run, PartitionSpec(), a, b)
 
@@ -195,7 +200,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     [150.0, 150.0, 150.0]
     """
     _require_moments(moments)
-    return _merge_along(moments, axis_name)
+    return _combine(as_stack(moments), axis_name)
 
 
 @jax.jit

@@ -25,6 +25,13 @@ def matmul(a: Array, b: Array, precision: str = FULL_PRECISION) -> Array:
     return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
 
 
+def sum_of_outer(a: Array, b: Array, precision: str = FULL_PRECISION) -> Array:
+    """`aᴴ b`, with no transpose that XLA could fold into the product that made `a`."""
+    dtype = working_dtype(a.dtype, b.dtype)
+    spec = "...ni,...nj->...ij"
+    return jnp.einsum(spec, a.conj(), b, precision=precision, preferred_element_type=dtype)
+
+
 def adjoint(a: Array) -> Array:
     return a.mT.conj()
 

@@ -88,6 +88,7 @@ class Blocking(NamedTuple):
     """How a pass over the data is cut up."""
 
     kernel: Literal["panels", "transposed", "entrywise", "fused"]
+    members: int  # members centred at a time
     rows: int  # rows centred at a time
     sample: int  # rows that give the first guess of the mean
     columns: int  # columns centred at a time, for the Gram matrix

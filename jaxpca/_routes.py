@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 def _or_stand_in(matrix: Array, columns: Columns) -> Array:
     """Give idle lanes an easy matrix: LAPACK can hang on inf, and ties slow a whole chunk."""
     easy = jnp.diag(jnp.linspace(1, 0.5, len(matrix), dtype=columns.unit.dtype))
-    return jnp.where(columns.idle, easy[..., None], matrix)
+    return lanes.stored(jnp.where(columns.idle, easy[..., None], matrix))
 
 
 def _leading(eigen: Eigen, options: Options) -> tuple[Eigen, Basis | None]:

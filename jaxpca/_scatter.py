@@ -21,7 +21,7 @@ from jaxpca._blocks import Frame, standardise
 from jaxpca._control import while_loop
 from jaxpca._numerics import abs2, add_up, adjoint, matmul, power_of_two
 from jaxpca._problem import Blocking, Rows
-from jaxpca._stacks import count_members, each_member
+from jaxpca._stacks import count_members, each_member, in_chunks
 
 # The squared error of the guess, in variances, that is accepted. Rounding grows by one plus this.
 _GUESS_TOLERANCE = 2.0
@@ -47,22 +47,24 @@ def _sum_together(terms: list[Array]) -> list[Array]:
     return lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (1,))
 
 
-def _pivot(rows: Rows) -> Array:
+def _pivot(rows: Rows, by_sum: bool) -> Array:
     """The heaviest row `(members, 1, d)`. Deviations from it are exactly 0 in a constant column."""
     if rows.weights is None:
         return rows.x[:, :1]
-    return each_member(
-        lambda x, weights: lax.dynamic_slice_in_dim(x, weights.argmax(), 1), rows.x, rows.weights
-    )
+    heaviest = rows.weights.argmax(1)
+    if by_sum:  # indexing would gather sharded data
+        chosen = jnp.arange(rows.x.shape[1]) == heaviest[:, None]
+        return jnp.where(chosen[..., None], rows.x, 0).sum(1, keepdims=True)
+    return each_member(lambda x, i: lax.dynamic_slice_in_dim(x, i, 1), rows.x, heaviest)
 
 
 def _guess(rows: Rows, center: bool, blocking: Blocking) -> tuple[Array, Array]:
     """A shift near each column's mean and a unit near its spread, both `(d, lanes)`."""
     n, d = rows.x.shape[1:]
-    pivot = _pivot(rows).astype(rows.dtype)
+    pivot = _pivot(rows, by_sum=blocking.sample == n).astype(rows.dtype)
     origin = pivot if center else jnp.zeros_like(pivot)
     stride = n // blocking.sample
-    taken = slice(stride // 2, None, stride)
+    taken = slice(stride // 2, stride * blocking.sample, stride)
     y = rows.x[:, taken].astype(rows.dtype) - origin
     count: Array | int = y.shape[1]
     if rows.weights is not None:
@@ -74,7 +76,7 @@ def _guess(rows: Rows, center: bool, blocking: Blocking) -> tuple[Array, Array]:
         both = jnp.stack(_sum_together(columns + [abs(column) for column in columns]))
         sums, spread = both[:d], both[d:].real
     else:
-        sums, spread = y.sum(1).T, abs(y).sum(1).T
+        sums, spread = (lanes.fold(f, y.swapaxes(0, 1)).T for f in (jnp.positive, abs))
     pivot = jnp.broadcast_to(pivot[:, 0].T, sums.shape)
     shift = pivot + sums / count if center else jnp.zeros_like(sums)
     return shift, power_of_two(jnp.where(spread > 0, spread / count, abs(pivot)))
@@ -141,8 +143,7 @@ def _kernel(rows: Rows, blocking: Blocking, diagonal_only: bool) -> Kernel:
     return _transposed(rows, fused=blocking.kernel == "fused")
 
 
-def scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool = False) -> Scatter:
-    """The moments of each member. A member with no weight has count 0 and zeros throughout."""
+def _scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool) -> Scatter:
     n = rows.x.shape[1]
     if rows.weights is None:
         count = mass = jnp.full(1, n, jnp.finfo(rows.dtype).dtype)
@@ -173,13 +174,24 @@ def scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool = 
         last, _, passes = state
         return *measure(last.shift + last.offset), passes + 1
 
-    if not center or blocking.sample == n:
+    # The mean of m of n equal rows is off by under n/m variances, whichever rows they are.
+    sure = rows.weights is None and n <= 4 * blocking.sample and blocking.kernel != "transposed"
+    if not center or sure or blocking.sample == n:
         return measure(shift)[0]
     nothing = jnp.zeros_like(unit) if diagonal_only else jnp.zeros_like(shift[:, None] * shift)
     start = Scatter(count, shift, jnp.zeros_like(shift), unit, nothing)
     return while_loop(
         lambda state: state[1] & (state[2] < _MAX_PASSES), again, (start, jnp.bool(True), 0)
     )[0]
+
+
+def scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool = False) -> Scatter:
+    """The moments of each member. A member with no weight has count 0 and zeros throughout."""
+
+    def chunk(part: Rows) -> Scatter:
+        return lanes.from_lanes(_scatter(part, center, blocking, diagonal_only))
+
+    return lanes.to_lanes(in_chunks(chunk, rows, blocking.members))
 
 
 def variances_along(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:

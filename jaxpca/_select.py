@@ -28,6 +28,8 @@ class Tuning(NamedTuple):
     block_bytes: int
     max_blocks: int | None
     strip: int | None
+    members_bytes: int
+    entrywise_up_to: int
     chunk_bytes: int
     max_chunk: int
     small_member_bytes: int
@@ -48,7 +50,9 @@ TUNING: dict[Platform, Tuning] = {
         block_bytes=2 * MB,
         max_blocks=None,
         strip=None,
-        chunk_bytes=2 * MB,
+        members_bytes=2 * MB,
+        entrywise_up_to=4,
+        chunk_bytes=512 * KB,
         max_chunk=4096,
         small_member_bytes=64 * KB,
         fused_columns=0,
@@ -66,7 +70,9 @@ TUNING: dict[Platform, Tuning] = {
         block_bytes=64 * MB,
         max_blocks=8,
         strip=4096,
-        chunk_bytes=1024 * MB,
+        members_bytes=1024 * MB,
+        entrywise_up_to=4,
+        chunk_bytes=256 * MB,
         max_chunk=2**16,
         small_member_bytes=64 * KB,
         fused_columns=0,
@@ -84,7 +90,9 @@ TUNING: dict[Platform, Tuning] = {
         block_bytes=64 * MB,
         max_blocks=8,
         strip=4096,
-        chunk_bytes=256 * MB,
+        members_bytes=256 * MB,
+        entrywise_up_to=4,
+        chunk_bytes=64 * MB,
         max_chunk=2**12,
         small_member_bytes=64 * KB,
         fused_columns=0,
@@ -132,19 +140,20 @@ def _even(total: int, most: int, multiple: int = 1) -> int:
     return min(total, -(-total // (pieces * multiple)) * multiple)
 
 
-def choose_blocking(task: Task, platform: Platform, wide: bool = False) -> Blocking:
+def choose_blocking(task: Task, platform: Platform, wide: bool = False, formed: bool = True) -> Blocking:
     tuning, n, d = TUNING[platform], task.n or 1, task.d
     size = n * d * task.dtype.itemsize
     kernel: Literal["panels", "transposed", "entrywise", "fused"] = "panels"
     if task.members > 1 and size <= tuning.small_member_bytes:
-        if d <= UNROLLED_SIZE and n <= 256:
+        if d <= tuning.entrywise_up_to and n <= 256:
             kernel = "entrywise"
         elif n <= 1024:
             kernel = "fused" if d <= tuning.fused_columns else "transposed"
     if task.sharded:
-        return Blocking(kernel, n, n, d, None, 1, FULL_PRECISION)
+        return Blocking(kernel, task.members, n, n, d, None, 1, FULL_PRECISION)
 
-    sample = n if n <= 16 else min(n, max(8, round(2 * math.sqrt(n))))
+    sample = -(-n // 4) if n <= 64 else max(16, round(math.sqrt(n)))
+    sample = min(sample, max(16, MB // (4 * d)))
     blocks = size / tuning.block_bytes
     if tuning.max_blocks is not None:
         blocks = min(blocks, tuning.max_blocks)
@@ -154,7 +163,7 @@ def choose_blocking(task: Task, platform: Platform, wide: bool = False) -> Block
     if platform == "cpu":
         rows = min(rows, 16384)
         # A product needs some depth to pay for adding up its result.
-        deep = min(1024, length // 8)
+        deep = min(1024 if formed else 64, length // 8)
         rows, columns = (rows, max(columns, deep)) if wide else (max(rows, deep), columns)
         if length >= 1024 and side >= 192:
             panels = 2 if side < 512 else 4
@@ -163,22 +172,24 @@ def choose_blocking(task: Task, platform: Platform, wide: bool = False) -> Block
         precision = product_variant.value or precision
     strip = tuning.strip if length >= 2 * (tuning.strip or 0) else None
     strip = strip and max(strip, 4 * side)
-    multiple = strip or 1
+    multiple = strip or 16
     rows, columns = (
-        _even(n, rows, 1 if wide else multiple),
-        _even(d, columns, multiple if wide else 1),
+        _even(n, rows, 16 if wide else multiple),
+        _even(d, columns, multiple if wide else 16),
     )
-    return Blocking(kernel, rows, sample, columns, strip, panels, precision)
+    members = _even(task.members, tuning.members_bytes // size, 16 if size < 16 * KB else 1)
+    return Blocking(kernel, members, rows, sample, columns, strip, panels, precision)
 
 
-def choose_chunk(task: Task, platform: Platform, library_call: bool = False) -> int:
+def choose_chunk(task: Task, platform: Platform, covariance: bool, library_call: bool) -> int:
     if task.sharded:
         return task.members
     tuning = TUNING[platform]
-    chunk = tuning.chunk_bytes // ((task.n or task.d) * task.d * task.dtype.itemsize)
+    entries = task.d * task.d if covariance else 8 * (task.n or task.d) * task.d // 32
+    chunk = tuning.chunk_bytes // (entries * task.dtype.itemsize)
     if platform == "cpu" or library_call:
         chunk = min(chunk, tuning.max_chunk)
-    return _even(task.members, chunk)
+    return _even(task.members, chunk, 16 if chunk >= 16 else 1)
 
 
 def _krylov(size: int, options: Options, tuning: Tuning) -> Krylov | None:
@@ -186,6 +197,8 @@ def _krylov(size: int, options: Options, tuning: Tuning) -> Krylov | None:
     k = options.k
     guards = min(max(8 - k % 8, 4, k // 8), size // 4 - k)
     block = k + max(guards, 2)
+    if block > 24 and size >= 16 * block:
+        block = -(-block // 16) * 16
     depth = min(tuning.depth, size // block - 2)
     if depth < 1:
         return None
@@ -228,7 +241,7 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
     svd: Literal["default", "qr", "adaptive"] = "default"
     if platform == "cpu":
         svd = "adaptive"
-    elif platform == "gpu" and size > 32:
+    elif platform == "gpu" and (size > 32 or task.members == 1):
         svd = "qr"
     return Plan(
         route=route,
@@ -238,6 +251,6 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
         library_reduction=solver == "tridiagonal" and size > tuning.own_reduction_up_to,
         krylov=krylov if solver == "topk" else None,
         fallback=fallback,
-        blocking=choose_blocking(task, platform, wide),
-        chunk=choose_chunk(task, platform, library_call=solver not in ("jacobi", "tridiagonal")),
+        blocking=choose_blocking(task, platform, wide and route != "matrix-free", route != "matrix-free"),
+        chunk=choose_chunk(task, platform, route == "covariance", library_call=solver not in ("jacobi", "tridiagonal")),
     )

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxpca import _lanes as lanes
 from jaxpca._control import redo_where
-from jaxpca._numerics import abs2, divide, epsilon, matmul
+from jaxpca._numerics import abs2, adjoint, divide, epsilon, matmul
 from jaxpca._problem import Options, Plan, Problem
 from jaxpca._solvers.eigh import eigh
 from jaxpca._solvers.jacobi import jacobi
@@ -96,6 +96,11 @@ def iterate(
     return eigen._replace(values=values, vectors=vectors)
 
 
+def _times(vectors: Array, matrix: Array) -> Array:
+    """`V S`, with both operands read along their rows, which is twice as fast on a CPU."""
+    return matmul(vectors, adjoint(matrix))
+
+
 def spectrum(matrix: Array, problem: Problem, options: Options, plan: Plan, graded: bool) -> Eigen:
     """The leading eigenpairs. If `graded`, small ones are accurate and null ones exactly 0."""
     count = len(matrix) if options.want_basis else options.k
@@ -120,7 +125,7 @@ def spectrum(matrix: Array, problem: Problem, options: Options, plan: Plan, grad
     if plan.solver == "jacobi":
         return settle(*jacobi(matrix))
     if plan.solver == "topk":
-        eigen = iterate(matmul, members[:, 0], (members,), problem, count, plan)
+        eigen = iterate(_times, members[:, 0], (members,), problem, count, plan)
     elif plan.solver == "tridiagonal":
         values, vectors, complete = tridiagonal(matrix, count, plan.library_reduction)
         eigen = checked(matrix, values, vectors, tol=default_tol(matrix.dtype))

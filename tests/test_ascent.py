@@ -131,7 +131,7 @@ def test_the_trace_holds_no_eigensolver_and_does_not_grow_with_k():
     few, many = (
         str(jax.make_jaxpr(lambda x, k=k: jaxpca.maximize_variance(x, k))(x)) for k in (2, 40)
     )
-    assert "while" in few and not re.search(r"eigh|svd|\bqr\b|tridiagonal", few)
+    assert "while" in few and not re.search(r"eigh|svd|qr\[|tridiagonal", few)
     assert abs(few.count(" = ") - many.count(" = ")) <= 10
 
 

@@ -32,9 +32,12 @@ def fit(request, one_platform):
 
     def in_a_batch(x, k=None, weights=None, **options):
         copies = 2 if x.size > 10_000 else 32
-        stack = jnp.stack if isinstance(x, jax.Array) else np.stack
-        weights = None if weights is None else stack([weights] * copies)
-        return member(jaxpca.fit_batch(stack([x] * copies), k, weights=weights, **options), -1)
+
+        def stack(a):
+            return (jnp if isinstance(a, jax.Array) else np).stack([a] * copies)
+
+        weights = None if weights is None else stack(weights)
+        return member(jaxpca.fit_batch(stack(x), k, weights=weights, **options), -1)
 
     return in_a_batch
 

@@ -22,13 +22,14 @@ def _reduce(matrix: Array) -> tuple[Array, Array, Array]:
     index = jnp.arange(d)[:, None]
 
     def reflect(a: Array, j: Array) -> tuple[Array, Array]:
-        row = jnp.where(index > j, a[j], 0)
-        head = a[j, j + 1]
+        row = lanes.stored(jnp.where(index > j, a[j], 0))
+        head = lanes.stored(row[j + 1])
         norm = jnp.sqrt(lanes.inner(row, row))
         squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
         u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
+        u = lanes.stored(u)
         w = lanes.inner(a, u[:, None])
-        w = w - lanes.inner(w, u) / 2 * u
+        w = lanes.stored(w - lanes.inner(w, u) / 2 * u)
         return a - (u[:, None] * w + w[:, None] * u), u
 
     a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
@@ -65,7 +66,7 @@ def _bisect(main: Array, off: Array, count: int) -> Array:
 def _twisted_vectors(main: Array, off: Array, values: Array) -> Array:
     """Eigenvectors `(d, count, lanes)`, grown both ways from about their largest entry."""
     floor = epsilon(main.dtype) ** 2
-    index = jnp.arange(len(main))[:, None, None]
+    index = jnp.arange(len(main), dtype=main.dtype)[:, None, None]
     shifted = main[:, None] - values
     before, after = (jnp.pad(off, (pad, (0, 0)))[:, None] for pad in ((1, 0), (0, 1)))
 
@@ -91,7 +92,7 @@ def _orthonormalise(columns: Array) -> Array:
     index = jnp.arange(columns.shape[1])[:, None]
 
     def project_out(j: Array, z: Array) -> Array:
-        own = lax.dynamic_slice_in_dim(z, j, 1, axis=1)
+        own = lanes.stored(lax.dynamic_slice_in_dim(z, j, 1, axis=1))
         return z - own * jnp.where(index > j, divide(lanes.inner(own, z), lanes.inner(own, own)), 0)
 
     before = lanes.inner(columns, columns)
@@ -109,6 +110,7 @@ def tridiagonal(matrix: Array, count: int, library_reduction: bool) -> tuple[Arr
     complete = lanes.total(lanes.inner(columns, columns)) > count - 0.5
 
     def reflect(z: Array, u: Array) -> tuple[Array, None]:
+        u = lanes.stored(u)
         return z - u[:, None] * lanes.inner(u[:, None], z), None
 
     return values, scan(reflect, columns, reflections, reverse=True)[0].swapaxes(0, 1), complete
