@@ -10,7 +10,15 @@ from jax import Array, lax
 
 from jaxpca._control import repeat
 from jaxpca._lanes import fold, total
-from jaxpca._numerics import FULL_PRECISION, abs2, adjoint, matmul, sum_of_outer, two_sum, working_dtype
+from jaxpca._numerics import (
+    FULL_PRECISION,
+    abs2,
+    adjoint,
+    matmul,
+    sum_of_outer,
+    two_sum,
+    working_dtype,
+)
 from jaxpca._problem import Blocking, Rows
 
 T = TypeVar("T")
@@ -92,7 +100,7 @@ def _weighted_sum(y: Array, weights: Array | None) -> Array:
 
 def cross(a: Array, b: Array, strip: int | None, precision: str = FULL_PRECISION) -> Array:
     """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
-    if strip is None or len(a) < 2 * strip:
+    if strip is None or len(a) <= strip:
         return sum_of_outer(a, b, precision)
 
     def strips(y: Array) -> Array:
@@ -118,8 +126,8 @@ def _split_square(y: Array, strip: int | None) -> Array:
         terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
         y = y - terms[-1]
     high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
-    mixed = cross(high, middle, None) + cross(high, low, None)
-    return cross(high, high, strip) + (mixed + mixed.T + cross(middle, middle, None))
+    mixed = cross(high, middle, strip) + cross(high, low, strip)
+    return cross(high, high, strip) + (mixed + mixed.T + cross(middle, middle, strip))
 
 
 def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpca import _lanes as lanes
-from jaxpca._platforms import Platform, by_platform
+from jaxpca._platforms import by_platform
 from jaxpca._problem import (
     Blocking,
     Decomposition,

@@ -22,7 +22,7 @@ from jaxpca._numerics import abs2, adjoint, diagonal, divide, matmul, standard_p
 from jaxpca._problem import Basis, Decomposition, Options, Problem, Rows, Source
 from jaxpca._scatter import Scatter
 from jaxpca._select import affords_basis
-from jaxpca._smooth import Operator, Statistics, deviations, operator, product
+from jaxpca._smooth import Operator, Statistics, deviations, operator
 from jaxpca._spectrum import doubt_level, noise_level
 from jaxpca._stacks import each_member
 
@@ -59,7 +59,7 @@ def _solve_in_basis(right: Array, values: Array, basis: Basis, covariance: Opera
     others, vectors = basis.values[len(values) :], basis.vectors[len(values) :]
     inverse = _inverse(values[:, None] - others, _tie_widths(values)[:, None])
     if vectors.shape[1] == right.shape[1]:
-        return product(product(right, adjoint(vectors)) * inverse, vectors)
+        return matmul(matmul(right, adjoint(vectors)) * inverse, vectors)
     # These are the Gram matrix's, and (λ - YᴴY)⁻¹ = (I + Yᴴ (λ - Y Yᴴ)⁻¹ Y) / λ.
     assert covariance.factor is not None
     y = covariance.factor()
@@ -92,14 +92,14 @@ def _solve_by_iteration(right: Array, values: Array, covariance: Linear) -> Arra
 
 def _leave_subspace(right: Array, answer: Decomposition, covariance: Operator) -> Array:
     vectors, values = answer.components, answer.variances
-    quotient = product(covariance.apply(vectors), adjoint(vectors))
+    quotient = matmul(covariance.apply(vectors), adjoint(vectors))
 
     def outside(z: Array) -> Array:
-        return z - product(product(z, adjoint(vectors)), vectors)
+        return z - matmul(matmul(z, adjoint(vectors)), vectors)
 
     def matvec(z: Array) -> Array:
         away = outside(z)
-        return outside(product(quotient, away) - covariance.apply(away)) + (z - away)
+        return outside(matmul(quotient, away) - covariance.apply(away)) + (z - away)
 
     def solve(b: Array) -> Array:
         away = outside(b)
@@ -131,12 +131,12 @@ def _member_tangent(
         return covariance.apply(vectors), covariance.statistics
 
     pushed, statistics = jax.jvp(observe, (source,), (change,))[1]
-    coupling = product(pushed, adjoint(vectors))
+    coupling = matmul(pushed, adjoint(vectors))
     moved = jnp.zeros_like(pushed)
     if options.rotate and len(vectors) > 1:
         widths = lax.stop_gradient(_tie_widths(values))
         inverse = _inverse(values[:, None] - values, jnp.maximum(widths[:, None], widths))
-        moved += product(coupling * inverse, vectors)
+        moved += matmul(coupling * inverse, vectors)
     if len(vectors) < vectors.shape[1]:
         moved += _leave_subspace(pushed, answer, covariance_of(source))
     return moved, jnp.where(values == 0, 0, diagonal(coupling)), statistics

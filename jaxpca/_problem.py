@@ -6,7 +6,7 @@ Inside the package the covariance is `S = YᴴY` for centred and scaled rows `Y`
 rows with `V S = Λ V`. For complex data `S` is the conjugate of `np.cov`.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -87,14 +87,14 @@ class Decomposition(NamedTuple):
 class Blocking(NamedTuple):
     """How a pass over the data is cut up."""
 
-    kernel: Literal["panels", "transposed", "entrywise", "fused"]
+    kernel: str  # "panels", "transposed", "entrywise", "fused"
     members: int  # members centred at a time
     rows: int  # rows centred at a time
     sample: int  # rows that give the first guess of the mean
     columns: int  # columns centred at a time, for the Gram matrix
     strip: int | None  # terms that one product may sum before they are added pairwise
     panels: int  # column panels, of whose products only the upper triangle is formed
-    precision: str
+    precision: str  # "split", or one that `jnp.matmul` takes
 
 
 class Krylov(NamedTuple):
@@ -109,10 +109,10 @@ class Krylov(NamedTuple):
 class Plan(NamedTuple):
     """How one platform answers a question."""
 
-    route: Literal["covariance", "gram", "svd", "matrix-free"]
-    solver: Literal["eigh", "jacobi", "tridiagonal", "topk", "svd"]
-    careful: Literal["jacobi", "svd"]  # the solver that keeps small variances accurate
-    svd: Literal["default", "qr", "adaptive"]
+    route: str  # "covariance", "gram", "svd", "matrix-free"
+    solver: str  # "eigh", "jacobi", "tridiagonal", "topk", "svd"
+    careful: str  # "jacobi", "svd": the solver that keeps small variances accurate
+    svd: str  # "default", "qr", "adaptive"
     library_reduction: bool  # tridiagonalise with LAPACK, not across the batch
     krylov: Krylov | None
     fallback: bool  # finish with an exact solver if the iterative one runs out of steps

@@ -19,6 +19,7 @@ from jaxpca._spectrum import (
     Eigen,
     checked,
     doubt_level,
+    has_tiny,
     iterate,
     natural_sizes,
     noise_level,
@@ -82,12 +83,16 @@ def from_covariance(problem: Problem, options: Options, plan: Plan) -> Answer:
     columns, matrix = describe(problem.source, options, plan.blocking, diagonal_only=False)
     matrix = _or_stand_in(matrix, columns)
     eigen, basis = _leading(spectrum(matrix, problem, options, plan, graded=True), options)
-    if isinstance(problem.source, Rows) and options.k > 1:
+    if not isinstance(problem.source, Rows) or options.k == 1:
+        return Answer(columns, eigen, basis)
+
+    def examined() -> Eigen:
         sizes = rounding_sizes(matrix, eigen.values, eigen.vectors)
         doubtful = (eigen.values > 0) & (eigen.values < doubt_level(matrix.dtype) * sizes)
         floor = jnp.where(eigen.values > 0, noise_level(matrix.dtype) * sizes, jnp.inf)
-        eigen = _remeasure(lanes.largest(doubtful), floor, eigen, problem.source, columns, plan)
-    return Answer(columns, eigen, basis)
+        return _remeasure(lanes.largest(doubtful), floor, eigen, _rows(problem), columns, plan)
+
+    return Answer(columns, redo_where(has_tiny(eigen.values), examined, eigen), basis)
 
 
 def from_gram(problem: Problem, options: Options, plan: Plan) -> Answer:
@@ -147,14 +152,14 @@ def matrix_free(problem: Problem, options: Options, plan: Plan) -> Answer:
     eigen = iterate(apply, frame.shift, (rows, frame, columns.idle), problem, options.k, plan)
 
     noise, top = noise_level(rows.dtype), eigen.values[0]
-    small = eigen.values < doubt_level(rows.dtype) * top
+    tiny = has_tiny(eigen.values)
     if d > n:
         eigen = _zero_below(noise * top, eigen.values, eigen)
         unresolved = jnp.zeros_like(eigen.converged)
     else:
         natural = jnp.minimum(top, natural_sizes(eigen.vectors, columns.variances))
         floor = noise * jnp.maximum(natural, noise * top)
-        eigen = _remeasure(small.any(0), floor, eigen, rows, columns, plan)
+        eigen = _remeasure(tiny, floor, eigen, rows, columns, plan)
         # A residual bounds a variance's error, and "auto" promises 1% of each.
         unresolved = ((eigen.values > 0) & (eigen.residual * top > 0.01 * eigen.values)).any(0)
     if options.solver == "auto":
@@ -164,7 +169,7 @@ def matrix_free(problem: Problem, options: Options, plan: Plan) -> Answer:
         return answer
     exact = plan._replace(solver="eigh", fallback=False)
     route = from_gram if d > n else from_covariance
-    needed = ~eigen.converged | (small.any(0) & (d <= n))
+    needed = ~eigen.converged | (tiny & (d <= n))
     return redo_where(needed, lambda: route(problem, options, exact), answer)
 
 

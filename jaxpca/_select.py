@@ -1,7 +1,7 @@
-"""From shape, dtype and platform to a plan. Every tuning threshold is here."""
+"""From shape, dtype and platform to a plan. The thresholds are in `_tuning`."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +10,13 @@ from jaxpca._numerics import FULL_PRECISION
 from jaxpca._platforms import Platform
 from jaxpca._problem import Blocking, Krylov, Options, Plan
 from jaxpca._solvers.jacobi import UNROLLED_SIZE
+from jaxpca._tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, GRAM_FROM, MB, TUNING, Tuning
 
-KB, MB = 2**10, 2**20
+# The benchmark sets this to time the other ways of multiplying float32 on an accelerator.
+product_variant = jax.make_user_context(default_value=None)
+
+_MAX_STEPS = 1000
+_VECTOR = 16  # float32 entries in the widest vector register
 
 
 class Task(NamedTuple):
@@ -24,233 +29,148 @@ class Task(NamedTuple):
     sharded: bool
 
 
-class Tuning(NamedTuple):
-    block_bytes: int
-    max_blocks: int | None
-    strip: int | None
-    members_bytes: int
-    entrywise_up_to: int
-    chunk_bytes: int
-    max_chunk: int
-    small_member_bytes: int
-    fused_columns: int
-    lanes_from: int
-    tridiagonal_up_to: int
-    own_reduction_up_to: int
-    jacobi_up_to: int
-    topk_from: int
-    topk_share: float
-    depth: int
-    matrix_free_from: int
-    fallback_up_to: int
+def _is_wide(task: Task, options: Options) -> bool:
+    """Whether the Gram matrix stands in for the covariance."""
+    wide = task.n is not None and task.d > task.n
+    return wide and (task.d >= GRAM_FROM or options.solver == "svd")
 
 
-TUNING: dict[Platform, Tuning] = {
-    "cpu": Tuning(
-        block_bytes=2 * MB,
-        max_blocks=None,
-        strip=None,
-        members_bytes=2 * MB,
-        entrywise_up_to=4,
-        chunk_bytes=512 * KB,
-        max_chunk=4096,
-        small_member_bytes=64 * KB,
-        fused_columns=0,
-        lanes_from=16,
-        tridiagonal_up_to=128,
-        own_reduction_up_to=16,
-        jacobi_up_to=32,
-        topk_from=384,
-        topk_share=1 / 12,
-        depth=2,
-        matrix_free_from=60,
-        fallback_up_to=4096,
-    ),
-    "gpu": Tuning(
-        block_bytes=64 * MB,
-        max_blocks=8,
-        strip=4096,
-        members_bytes=1024 * MB,
-        entrywise_up_to=4,
-        chunk_bytes=256 * MB,
-        max_chunk=2**16,
-        small_member_bytes=64 * KB,
-        fused_columns=0,
-        lanes_from=1024,
-        tridiagonal_up_to=0,
-        own_reduction_up_to=128,
-        jacobi_up_to=128,
-        topk_from=2048,
-        topk_share=1 / 24,
-        depth=4,
-        matrix_free_from=60,
-        fallback_up_to=8192,
-    ),
-    "tpu": Tuning(
-        block_bytes=64 * MB,
-        max_blocks=8,
-        strip=4096,
-        members_bytes=256 * MB,
-        entrywise_up_to=4,
-        chunk_bytes=64 * MB,
-        max_chunk=2**12,
-        small_member_bytes=64 * KB,
-        fused_columns=0,
-        lanes_from=1024,
-        tridiagonal_up_to=0,
-        own_reduction_up_to=128,
-        jacobi_up_to=2**31,
-        topk_from=257,
-        topk_share=1 / 5,
-        depth=2,
-        matrix_free_from=60,
-        fallback_up_to=0,
-    ),
-}
-
-# The benchmark sets this to time the other ways of multiplying float32 on an accelerator.
-product_variant = jax.make_user_context(default_value=None)
-
-
-def is_wide(task: Task, options: Options) -> bool:
-    """Whether the Gram matrix stands in for the covariance. The same on every platform."""
-    return task.n is not None and task.d > max(task.n, 0 if options.solver == "svd" else 8)
-
-
-def matrix_size(task: Task, options: Options) -> int:
-    return task.n if task.n is not None and is_wide(task, options) else task.d
+def _matrix_size(task: Task, options: Options) -> int:
+    return task.n if task.n is not None and _is_wide(task, options) else task.d
 
 
 def affords_basis(task: Task, options: Options) -> bool:
     """Whether derivatives use the whole spectrum, or else conjugate gradients."""
-    size = matrix_size(task, options)
+    size = _matrix_size(task, options)
     if options.solver == "auto":
-        return size <= 1024 or options.k > size / 12
+        return size <= BASIS_UP_TO or options.k > size * TUNING["cpu"].topk_share
     return options.solver != "topk"
 
 
 def ascent_forms_covariance(task: Task, k: int) -> bool:
-    """A step on the data is bound by memory: the covariance costs as much as d/20 of them."""
-    return task.n is not None and task.d <= min(task.n, 400 * k)
+    return task.n is not None and task.d <= min(task.n, ASCENT_FORMS_UP_TO * k)
 
 
-def _even(total: int, most: int, multiple: int = 1) -> int:
+def _even(total: int, most: int, multiple: int = _VECTOR) -> int:
     """The size of the fewest equal pieces of about `most` that cover `total`."""
-    pieces = -(-total // max(most, 1))
+    pieces, multiple = -(-total // max(most, 1)), multiple if most >= multiple else 1
     return min(total, -(-total // (pieces * multiple)) * multiple)
 
 
-def choose_blocking(task: Task, platform: Platform, wide: bool = False, formed: bool = True) -> Blocking:
+def _kernel(task: Task, tuning: Tuning) -> str:
+    """A member of a batch that is no longer than a strip or two is summed in one go."""
+    if task.members > 1 and (task.n or 0) <= 256 and task.d <= tuning.entrywise_up_to:
+        return "entrywise"
+    if task.members > 1 and (task.n or 0) <= 512 and task.d <= tuning.transposed_up_to:
+        return "transposed"
+    return "panels"
+
+
+def _precision(task: Task, platform: Platform, side: int, length: int) -> str:
+    if platform == "cpu" or task.dtype != np.float32:
+        return FULL_PRECISION
+    pays = side >= TUNING[platform].split_from and length >= 16 * side
+    return product_variant.value or ("split" if pays else FULL_PRECISION)
+
+
+def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -> Blocking:
     tuning, n, d = TUNING[platform], task.n or 1, task.d
-    size = n * d * task.dtype.itemsize
-    kernel: Literal["panels", "transposed", "entrywise", "fused"] = "panels"
-    if task.members > 1 and size <= tuning.small_member_bytes:
-        if d <= tuning.entrywise_up_to and n <= 256:
-            kernel = "entrywise"
-        elif n <= 1024:
-            kernel = "fused" if d <= tuning.fused_columns else "transposed"
+    kernel, size = _kernel(task, tuning), n * d * task.dtype.itemsize
     if task.sharded:
         return Blocking(kernel, task.members, n, n, d, None, 1, FULL_PRECISION)
 
-    sample = -(-n // 4) if n <= 64 else max(16, round(math.sqrt(n)))
-    sample = min(sample, max(16, MB // (4 * d)))
-    blocks = size / tuning.block_bytes
-    if tuning.max_blocks is not None:
-        blocks = min(blocks, tuning.max_blocks)
-    rows, columns = (math.ceil(length / max(blocks, 1)) for length in (n, d))
-    side, length = (n, d) if wide else (d, n)
+    # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
+    sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
+    if task.members == 1 and size <= tuning.exact_mean_bytes:
+        sample = n
+
+    side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
+    precision = _precision(task, platform, side, length)
+    formed = route != "matrix-free"
+    strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
+    strip *= 8 if precision == "split" else 1  # tensor cores add 16 terms before they round
+    stripped = side < tuning.strips_below and length > strip
     panels = 1
-    if platform == "cpu":
-        rows = min(rows, 16384)
-        # A product needs some depth to pay for adding up its result.
-        deep = min(1024 if formed else 64, length // 8)
-        rows, columns = (rows, max(columns, deep)) if wide else (max(rows, deep), columns)
-        if length >= 1024 and side >= 192:
-            panels = 2 if side < 512 else 4
-    precision = FULL_PRECISION
-    if platform != "cpu" and task.dtype == np.float32:
-        precision = product_variant.value or precision
-    strip = tuning.strip if length >= 2 * (tuning.strip or 0) else None
-    strip = strip and max(strip, 4 * side)
-    multiple = strip or 16
-    rows, columns = (
-        _even(n, rows, 16 if wide else multiple),
-        _even(d, columns, multiple if wide else 16),
+    if side >= tuning.panels_from and length >= 1024 and precision != "split":
+        panels = 2 if side < 512 else 4
+
+    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks)
+    # A block must be deep enough to pay for adding up its product.
+    deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
+    deep = _even(length, min(deep, tuning.max_rows), strip if stripped else _VECTOR)
+    across = _even(side, math.ceil(side / blocks))
+    rows, columns = (across, deep) if route == "gram" else (deep, across)
+    members = _even(task.members, tuning.members_bytes // size)
+    return Blocking(
+        kernel, members, rows, sample, columns, strip if stripped else None, panels, precision
     )
-    members = _even(task.members, tuning.members_bytes // size, 16 if size < 16 * KB else 1)
-    return Blocking(kernel, members, rows, sample, columns, strip, panels, precision)
-
-
-def choose_chunk(task: Task, platform: Platform, covariance: bool, library_call: bool) -> int:
-    if task.sharded:
-        return task.members
-    tuning = TUNING[platform]
-    entries = task.d * task.d if covariance else 8 * (task.n or task.d) * task.d // 32
-    chunk = tuning.chunk_bytes // (entries * task.dtype.itemsize)
-    if platform == "cpu" or library_call:
-        chunk = min(chunk, tuning.max_chunk)
-    return _even(task.members, chunk, 16 if chunk >= 16 else 1)
 
 
 def _krylov(size: int, options: Options, tuning: Tuning) -> Krylov | None:
     """The search space, or None if it would be the whole space."""
     k = options.k
-    guards = min(max(8 - k % 8, 4, k // 8), size // 4 - k)
-    block = k + max(guards, 2)
-    if block > 24 and size >= 16 * block:
-        block = -(-block // 16) * 16
+    block = k + max(min(max(8 - k % 8, 4, k // 8), size // 4 - k), 2)
+    if block > 24 and size >= _VECTOR * block:  # 48 vectors multiply faster than 40
+        block = -(-block // _VECTOR) * _VECTOR
     depth = min(tuning.depth, size // block - 2)
-    if depth < 1:
+    if depth < 1 or options.want_basis:
         return None
-    return Krylov(block, 2 * block, depth, 1000 if options.max_steps is None else options.max_steps)
+    return Krylov(block, 2 * block, depth, options.max_steps or _MAX_STEPS)
+
+
+def _solver(task: Task, options: Options, tuning: Tuning, krylov: Krylov | None) -> str:
+    if options.solver != "auto":
+        unable = {"topk": krylov is None, "svd": task.n is None}.get(options.solver)
+        return "eigh" if unable else options.solver
+    size = _matrix_size(task, options)
+    if task.members > 1 and size <= UNROLLED_SIZE:
+        return "jacobi"
+    few = options.k <= size / 4 and not options.want_basis
+    limit = tuning.tridiagonal_up_to if few else tuning.full_tridiagonal_up_to
+    if task.members >= tuning.lanes_from and size <= limit and task.dtype.kind == "f":
+        return "tridiagonal"
+    if krylov and size >= tuning.topk_from and krylov.block <= tuning.topk_share * size:
+        return "topk"
+    return "eigh"
+
+
+def _svd_method(task: Task, platform: Platform, size: int) -> str:
+    """QR iteration keeps graded singular values. A GPU's small batches have a Jacobi SVD."""
+    if platform == "gpu":
+        return "qr" if size > 32 or task.members == 1 else "default"
+    return "adaptive" if platform == "cpu" else "default"
 
 
 def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
-    tuning, size, wide = TUNING[platform], matrix_size(task, options), is_wide(task, options)
-    batched = task.members >= tuning.lanes_from
-    krylov = None if options.want_basis else _krylov(size, options, tuning)
-
-    solver: Literal["eigh", "jacobi", "tridiagonal", "topk", "svd"] = "eigh"
-    if options.solver in ("jacobi", "svd"):
-        solver = "jacobi" if options.solver == "jacobi" else "svd"
-    elif options.solver == "topk":
-        solver = "eigh" if krylov is None else "topk"
-    elif options.solver == "auto":
-        if size <= UNROLLED_SIZE and task.members > 1:
-            solver = "jacobi"
-        elif batched and size <= tuning.tridiagonal_up_to and task.dtype.kind == "f":
-            solver = "tridiagonal"
-        elif krylov and size >= tuning.topk_from and krylov.block <= tuning.topk_share * size:
-            solver = "topk"
-
-    route: Literal["covariance", "gram", "svd", "matrix-free"] = "gram" if wide else "covariance"
+    tuning, size = TUNING[platform], _matrix_size(task, options)
+    krylov = _krylov(size, options, tuning)
+    solver = _solver(task, options, tuning, krylov)
+    route = "gram" if _is_wide(task, options) else "covariance"
     fallback = solver == "tridiagonal"
-    if solver == "svd" and task.n is not None:
-        route = "svd"
-    elif solver == "svd":
-        solver = "eigh"
-    elif solver == "topk" and krylov is not None:
-        if task.n is not None and size >= tuning.matrix_free_from * krylov.block:
+    if solver == "topk" and krylov is not None:
+        if task.n is not None and size >= tuning.matrix_free_from * (krylov.block + 16):
             route = "matrix-free"
         fallback = options.solver == "auto" and size <= tuning.fallback_up_to
-        if fallback:
+        if fallback:  # give up after about a third of the exact solver's time
             budget = max(6, size // (3 * krylov.block * krylov.depth))
             krylov = krylov._replace(max_steps=min(budget, krylov.max_steps))
 
-    small = size <= tuning.jacobi_up_to
-    svd: Literal["default", "qr", "adaptive"] = "default"
-    if platform == "cpu":
-        svd = "adaptive"
-    elif platform == "gpu" and (size > 32 or task.members == 1):
-        svd = "qr"
+    # Only the covariance route shrinks a member before the solver sees it.
+    entries = (
+        task.d**2 if route == "covariance" and solver != "svd" else (task.n or 0) * task.d // 4
+    )
+    chunk = tuning.chunk_bytes // max(entries * task.dtype.itemsize, 1)
+    if platform == "cpu" or solver not in ("jacobi", "tridiagonal"):
+        chunk = min(chunk, tuning.max_chunk)
+    in_lanes = task.members > 1 or platform == "tpu"
     return Plan(
-        route=route,
+        route="svd" if solver == "svd" else route,
         solver=solver,
-        careful="jacobi" if small and (task.members > 1 or platform == "tpu") else "svd",
-        svd=svd,
+        careful="jacobi" if in_lanes and size <= tuning.jacobi_up_to else "svd",
+        svd=_svd_method(task, platform, size),
         library_reduction=solver == "tridiagonal" and size > tuning.own_reduction_up_to,
         krylov=krylov if solver == "topk" else None,
         fallback=fallback,
-        blocking=choose_blocking(task, platform, wide and route != "matrix-free", route != "matrix-free"),
-        chunk=choose_chunk(task, platform, route == "covariance", library_call=solver not in ("jacobi", "tridiagonal")),
+        blocking=choose_blocking(task, platform, route),
+        chunk=task.members if task.sharded else _even(task.members, chunk),
     )

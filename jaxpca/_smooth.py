@@ -3,38 +3,85 @@
 The tuned kernels compute values. Derivatives, and the variance objective, go through these.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._numerics import add_up, adjoint, diagonal, divide, matmul
+from jaxpca._numerics import (
+    abs2,
+    add_up,
+    adjoint,
+    diagonal,
+    divide,
+    matmul,
+    standard_promotion,
+    sum_of_outer,
+)
 from jaxpca._problem import Covariance, Options, Rows, Source
 
-# Products with a side this short are written out, because a library call for each member of a
-# large batch costs more than the arithmetic.
+# Sums over this few columns are written out, because in a large batch XLA's reductions and its
+# library calls cost more than the arithmetic.
 _TINY = 4
 
 
-def product(a: Array, b: Array) -> Array:
-    if a.shape[-1] <= _TINY and b.shape[-1] <= _TINY:
-        return add_up(a[:, i, None] * b[i] for i in range(len(b)))
-    return matmul(a, b)
+def _column_sums(y: Array) -> Array:
+    return add_up(y) if len(y) <= 4 * _TINY and y.shape[1] <= _TINY else y.sum(0)
+
+
+def _outer_sum(a: Array, b: Array) -> Array:
+    """`aᴴ b`. Written out by rows of the result, its transpose is one elementwise pass."""
+    if a.shape[1] <= _TINY:
+        return jnp.stack([(column.conj()[:, None] * b).sum(0) for column in a.T])
+    return sum_of_outer(a, b)
+
+
+def _weigh(y: Array, weights: Array | None) -> Array:
+    return y if weights is None else y * weights[:, None]
+
+
+def _offset(y: Array, weights: Array | None) -> Array:
+    count = jnp.asarray(len(y), y.real.dtype) if weights is None else weights.sum()
+    return divide(_column_sums(_weigh(y, weights)), count)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _scatter(raw: Array, weights: Array | None, center: bool) -> Array:
+    y = raw - _offset(raw, weights) if center else raw
+    return _outer_sum(_weigh(y, weights), y)
+
+
+@_scatter.defjvp
+@standard_promotion
+def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """One product where autodiff makes two. The mean's change drops out, as `Σ w y` is 0."""
+    (raw, weights), (change, reweighting) = primals, tangents
+    y = raw - _offset(raw, weights) if center else raw
+    change = _weigh(change, weights) + (0 if weights is None else _weigh(y, reweighting) / 2)
+    half = _outer_sum(y, change)
+    return _scatter(raw, weights, center), half + adjoint(half)
 
 
 class Deviations(NamedTuple):
     """Centred rows. A row of weight 0 is kept if finite, for the sake of its weight's gradient."""
 
-    y: Array  # (n, d)
+    raw: Array  # (n, d): relative to an origin near the mean
     weights: Array | None  # (n,)
     count: Array  # ()
-    offset: Array  # (d,): the mean, relative to the origin and in the unit of `y`
+    center: bool
 
     @property
-    def weighted(self) -> Array:
-        return self.y if self.weights is None else self.y * self.weights[:, None]
+    def offset(self) -> Array:
+        """The mean of `raw`."""
+        return _offset(self.raw, self.weights) if self.center else jnp.zeros_like(self.raw[0])
+
+    @property
+    def y(self) -> Array:
+        return self.raw - self.offset if self.center else self.raw
 
     @property
     def counted(self) -> Array:
@@ -46,11 +93,8 @@ class Deviations(NamedTuple):
         divisor = jnp.where(self.count > ddof, self.count - ddof, jnp.nan)
         return 1 / divisor if self.weights is None else self.weights[:, None] / divisor
 
-    def column_squares(self) -> Array:
-        return (self.weighted * self.y.conj()).real.sum(0)
-
     def scatter(self) -> Array:
-        return matmul(adjoint(self.weighted), self.y)
+        return _scatter(self.raw, self.weights, self.center)
 
 
 def rough_mean(rows: Rows) -> Array:
@@ -81,11 +125,7 @@ def deviations(
         usable = (weights != 0) | tame
         y, weights = jnp.where(usable[:, None], y, 0), jnp.where(usable, weights, 0)
         count = weights.sum()
-    result = Deviations(y, weights, count, jnp.zeros_like(y, shape=y.shape[1:]))
-    if not center:
-        return result
-    offset = divide(result.weighted.sum(0), count)
-    return result._replace(y=y - offset, offset=offset)
+    return Deviations(y, weights, count, center)
 
 
 class Statistics(NamedTuple):
@@ -116,8 +156,9 @@ def operator(
         variances, mean, count = diagonal(matrix), source.mean, source.count
     else:
         data = deviations(source, options.center, mean, unit)
-        divisor = data.count - options.ddof
-        variances, mean = data.column_squares() / divisor, mean + data.offset * unit
+        offset, divisor = data.offset, data.count - options.ddof
+        y, mean = data.raw - offset, mean + offset * unit
+        variances = _weigh(abs2(y), data.weights).sum(0) / divisor
         count = None if source.weights is None else data.count
 
     gain = jnp.ones_like(variances)
@@ -127,16 +168,15 @@ def operator(
         gain, scale = jnp.where(variances > 0, 1 / std, 0), scale * std
     statistics = Statistics((variances * gain**2).sum(), mean, scale, count)
     if isinstance(source, Covariance):
-        return Operator(lambda v: product(v * gain, matrix) * gain, statistics, None)
+        return Operator(lambda v: matmul(v * gain, matrix) * gain, statistics, None)
 
     def apply(vectors: Array) -> Array:
-        if data.y.shape[1] <= min(len(data.y), 2 * len(vectors)):
-            return product(vectors * gain, data.scatter()) * (gain / divisor)
-        scores = matmul(data.weighted, adjoint(vectors * gain))
-        return matmul(adjoint(scores), data.y) * (gain / divisor)
+        if y.shape[1] <= min(len(y), 2 * len(vectors)):
+            return matmul(vectors * gain, data.scatter()) * (gain / divisor)
+        scores = _weigh(matmul(y, adjoint(vectors * gain)), data.weights)
+        return sum_of_outer(scores, y) * (gain / divisor)
 
     def factor() -> Array:
-        y, shares = lax.stop_gradient((data.y * gain, data.shares(options.ddof)))
-        return y * jnp.sqrt(shares)
+        return lax.stop_gradient(y * gain) * jnp.sqrt(lax.stop_gradient(data.shares(options.ddof)))
 
     return Operator(apply, statistics, factor)

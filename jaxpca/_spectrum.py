@@ -38,6 +38,11 @@ def default_tol(dtype: jnp.dtype) -> float:
     return 64 * epsilon(dtype)
 
 
+def has_tiny(values: Array) -> Array:
+    """Whether the last of these falling values is too small for a fast solver to resolve."""
+    return values[-1] < doubt_level(values.dtype) * values[0]
+
+
 class Eigen(NamedTuple):
     values: Array  # (m, lanes), falling
     vectors: Array  # (m, d, lanes)
@@ -137,5 +142,5 @@ def spectrum(matrix: Array, problem: Problem, options: Options, plan: Plan, grad
         eigen = redo_where(~eigen.converged, by_library, eigen)
     needs = [~eigen.converged] if plan.fallback and plan.careful == "jacobi" else []
     if graded and options.k > 1:
-        needs.append(eigen.values[options.k - 1] < doubt_level(matrix.dtype) * eigen.values[0])
+        needs.append(has_tiny(eigen.values[: options.k]))
     return redo_where(needs[0] | needs[-1], carefully, eigen) if needs else eigen

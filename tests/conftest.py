@@ -1,9 +1,10 @@
 import os
+import tempfile
 
 # Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
 os.environ["XLA_FLAGS"] = " ".join(
     [
-        "--xla_backend_optimization_level=1",
+        "--xla_backend_optimization_level=0",
         "--xla_gpu_autotune_level=0",
         "--xla_gpu_enable_triton_gemm=false",
         os.environ.get("XLA_FLAGS", ""),
@@ -19,6 +20,16 @@ import pytest
 from jaxpca._platforms import force_platform
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_configure(config):
+    """Share compiled programs between the workers of one run: many tests need the same ones."""
+    if "JAXPCA_TEST_CACHE" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAXPCA_TEST_CACHE"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXPCA_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca import _select
 from jaxpca._platforms import force_platform
+from jaxpca._tuning import TUNING
 from tests.reference import (
     DATASETS,
     SOLVERS,
@@ -119,18 +119,19 @@ def test_options(solver, shape, dtype, options):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Thresholds so low that small data meets every loop, with sizes that divide into none."""
-    for platform, tuning in _select.TUNING.items():
+    for platform, tuning in TUNING.items():
         small = tuning._replace(
             block_bytes=30_000,
+            members_bytes=9_000,
             chunk_bytes=25_000,
             max_chunk=37,
             lanes_from=8,
             topk_from=48,
             topk_share=0.2,
-            matrix_free_from=12,
-            strip=tuning.strip and 16,
+            matrix_free_from=5,
+            strip=16,
         )
-        monkeypatch.setitem(_select.TUNING, platform, small)
+        monkeypatch.setitem(TUNING, platform, small)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca import _select
+from jaxpca._tuning import TUNING
 from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
 
 N, D, K = 260, 200, 4
@@ -17,9 +17,9 @@ def rows(request, monkeypatch):
     """Each route gets its own number of rows, since compiled programs are cached by shape."""
     if request.param == "formed":
         return N
-    for platform, tuning in _select.TUNING.items():
+    for platform, tuning in TUNING.items():
         small = tuning._replace(matrix_free_from=1, block_bytes=60_000, topk_from=1)
-        monkeypatch.setitem(_select.TUNING, platform, small)
+        monkeypatch.setitem(TUNING, platform, small)
     return N + 1
 
 

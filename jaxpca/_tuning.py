@@ -1,0 +1,123 @@
+"""Every tuning threshold, with the measurement behind it.
+
+CPU figures are for 2 cores of an Intel Xeon (Ice Lake) with JAX 0.10.2, and GPU figures for an
+NVIDIA H200 with JAX 0.11.2. The TPU's values come from compiling for a v5e: none has been timed.
+Shapes are named as in `python -m benchmarks`, whose `sweep` looks for cliffs between them.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxpca._platforms import Platform
+
+KB, MB = 2**10, 2**20
+ALWAYS = 2**31
+
+
+class Tuning(NamedTuple):
+    # A pass over the data.
+    block_bytes: int  # centred at a time,
+    max_blocks: int  # unless that makes more blocks than this
+    max_rows: int
+    exact_mean_bytes: int  # data this small is not sampled for its mean
+    strip: int  # terms that one product may sum: an outlier rounds away those that follow it
+    strips_below: int  # products with a side this long cut their own sums short
+    panels_from: int  # the side from which the lower triangle is skipped
+    split_from: int  # the side from which float32 is multiplied as three bfloat16 terms
+    # Batches.
+    members_bytes: int  # data centred at a time
+    entrywise_up_to: int  # columns
+    transposed_up_to: int  # columns
+    chunk_bytes: int  # matrices solved at a time
+    max_chunk: int  # members in one call of the platform's own solver
+    lanes_from: int  # members from which solving across the batch pays
+    tridiagonal_up_to: int  # for k up to a quarter of the size
+    full_tridiagonal_up_to: int  # for any k
+    own_reduction_up_to: int
+    jacobi_up_to: int  # as the careful solver
+    # The top-k solver.
+    topk_from: int  # the size of the matrix,
+    topk_share: float  # and the largest block as a share of it
+    depth: int
+    matrix_free_from: int  # the size over (block + 16) from which no matrix is formed
+    fallback_up_to: int  # the size up to which an exact solver stands by
+
+
+CPU = Tuning(
+    block_bytes=2 * MB,  # tall: within 5% from 1 to 4 MB
+    max_blocks=ALWAYS,
+    max_rows=8192,  # skinny: 81 ms with 1,024 rows, 34 to 42 with 8,192, and no less above
+    exact_mean_bytes=0,  # small: no gain
+    strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without strips, and under 1e-6 from d = 8
+    # skinny: strips take 67 ms against 34 with JAX 0.10.2, and 29 against 62 with JAX 0.12.1
+    strips_below=ALWAYS if jax.__version_info__ >= (0, 12) else 8,
+    panels_from=192,  # tall: 237 ms whole, 172 in 2 panels, 249 in 4; images: 323 whole, 257 in 4
+    split_from=ALWAYS,
+    members_bytes=2 * MB,
+    entrywise_up_to=8,  # batch8: 52 ms against 63 transposed
+    transposed_up_to=32,  # the products of batch8: 28 ms against 53 untransposed; batch64: equal
+    chunk_bytes=256 * KB,  # batch16: within 5% from 128 KB to 2 MB; batch64: 10% slower at 4 MB
+    max_chunk=4096,  # normals: 48 ms, and 63 with 2,048 or 16,384
+    lanes_from=16,
+    tridiagonal_up_to=96,  # k = d/8 against LAPACK: 2.1× as fast at d = 48, 0.8× at 128
+    full_tridiagonal_up_to=20,  # k = d against LAPACK: 2.9× at d = 12, 1× at 24, 0.3× at 48
+    own_reduction_up_to=32,  # d = 24: 7.9 ms against 9.3 with LAPACK's
+    jacobi_up_to=32,
+    topk_from=384,  # against eigh: 1.1× at d = 256 with k = 4, and 1× at d = 400 with k = 25
+    topk_share=1 / 12,  # 1.25× at d = 1,024 with k = 64
+    depth=2,
+    matrix_free_from=36,  # square, where it is 32: 408 ms formed and 442 matrix-free
+    fallback_up_to=4096,  # it reserves several d×d arrays
+)
+
+GPU = Tuning(
+    block_bytes=64 * MB,
+    max_blocks=8,
+    max_rows=ALWAYS,
+    exact_mean_bytes=64 * MB,  # spares the host a round trip
+    strip=512,
+    strips_below=ALWAYS,
+    panels_from=ALWAYS,
+    split_from=ALWAYS,
+    members_bytes=1024 * MB,
+    entrywise_up_to=4,
+    transposed_up_to=32,
+    chunk_bytes=256 * MB,
+    max_chunk=2**16,  # cuSOLVER's batched solver fails on 200,000 members in one call
+    lanes_from=1024,
+    tridiagonal_up_to=0,
+    full_tridiagonal_up_to=0,
+    own_reduction_up_to=ALWAYS,
+    jacobi_up_to=128,  # cuSOLVER's SVD takes larger members one by one
+    topk_from=2048,  # eigh takes 9 ms at d = 784 and 26 at 2,048; a step's own eigh takes 2.4
+    topk_share=1 / 24,
+    depth=4,
+    matrix_free_from=36,
+    fallback_up_to=8192,
+)
+
+TPU = GPU._replace(
+    panels_from=ALWAYS,
+    split_from=ALWAYS,
+    members_bytes=256 * MB,
+    entrywise_up_to=4,
+    chunk_bytes=64 * MB,
+    max_chunk=2**12,  # small matrices are padded to 128 columns
+    tridiagonal_up_to=0,
+    full_tridiagonal_up_to=0,
+    jacobi_up_to=ALWAYS,  # its SVD is no more accurate than its eigh
+    topk_from=257,  # above 256, eigh is a long recursion that takes minutes to compile
+    topk_share=1 / 5,
+    depth=2,
+    fallback_up_to=0,
+)
+
+TUNING: dict[Platform, Tuning] = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
+
+# The same on every platform, because they decide the shapes that the derivative rule gets.
+GRAM_FROM = 9  # columns; below it even wide data is quickest through its covariance
+BASIS_UP_TO = 1024  # the size up to which derivatives use a full eigendecomposition
+# A matrix-free ascent is bound by memory, and takes about as long for each component as forming
+# the covariance of this many columns.
+ASCENT_FORMS_UP_TO = 400
