@@ -19,7 +19,7 @@ class Columns(NamedTuple):
     variances: Array  # (d, lanes), in working units: the largest is near 1
     unit: Array  # (lanes,), the size of a working unit
     scale: Array  # (d, lanes)
-    count: Array  # (lanes,)
+    n_samples: Array  # (lanes,)
     valid: Array  # (lanes,)
 
     @property
@@ -38,12 +38,12 @@ def describe(
     """The columns and, unless `diagonal_only`, the working covariance `(d, d, lanes)`."""
     if isinstance(source, Covariance):
         given = lanes.to_lanes(source)
-        moments = Scatter(given.count, given.mean, 0 * given.mean, given.unit, given.matrix)
-        divisor = correction = jnp.ones_like(given.count)
+        moments = Scatter(given.n_samples, given.mean, 0 * given.mean, given.unit, given.matrix)
+        divisor = correction = jnp.ones_like(given.n_samples)
     else:
         moments = scatter(source, options.center, blocking, diagonal_only)
-        divisor = moments.count - options.ddof
-        correction = moments.count / divisor
+        divisor = moments.n_samples - options.ddof
+        correction = moments.n_samples / divisor
     own = moments.matrix.real if diagonal_only else lanes.diagonal(moments.matrix)
     own = lanes.stored(jnp.maximum(own, 0) * correction)
     std = moments.unit * jnp.sqrt(own)
@@ -56,7 +56,7 @@ def describe(
     variances = own * ratio * ratio
     valid = (divisor > 0) & jnp.isfinite(lanes.total(variances) * unit * unit)
     frame = Frame(moments.shift, moments.offset, ratio / moments.unit / jnp.sqrt(divisor))
-    columns = Columns(frame, variances, unit, scale, moments.count, valid)
+    columns = Columns(frame, variances, unit, scale, moments.n_samples, valid)
     if diagonal_only:
         return columns, variances
     return columns, moments.matrix * (correction * ratio)[:, None] * ratio

@@ -78,7 +78,7 @@ def fit_source(
 ) -> PCAResult:
     problem = pose(source, start, options, batch)
     answer = eigenpairs(problem, options)
-    unit, count = answer.unit[:, None], answer.count
+    unit, count = answer.unit[:, None], answer.n_samples
     if count is None:
         count = jnp.full_like(answer.unit, shape_of(source)[0] or 0)
     divisor = jnp.where(count == 0, 1, count - options.ddof)

@@ -46,7 +46,7 @@ def conclude(answer: Answer, problem: Problem, options: Options) -> Decompositio
         unit=columns.unit,
         mean=or_nan(columns.frame.shift + columns.frame.offset),
         scale=or_nan(columns.scale) if options.scale else None,
-        count=None if unweighted else columns.count,
+        n_samples=None if unweighted else columns.n_samples,
         converged=valid & (eigen.converged | idle),
         steps=eigen.steps,
         residual=or_nan(jnp.where(idle, 0, eigen.residual)),

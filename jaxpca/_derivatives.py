@@ -85,7 +85,8 @@ def _solve_by_iteration(right: Array, values: Array, covariance: Linear) -> Arra
         direction = residual + jnp.where(active, divide(after, before), 0)[:, None] * direction
         return solution, residual, direction, active, steps + 1
 
-    start = (jnp.zeros_like(right), right, right, (target > 0) & (values > 0), jnp.int32(0))
+    active = (target > 0) & (values > 0)
+    start: tuple[Array, ...] = (jnp.zeros_like(right), right, right, active, jnp.int32(0))
     limit = 100 + 10 * right.shape[1]
     return size * while_loop(lambda s: s[3].any() & (s[4] < limit), step, start)[0]
 
@@ -192,12 +193,12 @@ def _moments_jvp(
     def member(rows: Rows, change: Rows, shift: Array, unit: Array) -> tuple[Array, Array, Array]:
         def observe(rows: Rows) -> tuple[Array, Array, Array]:
             data = deviations(rows, center, shift, unit)
-            return data.count, data.offset * unit, divide(data.scatter(), data.count)
+            return data.n_samples, data.offset * unit, divide(data.scatter(), data.n_samples)
 
         return jax.jvp(observe, (rows,), (change,))[1]
 
     answer = moments(primals[0], center)
     constants = lax.stop_gradient((answer.shift, answer.unit))
     count, offset, matrix = each_member(member, primals[0], tangents[0], *constants)
-    tangent = zero_tangent(answer)._replace(count=count, offset=offset, matrix=matrix)
+    tangent = zero_tangent(answer)._replace(n_samples=count, offset=offset, matrix=matrix)
     return answer, vary_like(tangent, answer)

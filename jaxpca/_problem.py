@@ -31,7 +31,7 @@ class Covariance(NamedTuple):
     matrix: Array  # (d, d)
     unit: Array  # (d,)
     mean: Array  # (d,)
-    count: Array  # ()
+    n_samples: Array  # ()
 
     @property
     def dtype(self) -> np.dtype:
@@ -77,7 +77,7 @@ class Decomposition(NamedTuple):
     unit: Array  # (), a power of two
     mean: Array  # (d,)
     scale: Array | None  # (d,)
-    count: Array | None  # (), None for unweighted rows
+    n_samples: Array | None  # (), None for unweighted rows
     converged: Array  # ()
     steps: Array  # ()
     residual: Array  # ()

@@ -129,10 +129,10 @@ def from_svd(problem: Problem, options: Options, plan: Plan) -> Answer:
         matrix = lanes.to_lanes(matmul(adjoint(factor), factor))
         eigen, basis = _leading(checked(matrix, values, vectors), options)
 
-    # The SVD's noise is in the singular values. That of the data's own rounding grows with its mean.
+    # The SVD's noise is in the singular values. The data's own rounding grows with its mean.
     noise, top = noise_level(rows.dtype), eigen.values[0]
     natural = natural_sizes(eigen.vectors, columns.variances)
-    mean = columns.frame.shift * columns.frame.gain * jnp.sqrt(columns.count)
+    mean = columns.frame.shift * columns.frame.gain * jnp.sqrt(columns.n_samples)
     stored = natural_sizes(eigen.vectors, abs2(2 * epsilon(rows.dtype) * mean))
     floor = noise**2 * (top if d > n else jnp.minimum(top, d * natural))
     floor += jnp.minimum(stored, noise * jnp.minimum(top, natural))

@@ -34,7 +34,7 @@ Kernel = Callable[[Array, Array], tuple[Array, Array]]
 class Scatter(NamedTuple):
     """Weighted moments, with the members in lanes. The mean is `shift + offset`."""
 
-    count: Array  # (lanes,)
+    n_samples: Array  # (lanes,)
     shift: Array  # (d, lanes)
     offset: Array  # (d, lanes)
     unit: Array  # (d, lanes), powers of two
@@ -83,7 +83,7 @@ def _guess(rows: Rows, center: bool, blocking: Blocking) -> tuple[Array, Array]:
 
 
 def _by_member(
-    kernel: Callable[[Rows, Frame, Blocking], tuple[Array, Array]], rows: Rows, blocking: Blocking
+    kernel: Callable[..., tuple[Array, Array]], rows: Rows, blocking: Blocking
 ) -> Kernel:
     def run(shift: Array, gain: Array) -> tuple[Array, Array]:
         frame = Frame(shift.T, None, gain.T)
@@ -181,7 +181,9 @@ def _scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool) 
     nothing = jnp.zeros_like(unit) if diagonal_only else jnp.zeros_like(shift[:, None] * shift)
     start = Scatter(count, shift, jnp.zeros_like(shift), unit, nothing)
     return while_loop(
-        lambda state: state[1] & (state[2] < _MAX_PASSES), again, (start, jnp.bool(True), 0)
+        lambda state: state[1] & (state[2] < _MAX_PASSES),
+        again,
+        (start, jnp.bool(True), jnp.int32(0)),
     )[0]
 
 

@@ -71,7 +71,7 @@ class Deviations(NamedTuple):
 
     raw: Array  # (n, d): relative to an origin near the mean
     weights: Array | None  # (n,)
-    count: Array  # ()
+    n_samples: Array  # ()
     center: bool
 
     @property
@@ -90,7 +90,7 @@ class Deviations(NamedTuple):
 
     def shares(self, ddof: float) -> Array:
         """What each row's square counts for in a variance, `(n, 1)` or a scalar."""
-        divisor = jnp.where(self.count > ddof, self.count - ddof, jnp.nan)
+        divisor = jnp.where(self.n_samples > ddof, self.n_samples - ddof, jnp.nan)
         return 1 / divisor if self.weights is None else self.weights[:, None] / divisor
 
     def scatter(self) -> Array:
@@ -112,7 +112,7 @@ def rough_mean(rows: Rows) -> Array:
 def deviations(
     rows: Rows, center: bool, origin: Array | None = None, unit: Array | None = None
 ) -> Deviations:
-    """Centre the rows in two steps, from a constant `origin` near the mean, and divide by `unit`."""
+    """Centre the rows in two steps, from a constant `origin` near the mean, in `unit`s."""
     y, weights = rows.x.astype(rows.dtype), rows.weights
     if center:
         y = y - (rough_mean(rows) if origin is None else origin)
@@ -134,7 +134,7 @@ class Statistics(NamedTuple):
     total: Array
     mean: Array
     scale: Array | None
-    count: Array | None
+    n_samples: Array | None
 
 
 class Operator(NamedTuple):
@@ -150,16 +150,17 @@ def operator(
 ) -> Operator:
     """The working covariance as a function of `source`, near the given constant statistics."""
     unit = unit if scale is None else scale
+    count: Array | None
     if isinstance(source, Covariance):
         ratio = source.unit / unit
         matrix = source.matrix * ratio[:, None] * ratio
-        variances, mean, count = diagonal(matrix), source.mean, source.count
+        variances, mean, count = diagonal(matrix), source.mean, source.n_samples
     else:
         data = deviations(source, options.center, mean, unit)
-        offset, divisor = data.offset, data.count - options.ddof
+        offset, divisor = data.offset, data.n_samples - options.ddof
         y, mean = data.raw - offset, mean + offset * unit
         variances = _weigh(abs2(y), data.weights).sum(0) / divisor
-        count = None if source.weights is None else data.count
+        count = None if source.weights is None else data.n_samples
 
     gain = jnp.ones_like(variances)
     if scale is not None:

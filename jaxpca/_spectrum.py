@@ -76,7 +76,7 @@ def rounding_sizes(matrix: Array, values: Array, vectors: Array) -> Array:
     """The size of the numbers that cancel in each eigenvalue, which its rounding error follows.
 
     This tells a null direction from one that is only small. Errors add up over correlated columns,
-    so the natural size is multiplied by a lower bound on the largest eigenvalue of the correlations.
+    so the natural size is multiplied by a lower bound on the correlations' largest eigenvalue.
     """
     variances = lanes.diagonal(matrix)
     inverse = divide(1, jnp.sqrt(variances))

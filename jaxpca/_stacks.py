@@ -40,7 +40,7 @@ def each_member(function: Callable[..., U], *stacks: Any) -> U:
     leaves, structure = jax.tree.flatten(stacks)
     axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
     leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
-    return jax.vmap(lambda *parts: function(*structure.unflatten(parts)), axes)(*leaves)
+    return jax.vmap(lambda *parts: function(*jax.tree.unflatten(structure, parts)), axes)(*leaves)
 
 
 def in_chunks(function: Callable[[T], U], stack: T, chunk: int) -> U:

@@ -31,7 +31,7 @@ def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], An
         yield bar.update
 
 
-def _batch_weights(batch: Batch, weights: np.ndarray | None) -> np.ndarray | None:
+def _batch_weights(batch: Batch, weights: np.ndarray | None) -> Any:
     filled = sum(piece.length for piece in batch.pieces)
     if weights is None:
         return None if filled == len(batch.x) else np.arange(len(batch.x)) < filled

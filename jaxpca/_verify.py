@@ -75,7 +75,7 @@ def _explore(y: Array, span: Array, seed: Array) -> Array:
 
 
 def _angle_bound(y: Array, span: Array, beyond: Array, rounding: Array) -> Array:
-    """Davis and Kahan: a Ritz vector leaks its residual over its gap into the lower eigenvectors."""
+    """Davis and Kahan: a Ritz vector leaks its residual over its gap into lower eigenvectors."""
     products = _times(span, y)
     values, turn = jnp.linalg.eigh(matmul(products, adjoint(span)))
     residuals = matmul(adjoint(turn), products) - values[:, None] * matmul(adjoint(turn), span)
@@ -202,7 +202,8 @@ def verify(
         ddof = directions.ddof if ddof is None else ddof
         scale = directions.scale
     if isinstance(directions, PCAResult | AscentResult):
-        directions, stated = directions.components, directions.explained_variance
+        stated = directions.explained_variance
+        directions = directions.components
     ddof = check.static_number("ddof", 1 if ddof is None else ddof)
     rows = as_rows(x, weights, ddof)
     n, d = rows.x.shape

@@ -1,4 +1,4 @@
-"""Pictures of a fit, on matplotlib. Each function draws on `ax`, or on new axes, and returns them."""
+"""Pictures of a fit, on matplotlib. Each function draws on `ax` or new axes, and returns them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -112,6 +112,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     (150, 2)
     """
 
+    _moments: Any  # what partial_fit continues from, or None
+
     def __init__(
         self,
         n_components: int | float | str | None = None,
@@ -141,10 +143,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         (n, d), weights = x.shape, self._weights(sample_weight, x)
         if weights is not None and weights.sum() <= 1 + 1e-6:
             raise ValueError(
-                f"sample_weight holds frequencies, so its sum must be above 1, got {weights.sum()}. "
-                "The weights may not be all zero; rescale probabilities to sum to len(X)."
+                f"sample_weight holds frequencies, so its sum must be above 1, got "
+                f"{weights.sum()}. They may not be all zero. Rescale probabilities to sum to n."
             )
-        rows = n if weights is None else np.count_nonzero(weights)
+        rows = n if weights is None else int(np.count_nonzero(weights))
         size = self._size(rows, n if weights is None else weights.sum())
         k = self._count_to_fit(size)
         resumable = d <= min(_RESUMABLE_FEATURES, max(n, 64))
@@ -165,13 +167,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         weights, k = self._weights(sample_weight, x), self._count_to_fit(x.shape[1])
         if not first and self._moments is None:
             raise ValueError(
-                f"fit keeps no moments to continue from for wide data or over {_RESUMABLE_FEATURES} "
-                "features. Use partial_fit from the first chunk on."
+                "fit keeps no moments to continue from for wide data or over "
+                f"{_RESUMABLE_FEATURES} features. Use partial_fit from the first chunk on."
             )
         with _precision_of(x if first else self._moments.mean):
             moments = jaxpca.init_moments(x.shape[1], dtype=x.dtype) if first else self._moments
             moments = self._absorb(moments, x, weights)
-            rows = x.shape[0] if weights is None else np.count_nonzero(weights)
+            rows = x.shape[0] if weights is None else int(np.count_nonzero(weights))
             self._moments, self._rows = jax.device_get(moments), rows + (0 if first else self._rows)
             if moments.count <= 1 + 1e-5:  # there is no variance yet
                 return self

@@ -51,7 +51,8 @@ def test_finishing_in_a_new_process(tmp_path):
     jaxpca.save(tmp_path / "half.npz", jaxpca.update_moments(jaxpca.init_moments(4), x[:75]))
     script = (
         "import jaxpca as p, numpy as np;"
-        "p.save('done.npz', p.fit_moments(p.update_moments(p.load('half.npz'), np.load('rest.npy'))))"
+        "moments = p.update_moments(p.load('half.npz'), np.load('rest.npy'));"
+        "p.save('done.npz', p.fit_moments(moments))"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(jaxpca.__file__).parents[1])}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)

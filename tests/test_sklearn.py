@@ -18,7 +18,8 @@ from tests.reference import dataset, normal
 
 pytestmark = pytest.mark.usefixtures("one_platform")
 X = dataset("iris").astype(float)
-ATTRIBUTES = "components explained_variance explained_variance_ratio singular_values mean noise_variance n_components n_samples n_features_in"
+ATTRIBUTES = """components explained_variance explained_variance_ratio singular_values mean
+noise_variance n_components n_samples n_features_in"""
 
 
 def assert_same(ours, theirs):

@@ -16,7 +16,8 @@ _GRADED = 1e-2
 
 def _svd(factor: Array, method: str) -> tuple[Array, Array, Array]:
     algorithm = lax.linalg.SvdAlgorithm.QR if method == "qr" else None
-    return lax.linalg.svd(factor, full_matrices=False, algorithm=algorithm)
+    left, singular, right = lax.linalg.svd(factor, full_matrices=False, algorithm=algorithm)
+    return left, singular, right
 
 
 def graded_svd(factor: Array, needed: Array | int, method: str) -> tuple[Array, Array]:
