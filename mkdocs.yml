@@ -1,0 +1,34 @@
+site_name: jaxpca
+site_description: Principal component analysis for JAX
+theme: readthedocs
+nav:
+  - index.md
+  - fitting.md
+  - solvers.md
+  - variance.md
+  - derivatives.md
+  - large-data.md
+  - accelerators.md
+  - migrating.md
+  - limits.md
+  - benchmarks.md
+  - api.md
+  - architecture.md
+markdown_extensions:
+  - tables
+  - fenced_code
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: numpy
+            show_root_heading: true
+            show_source: false
+            members_order: source
+            filters: ["!^_"]

@@ -1,0 +1,109 @@
+"""The code in the README, the manual, the docstrings and the examples all runs."""
+
+import doctest
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpca
+import jaxpca.plot
+import jaxpca.sklearn
+from tests.reference import dataset, f32, pca
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if BLOCK.search(page.read_text())
+]
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (jaxpca, jaxpca.plot, jaxpca.sklearn)
+    for name in module.__all__
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring(name):
+    names = {"jax": jax, "jnp": jax.numpy, "np": np, "jaxpca": jaxpca, "x": dataset("iris")}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def test_demo(capsys):
+    assert example("demo")["error"] == pytest.approx(pca(dataset("digits"))[0][10:].sum(), rel=1e-5)
+    assert f"All converged: True\nDevice: {jax.devices()[0].device_kind}" in capsys.readouterr().out
+
+
+def test_digits_pictures():
+    example("digits_pictures")
+    assert Path("digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ascent():
+    result = example("ascent")
+    assert result["angles"].max() < 1e-3 and result["report"].certified
+
+
+def test_surface_normals():
+    result = example("surface_normals")
+    assert np.median(result["errors"]) < 1 and not result["found"].all()
+
+
+def test_whitening_layer():
+    assert example("whitening_layer")["accuracy"] > 0.95
+
+
+def test_subspace_tracking():
+    result = example("subspace_tracking")
+    assert result["overlaps"].min() > 0.99 and result["info"].converged.all()
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [
+        sys.executable,
+        str(ROOT / "examples" / "multi_process.py"),
+        "--coordinator",
+        address,
+    ]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    processes = [
+        subprocess.Popen([*command, rank, "2"], env=environment, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    parts = [np.random.default_rng(i).normal(size=(4000, 5)) * [5, 4, 3, 2, 1] + i for i in (0, 1)]
+    for output in outputs:
+        variances = f32(re.search("Variances: (.*)", output)[1].split())
+        np.testing.assert_allclose(variances, pca(f32(np.vstack(parts)), 3)[0], rtol=1e-5)

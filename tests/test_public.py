@@ -1,0 +1,108 @@
+"""What programs rely on. Entries may be added here, and never changed or removed."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxpca
+import jaxpca.plot
+import jaxpca.sklearn
+
+ROOT = Path(__file__).parents[1]
+DATA = "center=True, weights=None, ddof=1"
+ITERATIVE = "init=None, key=None, tol=None, max_steps=None"
+FIT = f"solver='auto', center=True, scale=False, weights=None, ddof=1, {ITERATIVE}"
+SIGNATURES = {
+    "center": "x, /, *, weights=None",
+    "covariance": f"x, /, *, {DATA}",
+    "fit": f"x, /, n_components=None, *, {FIT}",
+    "fit_batch": f"x, /, n_components=None, *, {FIT}",
+    "fit_covariance": "cov, /, n_components=None, *, mean=None, n_samples=None, solver='auto', "
+    f"scale=False, ddof=1, {ITERATIVE}",
+    "transform": "model, x, /, *, whiten=False, weights=None",
+    "inverse_transform": "model, scores, /, *, whiten=False",
+    "components_for_variance": "model, fraction, /",
+    "projection_variance": f"directions, x, /, *, {DATA}",
+    "reconstruction_error": f"directions, x, /, *, {DATA}",
+    "lagrangian": f"directions, multipliers, x, /, *, {DATA}",
+    "maximize_variance": "x, /, n_components=1, *, method='conjugate', step_size=None, "
+    f"{ITERATIVE}, history=False, {DATA}",
+    "verify": "model_or_directions, x, /, *, tol=None, key=None, center=None, weights=None, "
+    "ddof=None",
+    "projector": f"x, /, n_components, *, {FIT}",
+    "whitening_matrix": "x, /, *, ridge=0.0, solver='auto', center=True, scale=False, "
+    "weights=None, ddof=1",
+    "init_moments": "n_features, /, *, dtype=None",
+    "update_moments": "moments, x, /, *, weights=None, decay=None",
+    "merge_moments": "a, b, /",
+    "psum_moments": "moments, axis_name, /",
+    "fit_moments": "moments, /, n_components=None, *, solver='auto', center=True, scale=False, "
+    f"ddof=1, {ITERATIVE}",
+    "fit_stream": f"source, /, n_components=None, *, chunk_rows=None, progress=False, {FIT}",
+    "save": "path, model_or_moments, /",
+    "load": "path, /",
+    "scree": "model, /, *, cumulative=True, ax=None",
+    "scores": "model, x, /, *, labels=None, components=(0, 1), loadings=False, "
+    "feature_names=None, ax=None",
+    "convergence": "result, /, *, quantity='residual', ax=None",
+    "PCA": "n_components=None, *, copy=True, whiten=False, svd_solver='auto', tol=0.0, "
+    "iterated_power='auto', n_oversamples=10, power_iteration_normalizer='auto', random_state=None",
+}
+FIELDS = {
+    "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
+    "scale total_variance n_samples info ddof centered",
+    "Info": "converged steps residual",
+    "AscentResult": "components explained_variance explained_variance_ratio info history",
+    "History": "objective residual",
+    "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound",
+    "Moments": "count mean",
+}
+
+
+def describe(value):
+    if dataclasses.is_dataclass(value):
+        assert all(field.kw_only for field in dataclasses.fields(value))
+        return " ".join(f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
+    parameters = inspect.signature(value).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))[1:-1]
+
+
+def test_names_signatures_and_fields():
+    modules = jaxpca, jaxpca.plot, jaxpca.sklearn
+    found = {name: describe(getattr(module, name)) for module in modules for name in module.__all__}
+    assert found == SIGNATURES | FIELDS
+
+
+def test_importing_loads_no_extra_and_a_missing_one_is_named():
+    script = """
+import sys, jaxpca
+assert not {"sklearn", "matplotlib", "tqdm"} & set(sys.modules)
+sys.modules.update({"sklearn": None, "matplotlib": None, "tqdm": None})
+for code in "import jaxpca.sklearn", "import jaxpca.plot", "jaxpca.fit_stream([], progress=True)":
+    try:
+        exec(code)
+    except ImportError as error:
+        print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert re.findall(r"jaxpca\[(\w+)\]", output) == ["sklearn", "plot", "progress"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("jaxpca/**/[a-z_][a-z]*.py")), ids=lambda path: path.stem
+)
+def test_imports_go_one_way(path):
+    """Down the table of layers in the manual, and never into JAX's private modules."""
+    rows = re.findall(
+        r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    )
+    layers = {name: depth for depth, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    own, source = path.relative_to(ROOT / "jaxpca").parts[0].removesuffix(".py"), path.read_text()
+    for name in re.findall(r"^from jaxpca(?:\.| import )(\w+)", source, re.MULTILINE):
+        assert layers[name] >= layers[own]
+    assert own in layers and "jax._src" not in source
