@@ -12,7 +12,7 @@ demo: $(VENV)/.sklearn
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/ruff check .

@@ -198,9 +198,16 @@ def scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool = 
 
 def variances_along(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:
     """The variances `(k, lanes)` of the scores on `vectors`, for a frame in lanes."""
-    if blocking.kernel == "entrywise":
-        y = _working_columns(rows, frame)
-        scores = [add_up(a * b[:, None] for a, b in zip(y, v.conj(), strict=True)) for v in vectors]
-        return jnp.stack(_sum_together([abs2(score) for score in scores]))
-    measure = functools.partial(_blocks.variances_along, blocking=blocking)
-    return each_member(measure, lanes.from_lanes(vectors), rows, lanes.from_lanes(frame)).T
+
+    def chunk(part: tuple[Array, Rows, Frame]) -> Array:
+        if blocking.kernel != "entrywise":
+            return each_member(functools.partial(_blocks.variances_along, blocking=blocking), *part)
+        y = _working_columns(part[1], lanes.to_lanes(part[2]))
+        scores = [
+            add_up(column * entry[:, None] for column, entry in zip(y, vector, strict=True))
+            for vector in lanes.to_lanes(part[0]).conj()
+        ]
+        return jnp.stack(_sum_together([abs2(score) for score in scores]), axis=1)
+
+    stack = lanes.from_lanes(vectors), rows, lanes.from_lanes(frame)
+    return in_chunks(chunk, stack, blocking.members).T

@@ -61,6 +61,8 @@ def _kernel(task: Task, tuning: Tuning) -> str:
     """A member of a batch that is no longer than a strip or two is summed in one go."""
     if task.members > 1 and (task.n or 0) <= 256 and task.d <= tuning.entrywise_up_to:
         return "entrywise"
+    if task.members > 1 and (task.n or 0) <= 512 and task.d <= tuning.fused_up_to:
+        return "fused"
     if task.members > 1 and (task.n or 0) <= 512 and task.d <= tuning.transposed_up_to:
         return "transposed"
     return "panels"

@@ -28,6 +28,7 @@ class Tuning(NamedTuple):
     # Batches.
     members_bytes: int  # data centred at a time
     entrywise_up_to: int  # columns
+    fused_up_to: int  # columns
     transposed_up_to: int  # columns
     chunk_bytes: int  # matrices solved at a time
     max_chunk: int  # members in one call of the platform's own solver
@@ -56,6 +57,7 @@ CPU = Tuning(
     split_from=ALWAYS,
     members_bytes=2 * MB,
     entrywise_up_to=8,  # batch8: 52 ms against 63 transposed
+    fused_up_to=0,
     transposed_up_to=32,  # the products of batch8: 28 ms against 53 untransposed; batch64: equal
     chunk_bytes=256 * KB,  # batch16: within 5% from 128 KB to 2 MB; batch64: 10% slower at 4 MB
     max_chunk=4096,  # normals: 48 ms, and 63 with 2,048 or 16,384
@@ -73,15 +75,16 @@ CPU = Tuning(
 
 GPU = Tuning(
     block_bytes=64 * MB,
-    max_blocks=8,
+    max_blocks=10,
     max_rows=ALWAYS,
     exact_mean_bytes=64 * MB,  # spares the host a round trip
     strip=512,
     strips_below=ALWAYS,
     panels_from=192,  # tall: 8.2 ms whole and 7.1 in 2 panels; images: 21 whole and 15 in 3
     split_from=ALWAYS,
-    members_bytes=1024 * MB,
+    members_bytes=96 * MB,  # normals in one piece need 2.2 times their size in temporaries
     entrywise_up_to=4,
+    fused_up_to=0,
     transposed_up_to=32,
     chunk_bytes=256 * MB,
     max_chunk=2**16,  # cuSOLVER's batched solver fails on 200,000 members in one call
@@ -100,9 +103,9 @@ GPU = Tuning(
 TPU = GPU._replace(
     panels_from=ALWAYS,
     split_from=ALWAYS,
-    members_bytes=256 * MB,
-    entrywise_up_to=4,
-    chunk_bytes=64 * MB,
+    entrywise_up_to=0,
+    fused_up_to=4,
+    chunk_bytes=2 * MB,  # a million 16×3 members in one piece take over 2 minutes to compile
     max_chunk=2**12,  # small matrices are padded to 128 columns
     tridiagonal_up_to=0,
     full_tridiagonal_up_to=0,
