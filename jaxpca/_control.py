@@ -67,5 +67,6 @@ def redo_where(needed: Array, redo: Callable[[], T], first: T) -> T:
     def merged() -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), redo(), first)
 
+    first = jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], len(needed))), first)
     first = _matched(first, lambda _: merged())
     return lax.cond(needed.any(), merged, lambda: first)

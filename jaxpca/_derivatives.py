@@ -57,7 +57,8 @@ def _inverse(gaps: Array, widths: Array) -> Array:
 def _solve_in_basis(right: Array, values: Array, basis: Basis, covariance: Operator) -> Array:
     """Solve `z (λⱼ - S) = rⱼ` on the complement, given all eigenpairs."""
     others, vectors = basis.values[len(values) :], basis.vectors[len(values) :]
-    inverse = _inverse(values[:, None] - others, _tie_widths(values)[:, None])
+    widths = jnp.where(values > 0, _tie_widths(values), jnp.inf)  # zero is tied with all below it
+    inverse = _inverse(values[:, None] - others, widths[:, None])
     if vectors.shape[1] == right.shape[1]:
         return matmul(matmul(right, adjoint(vectors)) * inverse, vectors)
     # These are the Gram matrix's, and (λ - YᴴY)⁻¹ = (I + Yᴴ (λ - Y Yᴴ)⁻¹ Y) / λ.

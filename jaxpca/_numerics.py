@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 FULL_PRECISION = "highest"
+_NARROW = 7
 
 
 def matmul(a: Array, b: Array, precision: str = FULL_PRECISION) -> Array:
@@ -26,7 +27,14 @@ def matmul(a: Array, b: Array, precision: str = FULL_PRECISION) -> Array:
 
 
 def sum_of_outer(a: Array, b: Array, precision: str = FULL_PRECISION) -> Array:
-    """`aᴴ b`, with no transpose that XLA could fold into the product that made `a`."""
+    """`aᴴ b`, with no transpose that XLA could fold into the product that made `a`.
+
+    A library sums a very narrow product from first row to last, and loses digits. Written out, it
+    is summed pairwise, and its derivative over a large batch is one elementwise pass.
+    """
+    narrow = a.shape[-1] == 1 or max(a.shape[-1], b.shape[-1]) <= _NARROW
+    if narrow and a.ndim == 2 and a.dtype.itemsize > 2:
+        return jnp.stack([(column.conj()[:, None] * b).sum(0) for column in a.T])
     dtype = working_dtype(a.dtype, b.dtype)
     spec = "...ni,...nj->...ij"
     return jnp.einsum(spec, a.conj(), b, precision=precision, preferred_element_type=dtype)

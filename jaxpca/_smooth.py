@@ -24,20 +24,10 @@ from jaxpca._numerics import (
 )
 from jaxpca._problem import Covariance, Options, Rows, Source
 
-# Sums over this few columns are written out, because in a large batch XLA's reductions and its
-# library calls cost more than the arithmetic.
-_TINY = 4
-
 
 def _column_sums(y: Array) -> Array:
-    return add_up(y) if len(y) <= 4 * _TINY and y.shape[1] <= _TINY else y.sum(0)
-
-
-def _outer_sum(a: Array, b: Array) -> Array:
-    """`aᴴ b`. Written out by rows of the result, its transpose is one elementwise pass."""
-    if a.shape[1] <= _TINY:
-        return jnp.stack([(column.conj()[:, None] * b).sum(0) for column in a.T])
-    return sum_of_outer(a, b)
+    """Written out for a tiny member, of which XLA would store and reduce a whole batch."""
+    return add_up(y) if len(y) <= 16 and y.shape[1] <= 4 else y.sum(0)
 
 
 def _weigh(y: Array, weights: Array | None) -> Array:
@@ -52,7 +42,7 @@ def _offset(y: Array, weights: Array | None) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _scatter(raw: Array, weights: Array | None, center: bool) -> Array:
     y = raw - _offset(raw, weights) if center else raw
-    return _outer_sum(_weigh(y, weights), y)
+    return sum_of_outer(_weigh(y, weights), y)
 
 
 @_scatter.defjvp
@@ -62,7 +52,7 @@ def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Array, 
     (raw, weights), (change, reweighting) = primals, tangents
     y = raw - _offset(raw, weights) if center else raw
     change = _weigh(change, weights) + (0 if weights is None else _weigh(y, reweighting) / 2)
-    half = _outer_sum(y, change)
+    half = sum_of_outer(y, change)
     return _scatter(raw, weights, center), half + adjoint(half)
 
 

@@ -22,6 +22,7 @@ from jaxpca._numerics import (
     power_of_two,
     seed_of,
     standard_promotion,
+    sum_of_outer,
     working_dtype,
 )
 from jaxpca._problem import Rows
@@ -37,11 +38,12 @@ _DEPTH, _PROBES = 24, 8
 
 def _square(y: Array) -> Array:
     """The covariance or the Gram matrix, whichever is smaller. Their spectra agree."""
-    return matmul(adjoint(y), y) if y.shape[1] <= len(y) else matmul(y, adjoint(y))
+    y = y if y.shape[1] <= len(y) else adjoint(y)
+    return sum_of_outer(y, y)
 
 
 def _times(vectors: Array, y: Array) -> Array:
-    return matmul(adjoint(matmul(y, adjoint(vectors))), y)
+    return sum_of_outer(matmul(y, adjoint(vectors)), y)
 
 
 def _norms(rows: Array) -> Array:
@@ -91,7 +93,7 @@ def _report(
     span = _orthonormal(u)
     scores = matmul(y, adjoint(span))
     outside = y - matmul(scores, span)
-    captured = jnp.linalg.eigvalsh(matmul(adjoint(scores), scores))
+    captured = jnp.linalg.eigvalsh(sum_of_outer(scores, scores))
     if prove:
         leading = jnp.linalg.eigvalsh(_square(y))
     else:

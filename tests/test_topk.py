@@ -62,6 +62,11 @@ def test_auto_finishes_exactly_when_out_of_steps(rows):
     np.testing.assert_allclose(jaxpca.fit(x, K, max_steps=1).explained_variance, pca(x, K)[0], 1e-2)
 
 
+def test_vmap_over_keys_alone(rows):
+    x, keys = with_spectrum(rows + 300, 480), jax.random.split(jax.random.key(0), 2)
+    assert_promise(member(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
+
+
 def test_matrix_free_forms_no_square_array():
     text = lowered(topk, jax.ShapeDtypeStruct((5003, 4001), np.float32))
     assert "5003x4001" in text and "4001x4001" not in text

@@ -25,6 +25,12 @@ def test_accepts_scikit_learn_and_the_ascent():
     assert jaxpca.verify(jaxpca.maximize_variance(X, 2), X).certified
 
 
+@pytest.mark.parametrize("d", [3, 16])
+def test_millions_of_rows_lose_no_digits(d):
+    x = normal((2_000_000, d)) * f32(np.linspace(2, 1, d))
+    assert jaxpca.verify(f32(pca(x, 1)[1]), x).residual < 2e-6
+
+
 def test_honours_a_models_own_options():
     x, weights = dataset("wine"), f32(np.arange(178) % 3)
     model = jaxpca.fit(x, 3, scale=True, center=False, ddof=0, weights=weights)
