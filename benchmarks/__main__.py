@@ -26,14 +26,14 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="the result file")
     parser.add_argument("--turns", type=int, default=7, help="how often each contender is timed")
-    parser.add_argument("--device-peers", action="store_true", help="skip NumPy and scikit-learn")
+    parser.add_argument("--peers", nargs="+", default=[""], help="such as: jax torch sklearn")
     args = parser.parse_args()
     if unknown := set(args.names) - {*WORKLOADS, *STUDIES}:
         parser.error(f"unknown names {sorted(unknown)}; choose from {[*WORKLOADS, *STUDIES]}")
 
     machine = describe_machine()
     print_table(f"JAX {machine['versions']['jax']}", [machine])
-    peers = [peer for peer in PEERS if not (args.device_peers and peer.on_host)]
+    peers = [peer for peer in PEERS if peer.name.startswith(tuple(args.peers))]
     tables: dict[str, list[dict]] = {"fit": []}
     for name in args.names or default:
         if name in WORKLOADS:

@@ -20,7 +20,6 @@ class Peer(NamedTuple):
     name: str
     prepare: Prepare
     suits: Callable[[Workload], bool] = lambda workload: True
-    on_host: bool = False
 
 
 def by_eigh(x: Any, k: int, eigh: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -148,13 +147,12 @@ PEERS = [
     Peer("cuml", functools.partial(_cupy, True), lambda w: _gpu() and _single(w) and not w.wide),
     # On a GPU its SVD needs hundreds of times the memory of a batch.
     Peer("pcax", _pcax, lambda w: on_cpu() or (_single(w) and _quick(w))),
-    Peer("numpy", _numpy, lambda w: _quick(w) or w.wide, on_host=True),
-    Peer("sklearn auto", functools.partial(_sklearn, "auto"), _single, on_host=True),
+    Peer("numpy", _numpy, lambda w: _quick(w) or w.wide),
+    Peer("sklearn auto", functools.partial(_sklearn, "auto"), _single),
     Peer(
         "sklearn covariance_eigh",
         functools.partial(_sklearn, "covariance_eigh"),
         lambda w: _single(w) and _quick(w) and not w.wide,
-        on_host=True,
     ),
-    Peer("sklearn arpack", functools.partial(_sklearn, "arpack"), _single, on_host=True),
+    Peer("sklearn arpack", functools.partial(_sklearn, "arpack"), _single),
 ]

@@ -175,7 +175,7 @@ def huge(turns: int) -> Rows:
 
 
 def _sweep_shapes() -> Iterator[Workload]:
-    for d in (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128):
+    for d in (2, 4, 6, 12, 24, 48, 96, 128):
         for k in sorted({max(1, d // 8), d}):
             yield Workload("", (max(32, 2**17 // (d * d)), 4 * d, d), k)
     tall = (100, 8), (10_000, 8), (1_000, 64), (20_000, 128), (2_000, 400), (4_000, 1_024)
@@ -189,8 +189,8 @@ def sweep(turns: int) -> Rows:
     for workload in _sweep_shapes():
         size = min(workload.shape[-2:])
         # Past these sizes the solver is several times slower than "eigh".
-        solvers = ["auto", "eigh"] + ["jacobi"] * (size <= 24) + ["svd"] * (size <= 8)
-        solvers += ["topk"] * (size >= 48 and workload.k <= size // 4)
+        solvers = ["auto", "eigh"] + ["jacobi"] * (size <= 12) + ["svd"] * (size <= 2)
+        solvers += ["topk"] * (size >= 96 and workload.k <= size // 8)
         functions = {name: fitter(workload, solver=name) for name in solvers}
         functions["plain"] = jax.jit(functools.partial(plain_jax, k=workload.k))
         ms = _race_on(make_data(workload.shape), functions, turns)

@@ -1,7 +1,7 @@
 """Every tuning threshold, with the measurement behind it.
 
-CPU figures are for 2 cores of an Intel Xeon (Ice Lake) with JAX 0.10.2, and GPU figures for an
-NVIDIA H200 with JAX 0.11.2. The TPU's values come from compiling for a v5e: none has been timed.
+CPU figures are for 2 cores of an Intel Xeon (Ice Lake) with JAX 0.10.2. GPU times are of plain JAX
+products and `eigh` on an NVIDIA H200, and the other GPU and TPU values come from compiling alone.
 Shapes are named as in `python -m benchmarks`, whose `sweep` looks for cliffs between them.
 """
 

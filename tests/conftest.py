@@ -1,10 +1,13 @@
+import importlib.metadata
 import os
 import tempfile
 
 # Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
+OLD_EMITTERS = importlib.metadata.version("jaxlib").startswith("0.10.")
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_backend_optimization_level=0",
+        "--xla_cpu_use_fusion_emitters=false" * OLD_EMITTERS,
         "--xla_gpu_autotune_level=0",
         "--xla_gpu_enable_triton_gemm=false",
         os.environ.get("XLA_FLAGS", ""),
@@ -45,8 +48,11 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
-@pytest.fixture
-def one_platform():
-    """Trace only this device's plans, which saves time where a program is traced many times."""
-    with force_platform(jax.default_backend()):
+@pytest.fixture(autouse=True)
+def _one_platform(request):
+    """Trace only this device's plans, unless the choice between platforms is under test."""
+    if request.node.get_closest_marker("all_platforms"):
         yield
+    else:
+        with force_platform(jax.default_backend()):
+            yield

@@ -232,6 +232,7 @@ def test_a_second_call_does_not_compile():
 
 
 @pytest.mark.parametrize("d", [3, 8])
+@pytest.mark.all_platforms
 def test_vmap_reaches_the_batch_kernel(d):
     x = normal((5, 10, 20, d))
     nested = jax.vmap(jax.vmap(lambda a: jaxpca.fit(a, 2)))

@@ -20,8 +20,6 @@ from tests.reference import (
     with_spectrum,
 )
 
-pytestmark = pytest.mark.usefixtures("one_platform")
-
 
 @pytest.fixture(params=[*SOLVERS, "batch"])
 def fit(request):
@@ -248,6 +246,7 @@ def test_a_zero_weight_has_its_one_sided_derivative(x64):
     assert not dx[0].any()
 
 
+@pytest.mark.all_platforms
 def test_valid_input_passes_debug_nans():
     def loss(x):
         model = jaxpca.fit(x, 3, scale=True)

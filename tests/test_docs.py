@@ -54,6 +54,7 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
+@pytest.mark.all_platforms
 def test_demo(capsys):
     assert example("demo")["error"] == pytest.approx(pca(dataset("digits"))[0][10:].sum(), rel=1e-5)
     assert f"All converged: True\nDevice: {jax.devices()[0].device_kind}" in capsys.readouterr().out

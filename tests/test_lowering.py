@@ -11,6 +11,8 @@ import pytest
 import jaxpca
 from tests.reference import SOLVERS, lowered, normal
 
+pytestmark = pytest.mark.all_platforms
+
 
 def moments(x):
     return jaxpca.update_moments(jaxpca.init_moments(x.shape[1]), x)

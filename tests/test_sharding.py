@@ -13,10 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxpca
 from tests.reference import assert_promise, assert_relative, f32, member, normal, pca, with_spectrum
 
-pytestmark = [
-    pytest.mark.skipif(jax.device_count() < 4, reason="Needs four devices."),
-    pytest.mark.usefixtures("one_platform"),
-]
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="Needs four devices.")
 N = 1028
 X, WEIGHTS = with_spectrum(N, 20, offset=50), f32(np.arange(N) % 3)
 
@@ -62,6 +59,7 @@ def single_device_gradient():
     return jax.jit(jax.grad(loss))(X)
 
 
+@pytest.mark.all_platforms
 def test_eager_calls(mesh):
     (x,) = split(mesh, X)
     model = jaxpca.fit(x, 3, solver="eigh")
@@ -99,6 +97,7 @@ def test_batches(mesh, d, vmapped):
         assert_promise(member(models, i), x[i])
 
 
+@pytest.mark.all_platforms
 def test_inside_shard_map(mesh):
     @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=(P(), P("rows")))
     def fit(x, weights):

@@ -16,7 +16,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from jaxpca.sklearn import PCA
 from tests.reference import dataset, normal
 
-pytestmark = pytest.mark.usefixtures("one_platform")
 X = dataset("iris").astype(float)
 ATTRIBUTES = """components explained_variance explained_variance_ratio singular_values mean
 noise_variance n_components n_samples n_features_in"""

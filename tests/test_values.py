@@ -26,7 +26,7 @@ G = np.random.default_rng(0).normal(size=(600, 100))
 
 
 @pytest.fixture(params=[*SOLVERS, "batch"])
-def fit(request, one_platform):
+def fit(request):
     if request.param != "batch":
         return lambda x, k=None, **options: jaxpca.fit(x, k, solver=request.param, **options)
 
