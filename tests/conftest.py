@@ -1,13 +1,12 @@
-import importlib.metadata
 import os
 import tempfile
+from importlib.metadata import version
 
 # Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
-OLD_EMITTERS = importlib.metadata.version("jaxlib").startswith("0.10.")
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_backend_optimization_level=0",
-        "--xla_cpu_use_fusion_emitters=false" * OLD_EMITTERS,
+        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
         "--xla_gpu_autotune_level=0",
         "--xla_gpu_enable_triton_gemm=false",
         os.environ.get("XLA_FLAGS", ""),
