@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -6,7 +7,9 @@ from importlib.metadata import version
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_backend_optimization_level=0",
-        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+        "--xla_cpu_use_fusion_emitters=false"
+        if version("jaxlib").startswith("0.10.")
+        else "--xla_cpu_opt_preset=FAST_COMPILE",
         "--xla_gpu_autotune_level=0",
         "--xla_gpu_enable_triton_gemm=false",
         os.environ.get("XLA_FLAGS", ""),
@@ -22,6 +25,7 @@ import pytest
 from jaxpca._platforms import force_platform
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
 
 def pytest_configure(config):
