@@ -116,7 +116,7 @@ def _panels(size: int, count: int) -> list[slice]:
 
 
 def _split_square(y: Array, strip: int | None) -> Array:
-    """`yᵀy` for float32 from bfloat16 products, which a GPU's tensor cores do ten times as fast.
+    """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
 
     Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
     makes two of those free.

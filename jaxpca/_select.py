@@ -68,13 +68,6 @@ def _kernel(task: Task, tuning: Tuning) -> str:
     return "panels"
 
 
-def _precision(task: Task, platform: Platform, side: int, length: int) -> str:
-    if platform == "cpu" or task.dtype != np.float32:
-        return FULL_PRECISION
-    pays = side >= TUNING[platform].split_from and length >= 16 * side
-    return product_variant.value or ("split" if pays else FULL_PRECISION)
-
-
 def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -> Blocking:
     tuning, n, d = TUNING[platform], task.n or 1, task.d
     kernel, size = _kernel(task, tuning), n * d * task.dtype.itemsize
@@ -87,7 +80,7 @@ def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -
         sample = n
 
     side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
-    precision = _precision(task, platform, side, length)
+    precision = (task.dtype == np.float32 and product_variant.value) or FULL_PRECISION
     formed = route != "matrix-free"
     strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
     strip *= 8 if precision == "split" else 1  # tensor cores add 16 terms before they round

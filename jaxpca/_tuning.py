@@ -24,7 +24,6 @@ class Tuning(NamedTuple):
     strip: int  # terms that one product may sum: an outlier rounds away those that follow it
     strips_below: int  # products with a side this long cut their own sums short
     panels_from: int  # the side from which the lower triangle is skipped
-    split_from: int  # the side from which float32 is multiplied as three bfloat16 terms
     # Batches.
     members_bytes: int  # data centred at a time
     entrywise_up_to: int  # columns
@@ -54,7 +53,6 @@ CPU = Tuning(
     # skinny: strips take 67 ms against 34 with JAX 0.10.2, and 29 against 62 with JAX 0.12.1
     strips_below=ALWAYS if jax.__version_info__ >= (0, 12) else 8,
     panels_from=192,  # tall: 237 ms whole, 172 in 2 panels, 249 in 4; images: 323 whole, 257 in 4
-    split_from=ALWAYS,
     members_bytes=2 * MB,
     entrywise_up_to=8,  # batch8: 52 ms against 63 transposed
     fused_up_to=0,
@@ -81,7 +79,6 @@ GPU = Tuning(
     strip=512,
     strips_below=ALWAYS,
     panels_from=192,  # tall: 8.2 ms whole and 7.1 in 2 panels; images: 21 whole and 15 in 3
-    split_from=ALWAYS,
     members_bytes=96 * MB,  # normals in one piece need 2.2 times their size in temporaries
     entrywise_up_to=4,
     fused_up_to=0,
@@ -102,7 +99,6 @@ GPU = Tuning(
 
 TPU = GPU._replace(
     panels_from=ALWAYS,
-    split_from=ALWAYS,
     entrywise_up_to=0,
     fused_up_to=4,
     chunk_bytes=2 * MB,  # a million 16×3 members in one piece take over 2 minutes to compile

@@ -9,6 +9,7 @@ import pytest
 
 import jaxpca
 from jaxpca._platforms import force_platform
+from jaxpca._select import product_variant
 from jaxpca._tuning import TUNING
 from tests.reference import (
     DATASETS,
@@ -170,9 +171,17 @@ def test_mixed_units_in_accelerator_plans(platform):
     ("shape", "platform"),
     [((5003, 200), "cpu"), ((210, 5003), "cpu"), ((40_003, 130), "gpu"), ((130, 40_003), "gpu")],
 )
-def test_panels_and_split_products(shape, platform):
+def test_panels(shape, platform):
     x = with_spectrum(*shape, offset=30)
     with force_platform(platform):
+        assert_promise(jaxpca.fit(x, 30), x)
+
+
+@pytest.mark.parametrize("variant", ["split", "BF16_BF16_F32_X6"])
+def test_split_precision_products(variant):
+    x = with_spectrum(9001, 40, offset=30)
+    with force_platform("gpu"), product_variant(variant):
+        assert "bf16" in lowered(jaxpca.covariance, x, platform="cuda")
         assert_promise(jaxpca.fit(x, 30), x)
 
 
