@@ -2,6 +2,7 @@ import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 # Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
 os.environ["XLA_FLAGS"] = " ".join(
@@ -27,6 +28,8 @@ from jaxpca._platforms import force_platform
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
+_MOST_MAPS = 30_000  # of 65,530 by default; the largest test adds under 15,000
+
 
 def pytest_configure(config):
     """Share compiled programs between the workers of one run: many tests need the same ones."""
@@ -44,11 +47,14 @@ def x64():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _free_compiled_programs():
-    """Each holds memory maps, of which a process may have only so many."""
+    """Each kernel holds memory maps, and a process that needs more than Linux allows crashes."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
