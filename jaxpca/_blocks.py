@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 # Adding up to this many blocks plainly loses under 1e-6 in float32. More are compensated.
 _PLAIN_SUM_BLOCKS = 128
+# The small products of a split are summed in strips this many times as long as the large one.
+SPLIT_STRIPS = 8
 
 
 class Frame(NamedTuple):
@@ -46,14 +48,18 @@ def standardise(x: Array, weights: Array | None, frame: Frame) -> Array:
     return y if weights is None else jnp.where(weights == 0, 0, y * jnp.sqrt(weights))
 
 
+def _span(index: Array, length: int, size: int) -> tuple[Array, Array | None]:
+    """A block's start and, since the last may overlap, a mask of what no earlier block has had."""
+    start = jnp.minimum(index * size, length - size)
+    return start, start + lax.iota(jnp.int32, size) >= index * size if length % size else None
+
+
 def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
-    """Sum `term(start, fresh)` over blocks. `fresh` masks what the last block has not shared."""
+    """Sum `term(start, fresh)` over the blocks' spans."""
 
     @jax.jit  # traced once, for its shapes and for the loop
     def part(index: Array) -> T:
-        start = jnp.minimum(index * size, length - size)
-        fresh = start + lax.iota(jnp.int32, size) >= index * size
-        return term(start, fresh if length % size else None)
+        return term(*_span(index, length, size))
 
     def compensated(index: Array, sums: tuple[T, T]) -> tuple[T, T]:
         pairs = jax.tree.map(lambda a, lost, b: two_sum(a, b + lost), *sums, part(index))
@@ -119,7 +125,8 @@ def _split_square(y: Array, strip: int | None) -> Array:
     """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
 
     Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
-    makes two of those free.
+    makes two of those free. Tensor cores round towards zero, so the error of a sum grows in
+    proportion to its length, and the one large product is cut into shorter strips.
     """
     terms = []
     for _ in range(3):
@@ -127,7 +134,8 @@ def _split_square(y: Array, strip: int | None) -> Array:
         y = y - terms[-1]
     high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
     mixed = cross(high, middle, strip) + cross(high, low, strip)
-    return cross(high, high, strip) + (mixed + mixed.T + cross(middle, middle, strip))
+    small = mixed + mixed.T + cross(middle, middle, strip)
+    return cross(high, high, strip and strip // SPLIT_STRIPS) + small
 
 
 def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
@@ -202,9 +210,7 @@ def triangular_factor(rows: Rows, frame: Frame, blocking: Blocking) -> Array:
     (n, d), size = rows.x.shape, max(blocking.rows, min(len(rows.x), 4 * rows.x.shape[1]))
 
     def absorb(index: Array, factor: Array) -> Array:
-        start = jnp.minimum(index * size, n - size)
-        fresh = start + lax.iota(jnp.int32, size) >= index * size
-        y = _row_block(rows, frame, start, fresh, size)[0](slice(None))
+        y = _row_block(rows, frame, *_span(index, n, size), size)[0](slice(None))
         return jnp.linalg.qr(jnp.concatenate([factor, y]), mode="r")
 
     if size == n:
@@ -246,7 +252,7 @@ def to_feature_space(vectors: Array, rows: Rows, frame: Frame, blocking: Blockin
     d, size = rows.x.shape[1], blocking.columns
 
     def write(index: Array, result: Array) -> Array:
-        start = jnp.minimum(index * size, d - size)
+        start, _ = _span(index, d, size)
         part = matmul(vectors, _column_block(rows, frame, start, size, slice(None)))
         return lax.dynamic_update_slice_in_dim(result, part, start, axis=1)
 

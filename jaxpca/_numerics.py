@@ -58,6 +58,15 @@ def abs2(a: Array) -> Array:
     return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
 
 
+def norms(rows: Array) -> Array:
+    return jnp.sqrt(abs2(rows).sum(-1))
+
+
+def unit_rows(rows: Array) -> Array:
+    """Each row over its length. A zero row stays zero."""
+    return rows * divide(1, norms(rows))[..., None]
+
+
 def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 

@@ -12,6 +12,7 @@ from jaxpca import _lanes as lanes
 from jaxpca._columns import Columns, describe
 from jaxpca._control import redo_where
 from jaxpca._numerics import abs2, adjoint, epsilon, matmul
+from jaxpca._orthonormal import cholesky_qr
 from jaxpca._problem import Basis, Options, Plan, Problem, Rows
 from jaxpca._scatter import variances_along
 from jaxpca._solvers.svd import graded_svd, wide_svd
@@ -95,6 +96,23 @@ def from_covariance(problem: Problem, options: Options, plan: Plan) -> Answer:
     return Answer(columns, redo_where(has_tiny(eigen.values), examined, eigen), basis)
 
 
+def _straighten(images: Array, n: int) -> tuple[Array, Array]:
+    """Variances and components in lanes, from the images `(members, k, d)` of Gram eigenvectors.
+
+    QR removes what the large components leak into the small ones. Cholesky does it several times
+    as fast, but only reflections complete null directions, which all `n` components include.
+    """
+
+    def by_reflections() -> tuple[Array, Array]:
+        vectors, triangle = jnp.linalg.qr(adjoint(images))
+        return lanes.to_lanes((abs2(jnp.diagonal(triangle, axis1=1, axis2=2)), adjoint(vectors)))
+
+    if images.shape[1] == n:
+        return by_reflections()
+    vectors, lengths, exact = lanes.to_lanes(each_member(cholesky_qr, images))
+    return redo_where(~exact, by_reflections, (lengths**2, vectors))
+
+
 def from_gram(problem: Problem, options: Options, plan: Plan) -> Answer:
     rows = _rows(problem)
     columns, _ = describe(rows, options, plan.blocking, diagonal_only=True)
@@ -104,10 +122,8 @@ def from_gram(problem: Problem, options: Options, plan: Plan) -> Answer:
         problem = problem._replace(init=jnp.where(columns.idle[:, None, None], 0, init))
     eigen, basis = _leading(spectrum(gram, problem, options, plan, graded=False), options)
     images = _pass(_blocks.to_feature_space, rows, columns, plan, lanes.from_lanes(eigen.vectors))
-    # QR removes what the large components leak into the small ones, and completes null directions.
-    vectors, triangle = jnp.linalg.qr(adjoint(jnp.where(columns.idle[:, None, None], 0, images)))
-    values = abs2(jnp.diagonal(triangle, axis1=1, axis2=2)).T
-    eigen = eigen._replace(vectors=lanes.to_lanes(adjoint(vectors)))
+    values, vectors = _straighten(jnp.where(columns.idle[:, None, None], 0, images), len(gram))
+    eigen = eigen._replace(vectors=vectors)
     return Answer(columns, _zero_below(noise_level(rows.dtype) * values[0], values, eigen), basis)
 
 

@@ -94,7 +94,7 @@ def _by_member(
     return run
 
 
-def _transposed(rows: Rows, fused: bool) -> Kernel:
+def _transposed(rows: Rows) -> Kernel:
     """For small members: with the samples last, every operation runs along whole vectors."""
     x = rows.x.mT
     weights = None if rows.weights is None else rows.weights[:, None]
@@ -102,9 +102,19 @@ def _transposed(rows: Rows, fused: bool) -> Kernel:
     def run(shift: Array, gain: Array) -> tuple[Array, Array]:
         y = standardise(x, weights, Frame(shift.T[..., None], None, gain.T[..., None]))
         sums = (y if weights is None else y * jnp.sqrt(weights)).sum(-1)
-        if fused:
-            return lanes.to_lanes((sums, (y.conj()[:, :, None] * y[:, None]).sum(-1)))
         return lanes.to_lanes((sums, matmul(y, adjoint(y)).conj()))
+
+    return run
+
+
+def _fused(rows: Rows) -> Kernel:
+    """For small members: XLA sums the outer products as it forms them, with no library call."""
+    weights = None if rows.weights is None else rows.weights[..., None]
+
+    def run(shift: Array, gain: Array) -> tuple[Array, Array]:
+        y = standardise(rows.x, weights, Frame(shift.T[:, None], None, gain.T[:, None]))
+        sums = (y if weights is None else y * jnp.sqrt(weights)).sum(1)
+        return lanes.to_lanes((sums, (y.conj()[..., None] * y[:, :, None]).sum(1)))
 
     return run
 
@@ -138,9 +148,9 @@ def _kernel(rows: Rows, blocking: Blocking, diagonal_only: bool) -> Kernel:
         return _by_member(_blocks.sums_and_squares, rows, blocking)
     if blocking.kernel == "panels":
         return _by_member(_blocks.sums_and_products, rows, blocking)
-    if blocking.kernel == "entrywise":
-        return _entrywise(rows)
-    return _transposed(rows, fused=blocking.kernel == "fused")
+    return {"entrywise": _entrywise, "fused": _fused, "transposed": _transposed}[blocking.kernel](
+        rows
+    )
 
 
 def _scatter(rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool) -> Scatter:

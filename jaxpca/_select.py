@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxpca._blocks import SPLIT_STRIPS
 from jaxpca._numerics import FULL_PRECISION
 from jaxpca._platforms import Platform
 from jaxpca._problem import Blocking, Krylov, Options, Plan
@@ -59,11 +60,14 @@ def _even(total: int, most: int, multiple: int = _VECTOR) -> int:
 
 def _kernel(task: Task, tuning: Tuning) -> str:
     """A member of a batch that is no longer than a strip or two is summed in one go."""
-    if task.members > 1 and (task.n or 0) <= 256 and task.d <= tuning.entrywise_up_to:
+    n = task.n or 0
+    if task.members == 1 or n > 512:
+        return "panels"
+    if n <= 256 and task.d <= tuning.entrywise_up_to:
         return "entrywise"
-    if task.members > 1 and (task.n or 0) <= 512 and task.d <= tuning.fused_up_to:
+    if tuning.entrywise_up_to < task.d <= tuning.fused_up_to and task.dtype == np.float32:
         return "fused"
-    if task.members > 1 and (task.n or 0) <= 512 and task.d <= tuning.transposed_up_to:
+    if task.d <= tuning.transposed_up_to:
         return "transposed"
     return "panels"
 
@@ -83,7 +87,7 @@ def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -
     precision = (task.dtype == np.float32 and product_variant.value) or FULL_PRECISION
     formed = route != "matrix-free"
     strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
-    strip *= 8 if precision == "split" else 1  # tensor cores add 16 terms before they round
+    strip *= SPLIT_STRIPS if precision == "split" else 1
     stripped = side < tuning.strips_below and length > strip
     panels = 1
     if side >= tuning.panels_from and length >= 1024 and precision != "split":
@@ -110,7 +114,10 @@ def _krylov(size: int, options: Options, tuning: Tuning) -> Krylov | None:
     depth = min(tuning.depth, size // block - 2)
     if depth < 1 or options.want_basis:
         return None
-    return Krylov(block, 2 * block, depth, options.max_steps or _MAX_STEPS)
+    keep = 2 * block
+    if 1.5 * block <= tuning.quiet_up_to - depth * block:
+        keep = min(keep, tuning.quiet_up_to - depth * block)
+    return Krylov(block, keep, depth, options.max_steps or _MAX_STEPS)
 
 
 def _solver(task: Task, options: Options, tuning: Tuning, krylov: Krylov | None) -> str:
@@ -124,7 +131,8 @@ def _solver(task: Task, options: Options, tuning: Tuning, krylov: Krylov | None)
     limit = tuning.tridiagonal_up_to if few else tuning.full_tridiagonal_up_to
     if task.members >= tuning.lanes_from and size <= limit and task.dtype.kind == "f":
         return "tridiagonal"
-    if krylov and size >= tuning.topk_from and krylov.block <= tuning.topk_share * size:
+    least = tuning.topk_from if task.members == 1 else tuning.batch_topk_from
+    if krylov and size >= least and krylov.block <= tuning.topk_share * size:
         return "topk"
     return "eigh"
 
@@ -134,6 +142,19 @@ def _svd_method(task: Task, platform: Platform, size: int) -> str:
     if platform == "gpu":
         return "qr" if size > 32 or task.members == 1 else "default"
     return "adaptive" if platform == "cpu" else "default"
+
+
+def _chunk(task: Task, route: str, solver: str, platform: Platform) -> int:
+    if task.sharded:
+        return task.members
+    tuning, in_lanes = TUNING[platform], solver in ("jacobi", "tridiagonal")
+    # Only the covariance route shrinks a member before the solver sees it.
+    entries = task.d**2 if route == "covariance" else (task.n or 0) * task.d // 4
+    size = max(entries * task.dtype.itemsize, 1)
+    most = max(tuning.chunk_bytes // size, min(tuning.min_chunk, tuning.members_bytes // size))
+    if platform == "cpu" or not in_lanes:
+        most = min(most, tuning.max_chunk)
+    return _even(task.members, most, _VECTOR if in_lanes else 1)
 
 
 def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
@@ -147,16 +168,9 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
             route = "matrix-free"
         fallback = options.solver == "auto" and size <= tuning.fallback_up_to
         if fallback:  # give up after about a third of the exact solver's time
-            budget = max(6, size // (3 * krylov.block * krylov.depth))
+            budget = max(6, max(12, size // (3 * krylov.block)) // krylov.depth)
             krylov = krylov._replace(max_steps=min(budget, krylov.max_steps))
 
-    # Only the covariance route shrinks a member before the solver sees it.
-    entries = (
-        task.d**2 if route == "covariance" and solver != "svd" else (task.n or 0) * task.d // 4
-    )
-    chunk = tuning.chunk_bytes // max(entries * task.dtype.itemsize, 1)
-    if platform == "cpu" or solver not in ("jacobi", "tridiagonal"):
-        chunk = min(chunk, tuning.max_chunk)
     in_lanes = task.members > 1 or platform == "tpu"
     return Plan(
         route="svd" if solver == "svd" else route,
@@ -167,5 +181,5 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
         krylov=krylov if solver == "topk" else None,
         fallback=fallback,
         blocking=choose_blocking(task, platform, route),
-        chunk=task.members if task.sharded else _even(task.members, chunk),
+        chunk=_chunk(task, "svd" if solver == "svd" else route, solver, platform),
     )

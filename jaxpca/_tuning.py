@@ -13,6 +13,7 @@ from jaxpca._platforms import Platform
 
 KB, MB = 2**10, 2**20
 ALWAYS = 2**31
+_NEW_XLA = jax.__version_info__ >= (0, 12)
 
 
 class Tuning(NamedTuple):
@@ -27,9 +28,10 @@ class Tuning(NamedTuple):
     # Batches.
     members_bytes: int  # data centred at a time
     entrywise_up_to: int  # columns
-    fused_up_to: int  # columns
+    fused_up_to: int  # columns, in float32
     transposed_up_to: int  # columns
     chunk_bytes: int  # matrices solved at a time
+    min_chunk: int  # members, while they fit in `members_bytes`
     max_chunk: int  # members in one call of the platform's own solver
     lanes_from: int  # members from which solving across the batch pays
     tridiagonal_up_to: int  # for k up to a quarter of the size
@@ -37,9 +39,11 @@ class Tuning(NamedTuple):
     own_reduction_up_to: int
     jacobi_up_to: int  # as the careful solver
     # The top-k solver.
+    batch_topk_from: int
     topk_from: int  # the size of the matrix,
     topk_share: float  # and the largest block as a share of it
     depth: int
+    quiet_up_to: int  # the size of a search space whose eigh wakes no other threads
     matrix_free_from: int  # the size over (block + 16) from which no matrix is formed
     fallback_up_to: int  # the size up to which an exact solver stands by
 
@@ -51,22 +55,27 @@ CPU = Tuning(
     exact_mean_bytes=0,  # small: no gain
     strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without strips, and under 1e-6 from d = 8
     # skinny: strips take 67 ms against 34 with JAX 0.10.2, and 29 against 62 with JAX 0.12.1
-    strips_below=ALWAYS if jax.__version_info__ >= (0, 12) else 8,
+    strips_below=ALWAYS if _NEW_XLA else 8,
     panels_from=192,  # tall: 237 ms whole, 172 in 2 panels, 249 in 4; images: 323 whole, 257 in 4
-    members_bytes=2 * MB,
-    entrywise_up_to=8,  # batch8: 52 ms against 63 transposed
-    fused_up_to=0,
-    transposed_up_to=32,  # the products of batch8: 28 ms against 53 untransposed; batch64: equal
-    chunk_bytes=256 * KB,  # batch16: within 5% from 128 KB to 2 MB; batch64: 10% slower at 4 MB
+    members_bytes=8 * MB,
+    entrywise_up_to=10,  # 48×10: 16 ms against 21 fused; batch8: 52 against 63 transposed
+    fused_up_to=0 if _NEW_XLA else 20,  # batch16: 36 ms against 43; with JAX 0.12.1 it is slower
+    transposed_up_to=10,  # 400×4: 12 ms against 26 untransposed; equal from 24 columns
+    chunk_bytes=256 * KB,  # batch16: within 5% from 128 KB to 2 MB
+    min_chunk=64,  # batch64: 76 ms with 16, 71 with 32 and 65 with 64
     max_chunk=4096,  # normals: 48 ms, and 63 with 2,048 or 16,384
     lanes_from=16,
     tridiagonal_up_to=96,  # k = d/8 against LAPACK: 2.1× as fast at d = 48, 0.8× at 128
     full_tridiagonal_up_to=20,  # k = d against LAPACK: 2.9× at d = 12, 1× at 24, 0.3× at 48
     own_reduction_up_to=32,  # d = 24: 7.9 ms against 9.3 with LAPACK's
     jacobi_up_to=32,
-    topk_from=384,  # against eigh: 1.1× at d = 256 with k = 4, and 1× at d = 400 with k = 25
-    topk_share=1 / 12,  # 1.25× at d = 1,024 with k = 64
-    depth=2,
+    batch_topk_from=384,  # 32 of 512×128: 2.4 times as slow as eigh
+    topk_from=128,  # 20,000×128 with k = 4: 8.4 ms against 13 with eigh
+    topk_share=1 / 10,  # 1.25× as fast as eigh at d = 1,024 with k = 64
+    depth=1,  # from cold as fast as 2, and a warm start stops a block sooner
+    # OpenBLAS's threads spin for 0.1 s after a call, on the cores that XLA needs. Fitted in a loop,
+    # wide takes 155 ms with them and 105 without, and tall 215 and 160.
+    quiet_up_to=64,
     matrix_free_from=36,  # square, where it is 32: 408 ms formed and 442 matrix-free
     fallback_up_to=4096,  # it reserves several d×d arrays
 )
@@ -84,15 +93,18 @@ GPU = Tuning(
     fused_up_to=0,
     transposed_up_to=32,
     chunk_bytes=256 * MB,
+    min_chunk=1,
     max_chunk=2**16,  # cuSOLVER's batched solver fails on 200,000 members in one call
     lanes_from=1024,
     tridiagonal_up_to=0,
     full_tridiagonal_up_to=0,
     own_reduction_up_to=ALWAYS,
     jacobi_up_to=128,  # cuSOLVER's SVD takes larger members one by one
+    batch_topk_from=2048,
     topk_from=2048,  # eigh takes 9 ms at d = 784 and 26 at 2,048; a step's own eigh takes 2.4
     topk_share=1 / 24,
     depth=4,
+    quiet_up_to=0,
     matrix_free_from=36,
     fallback_up_to=8192,
 )
@@ -106,6 +118,7 @@ TPU = GPU._replace(
     tridiagonal_up_to=0,
     full_tridiagonal_up_to=0,
     jacobi_up_to=ALWAYS,  # its SVD is no more accurate than its eigh
+    batch_topk_from=257,
     topk_from=257,  # above 256, eigh is a long recursion that takes minutes to compile
     topk_share=1 / 5,
     depth=2,

@@ -19,10 +19,12 @@ from jaxpca._numerics import (
     epsilon,
     matmul,
     noise,
+    norms,
     power_of_two,
     seed_of,
     standard_promotion,
     sum_of_outer,
+    unit_rows,
     working_dtype,
 )
 from jaxpca._problem import Rows
@@ -46,10 +48,6 @@ def _times(vectors: Array, y: Array) -> Array:
     return sum_of_outer(matmul(y, adjoint(vectors)), y)
 
 
-def _norms(rows: Array) -> Array:
-    return jnp.sqrt(abs2(rows).sum(-1))
-
-
 def _orthonormal(rows: Array) -> Array:
     return adjoint(jnp.linalg.qr(adjoint(rows))[0])
 
@@ -63,7 +61,7 @@ def _explore(y: Array, span: Array, seed: Array) -> Array:
 
     def extend(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         basis, block = state
-        block = divide(block, _norms(block)[:, None])
+        block = unit_rows(block)
         block += 256 * epsilon(y.dtype) * noise(seed, index, block.shape, y.dtype)
         for _ in range(3):
             block = _orthonormal(block - matmul(matmul(block, adjoint(basis)), basis))
@@ -82,8 +80,8 @@ def _angle_bound(y: Array, span: Array, beyond: Array, rounding: Array) -> Array
     values, turn = jnp.linalg.eigh(matmul(products, adjoint(span)))
     residuals = matmul(adjoint(turn), products) - values[:, None] * matmul(adjoint(turn), span)
     gaps = values - beyond - rounding
-    leaks = divide(_norms(residuals) + rounding, gaps)
-    return jnp.arcsin(jnp.where(gaps[0] > 0, jnp.minimum(_norms(leaks), 1), 1))
+    leaks = divide(norms(residuals) + rounding, gaps)
+    return jnp.arcsin(jnp.where(gaps[0] > 0, jnp.minimum(norms(leaks), 1), 1))
 
 
 def _report(
@@ -107,7 +105,7 @@ def _report(
     variances = diagonal(covariances)
     claimed = variances if stated is None else stated
     orthonormality = abs(matmul(u, adjoint(u)) - jnp.eye(k, dtype=top.dtype)).max()
-    error = _norms(products - claimed[:, None] * u).max()
+    error = norms(products - claimed[:, None] * u).max()
     residual = jnp.where(top > 0, divide(error, top), jnp.where(error > 0, jnp.inf, 0))
     decorrelation = divide(abs(covariances - jnp.diag(variances)).max(), top)
     ordered = (lax.cummin(variances) >= variances - tol * top).all()

@@ -128,6 +128,7 @@ def small_blocks(monkeypatch):
             max_chunk=37,
             lanes_from=8,
             topk_from=48,
+            batch_topk_from=48,
             topk_share=0.2,
             matrix_free_from=5,
             strip=16,

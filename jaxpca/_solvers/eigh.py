@@ -9,4 +9,4 @@ from jaxpca._numerics import adjoint
 def eigh(matrix: Array, count: int) -> tuple[Array, Array]:
     """The `count` largest eigenpairs of `(..., d, d)`, in falling order."""
     values, columns = jnp.linalg.eigh(matrix, symmetrize_input=False)
-    return values[..., ::-1][..., :count], adjoint(columns[..., ::-1][..., :count])
+    return values[..., ::-1][..., :count], adjoint(columns)[..., ::-1, :][..., :count, :]

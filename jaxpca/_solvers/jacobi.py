@@ -22,6 +22,7 @@ UNROLLED_SIZE = 4
 _MAX_SWEEPS = 60
 
 Entries = dict[tuple[int, int], Array]
+Sweeping = tuple[Entries, list[Array], Array, Array]  # matrix, vectors, sweeps, unsettled lanes
 
 
 def _negligible(off: Array, first: Array, second: Array) -> Array:
@@ -44,10 +45,8 @@ def _unrolled(matrix: Array) -> tuple[Array, Array, Array]:
         masks = [~_negligible(a[p, q], a[p, p], a[q, q]) for p, q in pairs]
         return jax.tree.reduce(jnp.logical_or, masks)
 
-    def sweep(
-        state: tuple[Entries, Entries, Array, Array],
-    ) -> tuple[Entries, Entries, Array, Array]:
-        a, v, sweeps = dict(state[0]), dict(state[1]), state[2] + state[3]
+    def sweep(state: Sweeping) -> Sweeping:
+        a, v, sweeps = dict(state[0]), list(state[1]), state[2] + state[3]
 
         def read(i: int, j: int) -> Array:
             return a[i, j] if i <= j else a[j, i].conj()
@@ -57,9 +56,8 @@ def _unrolled(matrix: Array) -> tuple[Array, Array, Array]:
             cosine = 1 / jnp.sqrt(1 + abs2(tangent))
             moved = (tangent * a[p, q].conj()).real
             a[p, p], a[q, q], a[p, q] = a[p, p] - moved, a[q, q] + moved, jnp.zeros_like(tangent)
+            v[p], v[q] = cosine * (v[p] - tangent * v[q]), cosine * (v[q] + tangent.conj() * v[p])
             for j in range(d):
-                vp, vq = v[p, j], v[q, j]
-                v[p, j], v[q, j] = cosine * (vp - tangent * vq), cosine * (vq + tangent.conj() * vp)
                 if j not in (p, q):
                     ap, aq = read(p, j), read(q, j)
                     for i, new in ((p, ap - tangent * aq), (q, aq + tangent.conj() * ap)):
@@ -67,7 +65,7 @@ def _unrolled(matrix: Array) -> tuple[Array, Array, Array]:
         return a, v, sweeps, unsettled(a)
 
     a = {(i, i): matrix[i, i].real for i in range(d)} | {pair: matrix[pair] for pair in pairs}
-    v = {(i, j): jnp.full_like(matrix[0, 0], i == j) for i, j in np.ndindex(d, d)}
+    v = [jnp.broadcast_to(row[:, None], matrix[0].shape) for row in np.eye(d, dtype=matrix.dtype)]
     sweeps = jnp.zeros(matrix.shape[-1], jnp.int32)
     if pairs:
         a, v, sweeps, _ = while_loop(
@@ -75,8 +73,7 @@ def _unrolled(matrix: Array) -> tuple[Array, Array, Array]:
             sweep,
             (a, v, sweeps, unsettled(a)),
         )
-    vectors = jnp.stack([v[i, j] for i, j in np.ndindex(d, d)]).reshape(matrix.shape)
-    return jnp.stack([a[i, i] for i in range(d)]), vectors, sweeps
+    return jnp.stack([a[i, i] for i in range(d)]), jnp.stack(v), sweeps
 
 
 def _round_robin(matrix: Array) -> tuple[Array, Array, Array]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._control import scan, while_loop
-from jaxpca._numerics import abs2, adjoint, divide, epsilon, matmul
+from jaxpca._numerics import abs2, adjoint, divide, epsilon, matmul, norms
 
 Objective = Callable[[Array], Array]
 
@@ -35,10 +35,6 @@ def _dot(a: Array, b: Array) -> Array:
     return (a * b.conj()).sum()
 
 
-def _norm(a: Array) -> Array:
-    return jnp.sqrt(abs2(a).sum())
-
-
 def _orthogonal(v: Array, found: Array) -> Array:
     return v - matmul(matmul(v, adjoint(found)), found)
 
@@ -50,7 +46,7 @@ def _tangent(v: Array, u: Array, found: Array) -> Array:
 
 def _retract(v: Array, found: Array) -> Array:
     v = _orthogonal(v, found)
-    return v / _norm(v)
+    return v / norms(v)
 
 
 def _visit(objective: Objective, u: Array, found: Array) -> Point:
@@ -65,7 +61,7 @@ def _steepest_step(
 ) -> tuple[Point, Array]:
     """The automatic size, `1 / 2f(u)`, never lowers a positive semidefinite quadratic."""
     u, value, _, slope = climb.point
-    size = 1 / jnp.maximum(2 * value, epsilon(u.dtype) * _norm(slope)) if size is None else size
+    size = 1 / jnp.maximum(2 * value, epsilon(u.dtype) * norms(slope)) if size is None else size
     point = _visit(objective, _retract(u + size * slope, found), found)
     return point, point.slope
 
@@ -73,7 +69,7 @@ def _steepest_step(
 def _conjugate_step(objective: Objective, climb: Climb, found: Array) -> tuple[Point, Array]:
     """Go to the top of the great circle along the direction, then bend it (Polak-Ribière)."""
     u, value, _, slope = climb.point
-    length = _norm(climb.direction)
+    length = norms(climb.direction)
     heading = climb.direction / length
     # On the circle, f = f(u) cos²t + f'(u) sin t cos t + f(heading) sin²t.
     angle = jnp.arctan2(_dot(slope, heading).real, value - objective(heading)) / 2
@@ -107,14 +103,14 @@ def ascend(
         (found, top), (index, start) = state, task
 
         def residual(point: Point) -> Array:
-            return divide(_norm(point.slope) / 2, jnp.maximum(top, point.value))
+            return divide(norms(point.slope) / 2, jnp.maximum(top, point.value))
 
         def unfinished(climb: Climb) -> Array:
             """A small component is held to its own size, as far as rounding allows."""
             u, value, _, slope = climb.point
             rounding = 4 * eps * (jnp.sqrt((abs2(u) * variances).sum()) + 1e-3)
             goal = jnp.clip(rounding, own_tol * value, own_tol * jnp.maximum(top, value))
-            return (_norm(slope) / 2 > goal) & (climb.steps < max_steps)
+            return (norms(slope) / 2 > goal) & (climb.steps < max_steps)
 
         def step(climb: Climb) -> Climb:
             if method == "conjugate":

@@ -12,7 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._control import repeat, while_loop
-from jaxpca._numerics import abs2, adjoint, divide, epsilon, hermitian_part, matmul, noise
+from jaxpca._numerics import (
+    abs2,
+    adjoint,
+    divide,
+    epsilon,
+    hermitian_part,
+    matmul,
+    noise,
+    norms,
+    real_dtype,
+    unit_rows,
+)
+from jaxpca._orthonormal import orthonormalise
 from jaxpca._problem import Krylov
 from jaxpca._solvers.eigh import eigh
 
@@ -32,33 +44,9 @@ class Ritz(NamedTuple):
     steps: Array
 
 
-def _norms(rows: Array) -> Array:
-    return jnp.sqrt(abs2(rows).sum(-1))
-
-
-def _unit(rows: Array) -> Array:
-    return divide(rows, _norms(rows)[:, None])
-
-
-def _cholesky_qr(rows: Array, shift: Array | float) -> Array:
-    """Orthonormalise unit rows. A shift lets dependent ones through, better conditioned."""
-    identity = jnp.eye(len(rows), dtype=rows.dtype)
-    factor = lax.linalg.cholesky(matmul(rows, adjoint(rows)) + shift * identity)
-    return matmul(lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True), rows)
-
-
-def _new_directions(rows: Array, basis: Array, random: Array) -> Array:
-    """As many orthonormal rows, orthogonal to `basis`, that span what `rows` adds to it."""
-    eps = epsilon(rows.dtype)
-
-    def outside(rows: Array) -> Array:
-        return _unit(rows - matmul(matmul(rows, adjoint(basis)), basis))
-
-    def polish(index: Array, rows: Array) -> Array:
-        return _cholesky_qr(outside(rows), jnp.where(index < 2, 4 * len(rows) * eps, 0))
-
-    # At a breakdown the rows add too little, and the faint noise becomes the new direction.
-    return repeat(3, polish, outside(rows) + 256 * eps * random)
+def _stirred(rows: Array, random: Array) -> Array:
+    """Unit rows with faint noise, which becomes the new direction where a row adds too little."""
+    return unit_rows(rows) + 256 * epsilon(rows.dtype) * random
 
 
 def topk(
@@ -81,7 +69,7 @@ def topk(
         return (ritz.products - ritz.values[:, None] * ritz.vectors)[:block]
 
     def residual(ritz: Ritz) -> Array:
-        return divide(_norms(residuals(ritz))[:k].max(), ritz.values.max())
+        return divide(norms(residuals(ritz))[:k].max(), ritz.values.max())
 
     def nothing_missed(ritz: Ritz) -> Array:
         """Whether a larger eigenvalue would by now have shown in the best guard.
@@ -95,7 +83,7 @@ def topk(
         growth = jnp.cosh(jnp.minimum(ritz.steps * depth * jnp.arccosh(1 + 2 * abs(ratio)), 30))
         share = jnp.minimum(_UNLUCKY_START * growth / math.sqrt(d), 0.5)
         bound = jnp.where(top > 0, jnp.maximum(share * distance, tol * top), 0)
-        return (ritz.steps > 0) & (_norms(residuals(ritz))[k] <= bound)
+        return (ritz.steps > 0) & (norms(residuals(ritz))[k] <= bound)
 
     def converged(ritz: Ritz) -> Array:
         return (residual(ritz) <= tol) & nothing_missed(ritz)
@@ -107,7 +95,7 @@ def topk(
         def extend(index: Array, space: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             basis, products, last = space
             random = noise(seed, 1 + ritz.steps * depth + index, (block, d), dtype)
-            rows = _new_directions(last, basis, random)
+            rows = orthonormalise(_stirred(last, random), basis)
             last = apply(rows)
             at = keep + index * block
             basis = lax.dynamic_update_slice_in_dim(basis, rows, at, 0)
@@ -123,18 +111,25 @@ def topk(
         return Ritz(values, matmul(turn, basis), matmul(turn, products), ritz.steps + 1)
 
     def restart(rows: Array, steps: Array) -> Ritz:
+        rows = orthonormalise(rows)
         products = apply(rows)
         values = (products * rows.conj()).real.sum(-1)
         room = ((0, keep - block), (0, 0))
         return Ritz(jnp.pad(values, room[0]), jnp.pad(rows, room), jnp.pad(products, room), steps)
 
-    def run(ritz: Ritz) -> Ritz:
-        limit = ritz.steps + _REFRESH
-        ritz = while_loop(lambda ritz: unfinished(ritz) & (ritz.steps < limit), step, ritz)
-        return restart(_cholesky_qr(ritz.vectors[:block], 0), ritz.steps)
+    def run(state: tuple[Ritz, Array]) -> tuple[Ritz, Array]:
+        """Recompute the products, and go on for a while if they show that there is more to do."""
+        first = state[0].steps
+        ritz = while_loop(
+            lambda ritz: unfinished(ritz) & (ritz.steps < first + _REFRESH),
+            step,
+            restart(state[0].vectors[:block], first),
+        )
+        return ritz, ritz.steps > first
 
     random = noise(seed, 0, (block, d), dtype)
-    start = random if init is None else jnp.concatenate([init, random[k:]])
-    start = _new_directions(start, jnp.zeros((1, d), dtype), random[::-1])
-    ritz = while_loop(unfinished, run, restart(start, jnp.int32(0)))
+    start = random if init is None else jnp.concatenate([_stirred(init, random[:k]), random[k:]])
+    start = jnp.pad(start, ((0, keep - block), (0, 0)))
+    ritz = Ritz(jnp.zeros(keep, real_dtype(dtype)), start, jnp.zeros_like(start), jnp.int32(0))
+    ritz = while_loop(lambda state: state[1], run, (ritz, jnp.bool(True)))[0]
     return ritz.values[:k], ritz.vectors[:k], residual(ritz), ritz.steps, converged(ritz)

@@ -6,6 +6,8 @@ test. Tied eigenvalues get the same vector, which shows in the residual: the cal
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,17 @@ from jax import Array, lax
 
 from jaxpca import _lanes as lanes
 from jaxpca._control import repeat, scan
-from jaxpca._numerics import divide, epsilon
+from jaxpca._numerics import divide, epsilon, matmul
 
 
-def _reduce(matrix: Array) -> tuple[Array, Array, Array]:
-    """The diagonal, the off-diagonal, and the vectors `u` of the reflections `I - u uᵀ`."""
+class Reduced(NamedTuple):
+    main: Array  # (d, lanes)
+    off: Array  # (d - 1, lanes)
+    restore: Callable[[Array], Array]  # its eigenvectors (d, count, lanes) to the matrix's
+
+
+def _reduce(matrix: Array) -> Reduced:
+    """By reflections `I - u uᵀ`, one for each row."""
     d = len(matrix)
     index = jnp.arange(d)[:, None]
 
@@ -32,15 +40,29 @@ def _reduce(matrix: Array) -> tuple[Array, Array, Array]:
         w = lanes.stored(w - lanes.inner(w, u) / 2 * u)
         return a - (u[:, None] * w + w[:, None] * u), u
 
+    def undo(z: Array, u: Array) -> tuple[Array, None]:
+        u = lanes.stored(u)
+        return z - u[:, None] * lanes.inner(u[:, None], z), None
+
     a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
-    return lanes.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1], reflections
+    main, off = lanes.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1]
+    return Reduced(main, off, lambda z: scan(undo, z, reflections, reverse=True)[0])
 
 
-def _reduce_with_library(matrix: Array) -> tuple[Array, Array, Array]:
-    packed, main, off, factors = lanes.to_lanes(lax.linalg.tridiagonal(lanes.from_lanes(matrix)))
-    below = jnp.arange(len(matrix))[:, None] - jnp.arange(len(matrix) - 1)[:, None, None]
-    u = jnp.where(below > 1, packed.swapaxes(0, 1)[:-1], below == 1)
-    return main, off, u * jnp.sqrt(factors)[:, None]
+def _reduce_with_library(matrix: Array) -> Reduced:
+    packed, main, off, factors = lax.linalg.tridiagonal(lanes.from_lanes(matrix))
+
+    def restore(z: Array) -> Array:
+        """Together the reflections are `I - Uᵀ T⁻¹ U`, with `T` the unit upper part of `U Uᵀ`."""
+        below = jnp.arange(len(matrix)) - jnp.arange(len(matrix) - 1)[:, None]
+        u = jnp.where(below > 1, packed.mT[:, :-1], below == 1) * jnp.sqrt(factors)[..., None]
+        rows = lanes.from_lanes(z).mT
+        shares = lax.linalg.triangular_solve(
+            matmul(u, u.mT), matmul(rows, u.mT), transpose_a=True, unit_diagonal=True
+        )
+        return lanes.to_lanes((rows - matmul(shares, u)).mT)
+
+    return Reduced(main.T, off.T, restore)
 
 
 def _bisect(main: Array, off: Array, count: int) -> Array:
@@ -104,13 +126,8 @@ def _orthonormalise(columns: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def tridiagonal(matrix: Array, count: int, library_reduction: bool) -> tuple[Array, Array, Array]:
     """The `count` largest eigenpairs of `(d, d, lanes)`, `d > 2`, and whether each lane has all."""
-    main, off, reflections = (_reduce_with_library if library_reduction else _reduce)(matrix)
+    main, off, restore = (_reduce_with_library if library_reduction else _reduce)(matrix)
     values = _bisect(main, off, count)
     columns = _orthonormalise(_twisted_vectors(main, off, values))
     complete = lanes.total(lanes.inner(columns, columns)) > count - 0.5
-
-    def reflect(z: Array, u: Array) -> tuple[Array, None]:
-        u = lanes.stored(u)
-        return z - u[:, None] * lanes.inner(u[:, None], z), None
-
-    return values, scan(reflect, columns, reflections, reverse=True)[0].swapaxes(0, 1), complete
+    return values, restore(columns).swapaxes(0, 1), complete
