@@ -61,6 +61,20 @@ def repeat(times: int, step: Callable[[Array, T], T], start: T) -> T:
     )
 
 
+def enclosed(function: Callable[[], T]) -> T:
+    """`function()`, in a branch that XLA cannot remove, and so does not mix with other work.
+
+    A batched LAPACK call holds one of XLA's threads while it waits for the others. As many at once
+    as there are cores never finish. Branches reuse each other's memory, and so run in turn.
+    """
+    function = jax.jit(function)  # traced once, for its shapes and for the branch
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function))
+    zeros = _matched(zeros, lambda _: function())
+    return lax.cond(
+        lax.optimization_barrier(True), lambda: vary_like(function(), zeros), lambda: zeros
+    )
+
+
 def redo_where(needed: Array, redo: Callable[[], T], first: T) -> T:
     """Replace `first` by `redo()` in the lanes that need it, running `redo` only if any does."""
 

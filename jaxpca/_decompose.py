@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpca import _lanes as lanes
+from jaxpca._control import enclosed
 from jaxpca._platforms import by_platform
 from jaxpca._problem import (
     Blocking,
@@ -65,6 +66,8 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
         def chunk(part: Problem) -> Decomposition:
             return conclude(ROUTES[plan.route](part, options, plan), part, options)
 
+        if plan.enclosed:
+            return enclosed(lambda: chunk(problem))
         return in_chunks(chunk, problem, plan.chunk)
 
     @absorbs_vmap

@@ -118,6 +118,7 @@ class Plan(NamedTuple):
     fallback: bool  # finish with an exact solver if the iterative one runs out of steps
     blocking: Blocking
     chunk: int  # members at a time
+    enclosed: bool  # one chunk, whose batched LAPACK calls must not run beside another fit's
 
 
 def shape_of(source: Source) -> tuple[int | None, int]:

@@ -17,6 +17,7 @@ from jaxpca._tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, GRAM_FROM, MB, TUNIN
 product_variant = jax.make_user_context(default_value=None)
 
 _MAX_STEPS = 1000
+_IN_LANES = ("jacobi", "tridiagonal")
 _VECTOR = 16  # float32 entries in the widest vector register
 
 
@@ -147,7 +148,7 @@ def _svd_method(task: Task, platform: Platform, size: int) -> str:
 def _chunk(task: Task, route: str, solver: str, platform: Platform) -> int:
     if task.sharded:
         return task.members
-    tuning, in_lanes = TUNING[platform], solver in ("jacobi", "tridiagonal")
+    tuning, in_lanes = TUNING[platform], solver in _IN_LANES
     # Only the covariance route shrinks a member before the solver sees it.
     entries = task.d**2 if route == "covariance" else (task.n or 0) * task.d // 4
     size = max(entries * task.dtype.itemsize, 1)
@@ -171,15 +172,19 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
             budget = max(6, max(12, size // (3 * krylov.block)) // krylov.depth)
             krylov = krylov._replace(max_steps=min(budget, krylov.max_steps))
 
+    chunk = _chunk(task, "svd" if solver == "svd" else route, solver, platform)
     in_lanes = task.members > 1 or platform == "tpu"
+    library_reduction = solver == "tridiagonal" and size > tuning.own_reduction_up_to
+    own_code = solver in _IN_LANES and route == "covariance" and not library_reduction
     return Plan(
         route="svd" if solver == "svd" else route,
         solver=solver,
         careful="jacobi" if in_lanes and size <= tuning.jacobi_up_to else "svd",
         svd=_svd_method(task, platform, size),
-        library_reduction=solver == "tridiagonal" and size > tuning.own_reduction_up_to,
+        library_reduction=library_reduction,
         krylov=krylov if solver == "topk" else None,
         fallback=fallback,
         blocking=choose_blocking(task, platform, route),
-        chunk=_chunk(task, "svd" if solver == "svd" else route, solver, platform),
+        chunk=chunk,
+        enclosed=platform == "cpu" and 1 < task.members <= chunk and not (own_code or task.sharded),
     )

@@ -1,6 +1,9 @@
 """Solver × dtype × transformation × platform, against NumPy in float64."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +32,7 @@ from tests.reference import (
     with_spectrum,
 )
 
+ROOT = Path(__file__).parents[1]
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 SPECTRA = [
     1 / np.arange(1, 22),
@@ -146,6 +150,7 @@ def small_blocks(monkeypatch):
         ((1033, 11), "svd"),
         ((211, 17, 3), "auto"),
         ((101, 23, 7), "auto"),
+        ((43, 29, 14), "auto"),
         ((19, 71, 35), "auto"),
     ],
 )
@@ -251,6 +256,30 @@ def test_vmap_reaches_the_batch_kernel(d):
     models = jaxpca.fit_batch(x, 2)
     np.testing.assert_allclose(nested(x).components, models.components, atol=1e-6)
     assert_promise(member(models, (4, 7)), x[4, 7])
+
+
+TWO_FITS = """
+import os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+import jax, jaxpca, numpy as np
+x, y = np.random.default_rng(0).normal(size=(2, 64, 256, 64))
+both = jax.jit(lambda *data: [jaxpca.fit_batch(a).info.converged.all() for a in data])
+assert all(all(both(x, y)) for _ in range(10))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It sets the number of cores.")
+def test_two_batched_fits_in_one_program_finish_on_two_cores():
+    subprocess.run([sys.executable, "-c", TWO_FITS], cwd=ROOT, check=True, timeout=200)
+
+
+def test_wide_members_of_low_rank_among_others():
+    spectra = [None, [2, 1], np.logspace(0, -5, 8), [], np.ones(12)]
+    x = np.stack([with_spectrum(20, 61, spectrum) for spectrum in spectra])
+    model = jaxpca.fit_batch(x, 8)
+    for i, a in enumerate(x):
+        assert_promise(member(model, i), a)
+    assert np.count_nonzero(model.explained_variance, axis=1).tolist() == [8, 2, 8, 0, 8]
 
 
 def test_vmap_over_weights_alone():

@@ -88,6 +88,15 @@ def test_a_warm_start_tracks_a_drift_without_sign_flips(shape):
     assert_promise(member(models, -1), frames[-1])
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Steps are coarser elsewhere.")
+def test_a_warm_start_saves_steps_on_an_easy_spectrum():
+    x, change = (with_spectrum(N, D, 1 / np.arange(1, D + 1), seed=seed) for seed in (0, 1))
+    moved = f32(x + 0.01 * change)
+    warm = topk(moved, init=topk(x).components)
+    assert warm.info.steps < topk(moved).info.steps
+    assert_promise(warm, moved)
+
+
 @pytest.mark.parametrize("k", [10, 30])
 def test_k_near_the_size(k):
     x = with_spectrum(45, 37)
