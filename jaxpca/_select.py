@@ -88,6 +88,7 @@ def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -
     precision = (task.dtype == np.float32 and product_variant.value) or FULL_PRECISION
     formed = route != "matrix-free"
     strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
+    strip = tuning.narrow_strip if side < 8 else strip
     strip *= SPLIT_STRIPS if precision == "split" else 1
     stripped = side < tuning.strips_below and length > strip
     panels = 1

@@ -23,6 +23,7 @@ class Tuning(NamedTuple):
     max_rows: int
     exact_mean_bytes: int  # data this small is not sampled for its mean
     strip: int  # terms that one product may sum: an outlier rounds away those that follow it
+    narrow_strip: int  # the same for under 8 columns, where that costs the most
     strips_below: int  # products with a side this long cut their own sums short
     panels_from: int  # the side from which the lower triangle is skipped
     # Batches.
@@ -53,9 +54,9 @@ CPU = Tuning(
     max_blocks=ALWAYS,
     max_rows=8192,  # skinny: 81 ms with 1,024 rows, 34 to 42 with 8,192, and no less above
     exact_mean_bytes=0,  # small: no gain
-    strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without strips, and under 1e-6 from d = 8
-    # skinny: strips take 67 ms against 34 with JAX 0.10.2, and 29 against 62 with JAX 0.12.1
-    strips_below=ALWAYS if _NEW_XLA else 8,
+    strip=1024,  # skinny with JAX 0.12.1: 68 ms, against 91 with 256 and 96 with no strips
+    narrow_strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without, and under 1e-6 from d = 8
+    strips_below=64 if _NEW_XLA else 8,  # skinny with JAX 0.10.2: 67 ms in strips and 34 without
     panels_from=192,  # tall: 237 ms whole, 172 in 2 panels, 249 in 4; images: 323 whole, 257 in 4
     members_bytes=8 * MB,
     entrywise_up_to=10,  # 48×10: 16 ms against 21 fused; batch8: 52 against 63 transposed
@@ -86,6 +87,7 @@ GPU = Tuning(
     max_rows=ALWAYS,
     exact_mean_bytes=64 * MB,  # spares the host a round trip
     strip=512,
+    narrow_strip=512,
     strips_below=ALWAYS,
     panels_from=192,  # tall: 8.2 ms whole and 7.1 in 2 panels; images: 21 whole and 15 in 3
     members_bytes=96 * MB,  # normals in one piece need 2.2 times their size in temporaries

@@ -136,6 +136,7 @@ def small_blocks(monkeypatch):
             topk_share=0.2,
             matrix_free_from=5,
             strip=16,
+            narrow_strip=16,
         )
         monkeypatch.setitem(TUNING, platform, small)
 
