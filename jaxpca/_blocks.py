@@ -115,10 +115,8 @@ def cross(a: Array, b: Array, strip: int | None, precision: str = FULL_PRECISION
     return sum_of_outer(strips(a), strips(b), precision).sum(0)
 
 
-def _panels(size: int, count: int) -> list[slice]:
-    """Nearly equal slices whose edges fall on whole vector registers."""
-    edges = sorted({min(size, -(-size * i // (16 * count)) * 16) for i in range(count + 1)})
-    return [slice(*pair) for pair in itertools.pairwise(edges)]
+def _panels(blocking: Blocking) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise(blocking.panels)]
 
 
 def _split_square(y: Array, strip: int | None) -> Array:
@@ -155,14 +153,13 @@ def _mirror(upper: list[list[Array]]) -> Array:
 
 def sums_and_products(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and `YᴴY`."""
-    n, d = rows.x.shape
 
     def term(start: Array, fresh: Array | None) -> tuple[list[Array], list[list[Array]]]:
         panel, weights = _row_block(rows, frame, start, fresh, blocking.rows)
-        panels = [panel(columns) for columns in _panels(d, blocking.panels)]
+        panels = [panel(columns) for columns in _panels(blocking)]
         return [_weighted_sum(y, weights) for y in panels], _upper_products(panels, blocking)
 
-    sums, upper = _sum_over_blocks(term, n, blocking.rows)
+    sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows)
     return jnp.concatenate(sums), _mirror(upper)
 
 
@@ -225,15 +222,14 @@ def working_rows(rows: Rows, frame: Frame) -> Array:
 
 def gram(rows: Rows, frame: Frame, blocking: Blocking) -> Array:
     """`Y Yᴴ`."""
-    n, d = rows.x.shape
 
     def term(start: Array, fresh: Array | None) -> list[list[Array]]:
-        parts = _panels(n, blocking.panels)
+        parts = _panels(blocking)
         panels = [_column_block(rows, frame, start, blocking.columns, part) for part in parts]
         panels = [y if fresh is None else jnp.where(fresh, y, 0) for y in panels]
         return _upper_products([adjoint(y) for y in panels], blocking)
 
-    return _mirror(_sum_over_blocks(term, d, blocking.columns))
+    return _mirror(_sum_over_blocks(term, rows.x.shape[1], blocking.columns))
 
 
 def to_sample_space(vectors: Array, rows: Rows, frame: Frame, blocking: Blocking) -> Array:

@@ -93,7 +93,9 @@ class Blocking(NamedTuple):
     sample: int  # rows that give the first guess of the mean
     columns: int  # columns centred at a time, for the Gram matrix
     strip: int | None  # terms that one product may sum before they are added pairwise
-    panels: int  # column panels, of whose products only the upper triangle is formed
+    panels: tuple[
+        int, ...
+    ]  # the edges of panels, of whose products only the upper triangle is formed
     precision: str  # "split", or one that `jnp.matmul` takes
 
 

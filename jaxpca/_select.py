@@ -73,31 +73,40 @@ def _kernel(task: Task, tuning: Tuning) -> str:
     return "panels"
 
 
+def _panel_edges(side: int, width: int, skew: int) -> tuple[int, ...]:
+    """Nearly equal panels whose edges fall on whole vector registers."""
+    count = min(max(round(side / width), 2), 4)
+    edges = [-(-side * i // (_VECTOR * count)) * _VECTOR for i in range(count)]
+    skew = 0 if edges[1] % 64 else skew
+    return (*(edge + i * skew for i, edge in enumerate(edges)), side)
+
+
 def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -> Blocking:
     tuning, n, d = TUNING[platform], task.n or 1, task.d
     kernel, size = _kernel(task, tuning), n * d * task.dtype.itemsize
+    side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
     if task.sharded:
-        return Blocking(kernel, task.members, n, n, d, None, 1, FULL_PRECISION)
+        return Blocking(kernel, task.members, n, n, d, None, (0, side), FULL_PRECISION)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
     if task.members == 1 and size <= tuning.exact_mean_bytes:
         sample = n
 
-    side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
     precision = (task.dtype == np.float32 and product_variant.value) or FULL_PRECISION
     formed = route != "matrix-free"
     strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
     strip = tuning.narrow_strip if side < 8 else strip
     strip *= SPLIT_STRIPS if precision == "split" else 1
     stripped = side < tuning.strips_below and length > strip
-    panels = 1
-    if side >= tuning.panels_from and length >= 1024 and precision != "split":
-        panels = 2 if side < 512 else 4
+    whole = side < tuning.panels_from or length < 1024 or precision == "split"
+    skew = 0 if route == "gram" else tuning.panel_skew  # its products run in another library
+    panels = (0, side) if whole else _panel_edges(side, tuning.panel_width, skew)
 
     blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks)
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
+    deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
     deep = _even(length, min(deep, tuning.max_rows), strip if stripped else _VECTOR)
     across = _even(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
@@ -116,9 +125,8 @@ def _krylov(size: int, options: Options, tuning: Tuning) -> Krylov | None:
     depth = min(tuning.depth, size // block - 2)
     if depth < 1 or options.want_basis:
         return None
-    keep = 2 * block
-    if 1.5 * block <= tuning.quiet_up_to - depth * block:
-        keep = min(keep, tuning.quiet_up_to - depth * block)
+    room = tuning.quiet_up_to - depth * block
+    keep = room if 1.5 * block <= room < 2 * block else 2 * block
     return Krylov(block, keep, depth, options.max_steps or _MAX_STEPS)
 
 

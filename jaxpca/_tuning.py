@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     narrow_strip: int  # the same for under 8 columns, where that costs the most
     strips_below: int  # products with a side this long cut their own sums short
     panels_from: int  # the side from which the lower triangle is skipped
+    panel_width: int  # about, in two to four panels
+    panel_skew: int  # added to a width that is a multiple of 64
     # Batches.
     members_bytes: int  # data centred at a time
     entrywise_up_to: int  # columns
@@ -57,7 +59,9 @@ CPU = Tuning(
     strip=1024,  # skinny with JAX 0.12.1: 68 ms, against 91 with 256 and 96 with no strips
     narrow_strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without, and under 1e-6 from d = 8
     strips_below=64 if _NEW_XLA else 8,  # skinny with JAX 0.10.2: 67 ms in strips and 34 without
-    panels_from=192,  # tall: 237 ms whole, 172 in 2 panels, 249 in 4; images: 323 whole, 257 in 4
+    panels_from=64,  # 400,000×64: 40 ms in 2 panels against 51 whole; skinny: 47 against 32
+    panel_width=96,  # tall: 137 ms in 2 panels, 106 in 3 and 230 in 4; images: equal from 4 to 7
+    panel_skew=0 if _NEW_XLA else 16,  # 30,000×512: 48 ms against 62; no gain with JAX 0.12.1
     members_bytes=8 * MB,
     entrywise_up_to=10,  # 48×10: 16 ms against 21 fused; batch8: 52 against 63 transposed
     fused_up_to=0 if _NEW_XLA else 20,  # batch16: 36 ms against 43; with JAX 0.12.1 it is slower
@@ -90,6 +94,8 @@ GPU = Tuning(
     narrow_strip=512,
     strips_below=ALWAYS,
     panels_from=192,  # tall: 8.2 ms whole and 7.1 in 2 panels; images: 21 whole and 15 in 3
+    panel_width=128,
+    panel_skew=0,
     members_bytes=96 * MB,  # normals in one piece need 2.2 times their size in temporaries
     entrywise_up_to=4,
     fused_up_to=0,

@@ -28,7 +28,7 @@ from jaxpca._platforms import force_platform
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
-_MOST_MAPS = 30_000  # of 65,530 by default; the largest test adds under 15,000
+_MOST_MAPS = 30_000  # Linux allows 65,530 by default
 
 
 def pytest_configure(config):

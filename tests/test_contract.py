@@ -176,7 +176,13 @@ def test_mixed_units_in_accelerator_plans(platform):
 
 @pytest.mark.parametrize(
     ("shape", "platform"),
-    [((5003, 200), "cpu"), ((210, 5003), "cpu"), ((40_003, 130), "gpu"), ((130, 40_003), "gpu")],
+    [
+        ((5003, 250), "cpu"),
+        ((1031, 121), "cpu"),
+        ((210, 5003), "cpu"),
+        ((40_003, 130), "gpu"),
+        ((130, 40_003), "gpu"),
+    ],
 )
 def test_panels(shape, platform):
     x = with_spectrum(*shape, offset=30)
