@@ -33,14 +33,17 @@ def cholesky_qr(rows: Array) -> Orthonormal:
     return Orthonormal(matmul(turn, rows), diagonal(factor) * sizes, exact)
 
 
+def outside(rows: Array, basis: Array) -> Array:
+    """`rows` without their parts along the orthonormal rows of `basis`."""
+    return rows - matmul(matmul(rows, adjoint(basis)), basis)
+
+
 def orthonormalise(rows: Array, basis: Array | None = None) -> Array:
     """Orthonormal rows that span what `rows`, of about unit length, add to those of `basis`."""
 
     def polish(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, _, passes = state
-        if basis is not None:
-            rows = rows - matmul(matmul(rows, adjoint(basis)), basis)
-        rows, lengths, exact = cholesky_qr(rows)
+        rows, lengths, exact = cholesky_qr(rows if basis is None else outside(rows, basis))
         # A row that lost most of its length is left with rounding errors along the basis.
         return rows, exact & (lengths > 0.5).all(), passes + 1
 

@@ -115,6 +115,7 @@ class Plan(NamedTuple):
     solver: str  # "eigh", "jacobi", "tridiagonal", "topk", "svd"
     careful: str  # "jacobi", "svd": the solver that keeps small variances accurate
     svd: str  # "default", "qr", "adaptive"
+    eigh_by_qr: bool  # in place of a GPU's default for small matrices, Jacobi rotations
     library_reduction: bool  # tridiagonalise with LAPACK, not across the batch
     krylov: Krylov | None
     fallback: bool  # finish with an exact solver if the iterative one runs out of steps

@@ -64,10 +64,10 @@ def _kernel(task: Task, tuning: Tuning) -> str:
     n = task.n or 0
     if task.members == 1 or n > 512:
         return "panels"
+    if task.d in tuning.fused and task.dtype == np.float32:
+        return "fused"
     if n <= 256 and task.d <= tuning.entrywise_up_to:
         return "entrywise"
-    if tuning.entrywise_up_to < task.d <= tuning.fused_up_to and task.dtype == np.float32:
-        return "fused"
     if task.d <= tuning.transposed_up_to:
         return "transposed"
     return "panels"
@@ -93,24 +93,28 @@ def choose_blocking(task: Task, platform: Platform, route: str = "covariance") -
     if task.members == 1 and size <= tuning.exact_mean_bytes:
         sample = n
 
-    precision = (task.dtype == np.float32 and product_variant.value) or FULL_PRECISION
     formed = route != "matrix-free"
-    strip = max(tuning.strip, side // 128 * 64) if formed else tuning.strip
-    strip = tuning.narrow_strip if side < 8 else strip
+    splits = formed and side >= tuning.split_from and size >= tuning.block_bytes
+    precision = product_variant.value or ("split" if splits else FULL_PRECISION)
+    precision = precision if task.dtype == np.float32 else FULL_PRECISION
+    strip = tuning.short_strip if side < 8 or precision == "split" else tuning.strip
+    strip = max(strip, side // 128 * 64) if formed else strip
     strip *= SPLIT_STRIPS if precision == "split" else 1
     stripped = side < tuning.strips_below and length > strip
     whole = side < tuning.panels_from or length < 1024 or precision == "split"
+    whole |= not formed and d > n  # its fallback forms the Gram matrix, of another size
     skew = 0 if route == "gram" else tuning.panel_skew  # its products run in another library
     panels = (0, side) if whole else _panel_edges(side, tuning.panel_width, skew)
 
-    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks)
+    most = tuning.max_blocks * (2 if precision == "split" else 1)  # its terms need more room
+    blocks = min(max(size / tuning.block_bytes, 1), most)
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
     deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
     deep = _even(length, min(deep, tuning.max_rows), strip if stripped else _VECTOR)
     across = _even(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
-    members = _even(task.members, tuning.members_bytes // size)
+    members = _even(task.members, min(tuning.members_bytes // size, tuning.max_members))
     return Blocking(
         kernel, members, rows, sample, columns, strip if stripped else None, panels, precision
     )
@@ -190,6 +194,7 @@ def choose_plan(task: Task, options: Options, platform: Platform) -> Plan:
         solver=solver,
         careful="jacobi" if in_lanes and size <= tuning.jacobi_up_to else "svd",
         svd=_svd_method(task, platform, size),
+        eigh_by_qr=task.members == 1 and size <= tuning.eigh_by_qr_up_to,
         library_reduction=library_reduction,
         krylov=krylov if solver == "topk" else None,
         fallback=fallback,

@@ -118,7 +118,7 @@ def spectrum(matrix: Array, problem: Problem, options: Options, plan: Plan, grad
         return checked(matrix, *lanes.falling(values, vectors, count), steps)
 
     def by_library() -> Eigen:
-        return checked(matrix, *lanes.to_lanes(eigh(members, count)))
+        return checked(matrix, *lanes.to_lanes(eigh(members, count, plan.eigh_by_qr)))
 
     def carefully() -> Eigen:
         if plan.careful == "jacobi":

@@ -1,7 +1,7 @@
 """Every tuning threshold, with the measurement behind it.
 
-CPU figures are for 2 cores of an Intel Xeon (Ice Lake) with JAX 0.10.2. GPU times are of plain JAX
-products and `eigh` on an NVIDIA H200, and the other GPU and TPU values come from compiling alone.
+CPU figures are for 2 cores of an Intel Xeon (Ice Lake) with JAX 0.10.2, and GPU figures for an
+NVIDIA H200 with JAX 0.11.2. The TPU's values come from compiling alone.
 Shapes are named as in `python -m benchmarks`, whose `sweep` looks for cliffs between them.
 """
 
@@ -23,15 +23,18 @@ class Tuning(NamedTuple):
     max_rows: int
     exact_mean_bytes: int  # data this small is not sampled for its mean
     strip: int  # terms that one product may sum: an outlier rounds away those that follow it
-    narrow_strip: int  # the same for under 8 columns, where that costs the most
+    short_strip: int  # the same where rounding costs most: under 8 columns, and on tensor cores
     strips_below: int  # products with a side this long cut their own sums short
     panels_from: int  # the side from which the lower triangle is skipped
     panel_width: int  # about, in two to four panels
     panel_skew: int  # added to a width that is a multiple of 64
+    split_from: int  # the side from which a block or more of float32 is split into bfloat16
+    eigh_by_qr_up_to: int  # the size of a single matrix
     # Batches.
     members_bytes: int  # data centred at a time
+    max_members: int
     entrywise_up_to: int  # columns
-    fused_up_to: int  # columns, in float32
+    fused: range  # columns, in float32
     transposed_up_to: int  # columns
     chunk_bytes: int  # matrices solved at a time
     min_chunk: int  # members, while they fit in `members_bytes`
@@ -45,7 +48,7 @@ class Tuning(NamedTuple):
     batch_topk_from: int
     topk_from: int  # the size of the matrix,
     topk_share: float  # and the largest block as a share of it
-    depth: int
+    depth: int  # above 2, ties that outnumber the block can keep the solver from stopping
     quiet_up_to: int  # the size of a search space whose eigh wakes no other threads
     matrix_free_from: int  # the size over (block + 16) from which no matrix is formed
     fallback_up_to: int  # the size up to which an exact solver stands by
@@ -57,14 +60,17 @@ CPU = Tuning(
     max_rows=8192,  # skinny: 81 ms with 1,024 rows, 34 to 42 with 8,192, and no less above
     exact_mean_bytes=0,  # small: no gain
     strip=1024,  # skinny with JAX 0.12.1: 68 ms, against 91 with 256 and 96 with no strips
-    narrow_strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without, and under 1e-6 from d = 8
+    short_strip=256,  # an outlier costs 5e-5 of λ₁ at d = 2 without, and under 1e-6 from d = 8
     strips_below=64 if _NEW_XLA else 8,  # skinny with JAX 0.10.2: 67 ms in strips and 34 without
     panels_from=64,  # 400,000×64: 40 ms in 2 panels against 51 whole; skinny: 47 against 32
     panel_width=96,  # tall: 137 ms in 2 panels, 106 in 3 and 230 in 4; images: equal from 4 to 7
     panel_skew=0 if _NEW_XLA else 16,  # 30,000×512: 48 ms against 62; no gain with JAX 0.12.1
+    split_from=ALWAYS,
+    eigh_by_qr_up_to=0,
     members_bytes=8 * MB,
+    max_members=ALWAYS,
     entrywise_up_to=10,  # 48×10: 16 ms against 21 fused; batch8: 52 against 63 transposed
-    fused_up_to=0 if _NEW_XLA else 20,  # batch16: 36 ms against 43; with JAX 0.12.1 it is slower
+    fused=range(0) if _NEW_XLA else range(11, 21),  # batch16: 36 ms against 43; slower in 0.12.1
     transposed_up_to=10,  # 400×4: 12 ms against 26 untransposed; equal from 24 columns
     chunk_bytes=256 * KB,  # batch16: within 5% from 128 KB to 2 MB
     min_chunk=64,  # batch64: 76 ms with 16, 71 with 32 and 65 with 64
@@ -87,40 +93,48 @@ CPU = Tuning(
 
 GPU = Tuning(
     block_bytes=64 * MB,
-    max_blocks=10,
+    max_blocks=5,  # skinny: 0.65 ms to centre against 0.73 in 10; temporaries are 28% of the input
     max_rows=ALWAYS,
     exact_mean_bytes=64 * MB,  # spares the host a round trip
-    strip=512,
-    narrow_strip=512,
+    strip=1024,  # skinny's products: 0.75 ms with 512, 0.71 with 1,024 and 1.4 with 4,096
+    short_strip=512,  # tall, split: residuals of 6e-7, and 2e-6 with 2,048
     strips_below=ALWAYS,
-    panels_from=192,  # tall: 8.2 ms whole and 7.1 in 2 panels; images: 21 whole and 15 in 3
+    panels_from=192,  # tall's products: 8.2 ms whole and 7.1 in 2 panels; images: 21 and 15 in 3
     panel_width=128,
     panel_skew=0,
-    members_bytes=96 * MB,  # normals in one piece need 2.2 times their size in temporaries
+    split_from=192,  # tall: 6.9 ms against 8.5; images: 18 against 26; skinny: 3.6 against 2.1
+    eigh_by_qr_up_to=32,  # small: 0.57 ms against 0.88, and a fifth of the residual
+    members_bytes=512 * MB,  # batch64: 6.6 ms against 7.2 with 96 MB
+    max_members=2**19,  # normals in one piece need 2.6 times their size in temporaries
     entrywise_up_to=4,
-    fused_up_to=0,
-    transposed_up_to=32,
+    fused=range(1, 5),  # normals: 3.4 ms against 3.9 entrywise; batch16 takes 100 s to compile
+    transposed_up_to=8,  # batch16: 3.4 ms against 3.2 untransposed
     chunk_bytes=256 * MB,
     min_chunk=1,
     max_chunk=2**16,  # cuSOLVER's batched solver fails on 200,000 members in one call
     lanes_from=1024,
-    tridiagonal_up_to=0,
-    full_tridiagonal_up_to=0,
-    own_reduction_up_to=ALWAYS,
+    tridiagonal_up_to=16,  # against cuSOLVER, batch16: 3.4 ms and 4.3; batch64: 8.1 and 6.6
+    full_tridiagonal_up_to=8,  # batch8: 4.0 ms against 9.3
+    own_reduction_up_to=ALWAYS,  # cuSOLVER reduces members one by one: batch64 takes 257 ms
     jacobi_up_to=128,  # cuSOLVER's SVD takes larger members one by one
     batch_topk_from=2048,
-    topk_from=2048,  # eigh takes 9 ms at d = 784 and 26 at 2,048; a step's own eigh takes 2.4
+    topk_from=2048,  # images: about equal to eigh; tall: 10.3 ms against 6.9
     topk_share=1 / 24,
-    depth=4,
+    depth=2,
     quiet_up_to=0,
-    matrix_free_from=36,
+    matrix_free_from=100,  # wide, where it is 51: the whole fit takes 16 ms with a Gram matrix
     fallback_up_to=8192,
 )
 
 TPU = GPU._replace(
+    max_blocks=10,
+    strip=512,
     panels_from=ALWAYS,
+    split_from=ALWAYS,
+    eigh_by_qr_up_to=0,
+    members_bytes=96 * MB,
     entrywise_up_to=0,
-    fused_up_to=4,
+    transposed_up_to=32,
     chunk_bytes=2 * MB,  # a million 16×3 members in one piece take over 2 minutes to compile
     max_chunk=2**12,  # small matrices are padded to 128 columns
     tridiagonal_up_to=0,
@@ -129,7 +143,7 @@ TPU = GPU._replace(
     batch_topk_from=257,
     topk_from=257,  # above 256, eigh is a long recursion that takes minutes to compile
     topk_share=1 / 5,
-    depth=2,
+    matrix_free_from=36,
     fallback_up_to=0,
 )
 

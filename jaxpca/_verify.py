@@ -27,6 +27,7 @@ from jaxpca._numerics import (
     unit_rows,
     working_dtype,
 )
+from jaxpca._orthonormal import outside
 from jaxpca._problem import Rows
 from jaxpca._results import AscentResult, PCAResult, Verification
 from jaxpca._sharding import automatic
@@ -64,7 +65,7 @@ def _explore(y: Array, span: Array, seed: Array) -> Array:
         block = unit_rows(block)
         block += 256 * epsilon(y.dtype) * noise(seed, index, block.shape, y.dtype)
         for _ in range(3):
-            block = _orthonormal(block - matmul(matmul(block, adjoint(basis)), basis))
+            block = _orthonormal(outside(block, basis))
         return lax.dynamic_update_slice_in_dim(basis, block, k + index * probes, 0), _times(
             block, y
         )

@@ -136,7 +136,7 @@ def small_blocks(monkeypatch):
             topk_share=0.2,
             matrix_free_from=5,
             strip=16,
-            narrow_strip=16,
+            short_strip=16,
         )
         monkeypatch.setitem(TUNING, platform, small)
 
@@ -182,6 +182,7 @@ def test_mixed_units_in_accelerator_plans(platform):
         ((210, 5003), "cpu"),
         ((40_003, 130), "gpu"),
         ((130, 40_003), "gpu"),
+        ((88_001, 192), "gpu"),
     ],
 )
 def test_panels(shape, platform):

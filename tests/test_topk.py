@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpca
+from jaxpca._platforms import force_platform
 from jaxpca._tuning import TUNING
 from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
 
@@ -65,6 +66,25 @@ def test_auto_finishes_exactly_when_out_of_steps(rows):
 def test_vmap_over_keys_alone(rows):
     x, keys = with_spectrum(rows + 300, 480), jax.random.split(jax.random.key(0), 2)
     assert_promise(member(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
+
+
+def test_wide_matrix_free_fits_and_their_fallback(monkeypatch):
+    for platform, tuning in TUNING.items():
+        small = tuning._replace(matrix_free_from=1, topk_from=1, topk_share=1)
+        monkeypatch.setitem(TUNING, platform, small)
+    x = normal((1025, 1700))
+    assert_promise(jaxpca.fit(x, K, max_steps=1), x)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_ties_that_outnumber_the_block_take_few_steps(platform):
+    for top, middle, low in (40, 0.5, 0.5), (40, 0.7, 0.3), (90, 0.9, 0.1):
+        x = with_spectrum(N, D, np.repeat([1, middle, low], [top, 50, 50]))
+        for seed in range(8):
+            with force_platform(platform):
+                model = topk(x, key=jax.random.key(seed))
+            assert_promise(model, x)
+            assert model.info.steps <= 12
 
 
 def test_matrix_free_forms_no_square_array():

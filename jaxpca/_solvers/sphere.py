@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._control import scan, while_loop
-from jaxpca._numerics import abs2, adjoint, divide, epsilon, matmul, norms
+from jaxpca._numerics import abs2, divide, epsilon, norms
+from jaxpca._orthonormal import outside
 
 Objective = Callable[[Array], Array]
 
@@ -35,17 +36,13 @@ def _dot(a: Array, b: Array) -> Array:
     return (a * b.conj()).sum()
 
 
-def _orthogonal(v: Array, found: Array) -> Array:
-    return v - matmul(matmul(v, adjoint(found)), found)
-
-
 def _tangent(v: Array, u: Array, found: Array) -> Array:
-    v = _orthogonal(v, found)
+    v = outside(v, found)
     return v - _dot(v, u) * u
 
 
 def _retract(v: Array, found: Array) -> Array:
-    v = _orthogonal(v, found)
+    v = outside(v, found)
     return v / norms(v)
 
 

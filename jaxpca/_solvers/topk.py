@@ -24,7 +24,7 @@ from jaxpca._numerics import (
     real_dtype,
     unit_rows,
 )
-from jaxpca._orthonormal import orthonormalise
+from jaxpca._orthonormal import orthonormalise, outside
 from jaxpca._problem import Krylov
 from jaxpca._solvers.eigh import eigh
 
@@ -95,7 +95,9 @@ def topk(
         def extend(index: Array, space: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             basis, products, last = space
             random = noise(seed, 1 + ritz.steps * depth + index, (block, d), dtype)
-            rows = orthonormalise(_stirred(last, random), basis)
+            # The noise must be faint beside what is new in the rows, as all of a residual is.
+            new = last if depth == 1 else outside(last, basis)
+            rows = orthonormalise(_stirred(new, random), basis)
             last = apply(rows)
             at = keep + index * block
             basis = lax.dynamic_update_slice_in_dim(basis, rows, at, 0)
