@@ -1,21 +1,29 @@
 """Principal component analysis for JAX: fast, differentiable, and never silently wrong."""
 
-from jaxpca._ascent import maximize_variance
-from jaxpca._fit import fit, fit_batch, fit_covariance
-from jaxpca._io import load, save
-from jaxpca._moments import fit_moments, init_moments, merge_moments, psum_moments, update_moments
-from jaxpca._objective import lagrangian, projection_variance, reconstruction_error
-from jaxpca._results import AscentResult, History, Info, Moments, PCAResult, Verification
-from jaxpca._spectral import projector, whitening_matrix
-from jaxpca._statistics import center, covariance
-from jaxpca._stream import fit_stream
-from jaxpca._transform import components_for_variance, inverse_transform, transform
-from jaxpca._verify import verify
+from jaxpca._api.ascent import maximize_variance
+from jaxpca._api.explain import explain
+from jaxpca._api.files import load, save
+from jaxpca._api.fit import fit, fit_batch, fit_covariance
+from jaxpca._api.matrix_functions import projector, whitening_matrix
+from jaxpca._api.moments import (
+    fit_moments,
+    init_moments,
+    merge_moments,
+    psum_moments,
+    update_moments,
+)
+from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
+from jaxpca._api.statistics import center, covariance
+from jaxpca._api.stream import fit_stream
+from jaxpca._api.transform import components_for_variance, inverse_transform, transform
+from jaxpca._api.verify import verify
+from jaxpca._base.results import AscentResult, Explanation, History, Info, Moments, PCAResult, Verification
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AscentResult",
+    "Explanation",
     "History",
     "Info",
     "Moments",
@@ -24,6 +32,7 @@ __all__ = [
     "center",
     "components_for_variance",
     "covariance",
+    "explain",
     "fit",
     "fit_batch",
     "fit_covariance",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxpca
-from jaxpca._extras import needs_extra
+from jaxpca._base.extras import needs_extra
 
 with needs_extra("plot", "jaxpca.plot"):
     import matplotlib.pyplot as plt

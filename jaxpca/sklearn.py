@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxpca
-from jaxpca._extras import needs_extra
+from jaxpca._base.extras import needs_extra
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
     from scipy import sparse

@@ -23,7 +23,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax
 import pytest
 
-from jaxpca._platforms import force_platform
+from jaxpca._base.platforms import force_platform
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._platforms import force_platform
-from jaxpca._select import product_variant
-from jaxpca._tuning import TUNING
+from jaxpca._base.platforms import force_platform
+from jaxpca._engine.tuning import TUNING
 from tests.reference import (
     DATASETS,
     SOLVERS,
@@ -127,16 +126,12 @@ def small_blocks(monkeypatch):
     for platform, tuning in TUNING.items():
         small = tuning._replace(
             block_bytes=30_000,
-            members_bytes=9_000,
-            chunk_bytes=25_000,
-            max_chunk=37,
-            lanes_from=8,
+            lean_bytes=0,
+            tile_bytes=25_000,
+            max_tile=37,
             topk_from=48,
-            batch_topk_from=48,
             topk_share=0.2,
             matrix_free_from=5,
-            strip=16,
-            short_strip=16,
         )
         monkeypatch.setitem(TUNING, platform, small)
 
@@ -182,7 +177,6 @@ def test_mixed_units_in_accelerator_plans(platform):
         ((210, 5003), "cpu"),
         ((40_003, 130), "gpu"),
         ((130, 40_003), "gpu"),
-        ((88_001, 192), "gpu"),
     ],
 )
 def test_panels(shape, platform):
@@ -191,10 +185,9 @@ def test_panels(shape, platform):
         assert_promise(jaxpca.fit(x, 30), x)
 
 
-@pytest.mark.parametrize("variant", ["split", "BF16_BF16_F32_X6"])
-def test_split_precision_products(variant):
-    x = with_spectrum(9001, 40, offset=30)
-    with force_platform("gpu"), product_variant(variant):
+def test_split_precision_products():
+    x = with_spectrum(88_001, 192, offset=30)
+    with force_platform("gpu"):
         assert "bf16" in lowered(jaxpca.covariance, x, platform="cuda")
         assert_promise(jaxpca.fit(x, 30), x)
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpca._orthonormal import cholesky_qr, orthonormalise
+from jaxpca._kernels.orthonormal import cholesky_qr, orthonormalise
 from tests.reference import normal
 
 

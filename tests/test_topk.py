@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._platforms import force_platform
-from jaxpca._tuning import TUNING
+from jaxpca._base.platforms import force_platform
+from jaxpca._engine.tuning import TUNING
 from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
 
 N, D, K = 260, 200, 4
@@ -19,7 +19,7 @@ def rows(request, monkeypatch):
     if request.param == "formed":
         return N
     for platform, tuning in TUNING.items():
-        small = tuning._replace(matrix_free_from=1, block_bytes=60_000, topk_from=1)
+        small = tuning._replace(matrix_free_from=1, lean_bytes=0, block_bytes=60_000, topk_from=1)
         monkeypatch.setitem(TUNING, platform, small)
     return N + 1
 

@@ -7,7 +7,7 @@ from scipy.linalg import subspace_angles
 from sklearn.decomposition import PCA
 
 import jaxpca
-from jaxpca import _verify
+from jaxpca._api import verify as _verify
 from tests.reference import SOLVERS, axes, dataset, f32, lowered, normal, pca, with_spectrum
 
 X = dataset("digits")

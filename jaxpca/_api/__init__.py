@@ -1,0 +1,1 @@
+"""The public functions, a family to a file, and the checks of their arguments."""

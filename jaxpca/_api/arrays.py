@@ -1,0 +1,218 @@
+"""Arrays on their way in.
+
+Faults in host data raise an error that names them. A JAX array is never read, since that would
+wait for the device: its faults become NaN inside the compiled program.
+"""
+
+import sys
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxpca._api import arguments as check
+from jaxpca._base.numerics import working_dtype
+from jaxpca._kernels.floors import count_slack
+from jaxpca._sources.rows import RowSource
+
+# A cast to 32 bits is visible once it moves a column by this share of its standard deviation.
+_VISIBLE_DAMAGE = 1e-3
+_DAMAGE_SAMPLE = 2**16  # entries
+
+
+def on_host(a: Any) -> bool:
+    return isinstance(a, np.ndarray)
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxpca":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def _numbers_from_objects(name: str, a: np.ndarray, labels: Any) -> np.ndarray:
+    def is_text(entry: Any) -> bool:
+        return isinstance(entry, str | bytes) or not hasattr(entry, "__complex__") | hasattr(
+            entry, "__float__"
+        )
+
+    faults = np.vectorize(is_text, otypes=[bool])(a.reshape(a.shape or 1))
+    if faults.any():
+        where = tuple(np.argwhere(faults)[0])
+        column = int(where[-1]) if labels is None else labels[where[-1]]
+        raise ValueError(
+            f"{name} must hold numbers, but column {column!r} holds text or another object: "
+            f"{a.reshape(faults.shape)[where]!r}. Drop or encode that column."
+        )
+    return a.astype(complex if any(np.iscomplexobj(entry) for entry in a.flat) else float)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array of numbers."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError(
+            f"{name} is a masked array, and its mask would be lost. Pass its data, and mask whole "
+            "rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
+        )
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is sparse. Use fit_stream, or densify it with .toarray().")
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        return jnp.asarray(value)
+    try:
+        a = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights."
+        ) from error
+    if a.dtype.kind in "OUSTMm":
+        objects = a.astype(str).astype(object) if a.dtype.kind in "Mm" else np.array(value, object)
+        return _numbers_from_objects(name, objects, getattr(value, "columns", None))
+    if a.dtype == np.longdouble or a.dtype == np.clongdouble:
+        return a.astype(complex if a.dtype.kind == "c" else float)
+    return a if a.dtype.isnative else a.astype(a.dtype.newbyteorder())
+
+
+def _place(index: np.ndarray) -> str:
+    """Words for an index `(..., row)`."""
+    *member, row = map(int, index)
+    if not member:
+        return f"row {row}"
+    return f"row {row} of member {member[0] if len(member) == 1 else tuple(member)}"
+
+
+def require_finite(name: str, a: Any, weights: Any = None, hint: str = "") -> None:
+    """Refuse host data with NaN or inf in a row that counts."""
+    if not on_host(a) or a.dtype.kind in "biu" or not (weights is None or on_host(weights)):
+        return
+    with np.errstate(all="ignore"):
+        if np.isfinite(a.sum()):  # one quick pass in the usual case
+            return
+    faults = ~np.isfinite(np.atleast_2d(a))
+    if weights is not None:
+        faults &= (weights != 0)[..., None]
+    if faults.any():
+        index = np.argwhere(faults)[0]
+        cause = "NaN" if np.isnan(np.atleast_2d(a)[tuple(index)]) else "inf"
+        raise ValueError(f"{name} has {cause} in {_place(index[:-1])}, column {index[-1]}.{hint}")
+
+
+def narrowed(name: str, a: Any, weights: Any = None) -> Any:
+    """Host data cast to 32 bits if JAX would do so, with a warning if that does visible damage."""
+    if not on_host(a) or jax.dtypes.canonicalize_dtype(a.dtype) == a.dtype:
+        return a
+    with np.errstate(all="ignore"):
+        cast = a.astype(working_dtype(a.dtype))
+        if a.size and _damaged(np.atleast_2d(a), np.atleast_2d(cast), weights):
+            warn(
+                f"{name} is {a.dtype}, and computing in {cast.dtype} visibly changes it. Call "
+                'jax.config.update("jax_enable_x64", True), or centre and rescale it first.'
+            )
+    return cast
+
+
+def _damaged(a: np.ndarray, cast: np.ndarray, weights: Any) -> bool:
+    if not np.isfinite(cast.sum()) and (np.isfinite(a) & ~np.isfinite(cast)).any():
+        counted = (weights != 0)[..., None] if on_host(weights) else True
+        if (np.isfinite(a) & ~np.isfinite(cast) & counted).any():
+            return True
+    n, d = a.shape[-2:]
+    rows = slice(None, None, max(1, n // max(64, _DAMAGE_SAMPLE // d)))
+    members = slice(None, None, max(1, a.size // max(_DAMAGE_SAMPLE, n * d)))
+    a, cast = (b.reshape(-1, n, d)[members, rows] for b in (a, cast))
+    counted = np.isfinite(cast)
+    if on_host(weights):
+        counted &= weights.reshape(-1, n, 1)[members, rows] != 0
+    # Differences from one counted row are exact in a constant column, and for large integers.
+    first = counted.argmax(1)[:, None]
+    exact, rounded = (b - np.take_along_axis(b, first, 1) for b in (a, cast))
+    if a.dtype.kind == "u":
+        exact = exact.astype(np.int64)
+    spread = np.where(counted, abs(exact), 0).max(1)
+    error = np.where(counted, abs(rounded - exact), 0).max(1)
+    # A column that varies only by float64's own rounding is constant.
+    varies = spread > 16 * np.finfo(float).eps * np.where(counted, abs(cast), 0).max(1)
+    return bool(((varies | (a.dtype.kind in "iu")) & (error > 4 * _VISIBLE_DAMAGE * spread)).any())
+
+
+def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) -> None:
+    short = counts * (1 - rounding) <= ddof
+    if short.any():
+        index = tuple(map(int, np.argwhere(np.atleast_1d(short))[0]))
+        member = f" in member {index[0] if len(index) == 1 else index}" if short.ndim else ""
+        count = np.atleast_1d(counts)[index]
+        fix = "Probability, kernel and decayed weights want ddof=0. " if ddof and count else ""
+        raise ValueError(
+            f"{what} is {count:.7g}{member}, which must be above ddof={ddof}. {fix}"
+            "Otherwise pass more rows that count."
+        )
+
+
+def as_weights(weights: Any, shape: tuple[int, ...]) -> Any:
+    if weights is None:
+        return None
+    weights = as_array("weights", weights)
+    check.shape("weights, one for each row,", weights, shape)
+    if jnp.issubdtype(weights.dtype, jnp.complexfloating):
+        raise TypeError(f"weights must be real, got {weights.dtype}.")
+    if not on_host(weights):
+        return weights
+    with np.errstate(invalid="ignore"):
+        faults = np.atleast_1d(~((weights >= 0) & np.isfinite(weights)))
+    if faults.any():
+        index = np.argwhere(faults)[0]
+        raise ValueError(
+            f"weights must be finite and not negative, got {np.atleast_1d(weights)[tuple(index)]} "
+            f"for {_place(index)}. Use 0 to leave a row out."
+        )
+    return weights.astype(float) if weights.dtype.kind in "iu" else weights
+
+
+def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
+    """Checked data and weights. With `ddof=None`, data with no counted row is allowed."""
+    x = as_array("x", x)
+    check.matrix(x, batched=batched, may_lack_rows=ddof is None)
+    weights = as_weights(weights, x.shape[:-1])
+    if ddof is not None and on_host(weights):
+        share = count_slack(weights.dtype, working_dtype(x.dtype))
+        require_enough(weights.sum(-1, dtype=float), ddof, share, "sum(weights)")
+    elif ddof is not None and weights is None and on_host(x):
+        require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
+    require_finite("x", x, weights, " Remove or impute it, or give the row a weight of 0.")
+    return RowSource(narrowed("x", x, weights), weights)
+
+
+def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
+    """An optional small argument of one of these shapes."""
+    if value is None:
+        return None
+    value = as_array(name, value)
+    check.shape(name, value, *shapes)
+    require_finite(name, value)
+    return value.astype(float) if on_host(value) and value.dtype.kind in "iu" else value
+
+
+def as_directions(value: Any, d: int) -> Any:
+    """One direction or several, for data with `d` columns."""
+    value = as_array("directions", value)
+    if value.ndim not in (1, 2) or value.shape[-1] != d or not value.size:
+        raise ValueError(
+            f"directions must have shape ({d},) or (k, {d}), one to a row, got {value.shape}. "
+            "Transpose eigenvectors that are columns, and use jax.vmap for a batch."
+        )
+    return value
+
+
+def cast(name: str, a: Array, dtype: DTypeLike) -> Array:
+    if jnp.iscomplexobj(a) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is complex but the data is real. Make the data complex too.")
+    return a.astype(dtype)

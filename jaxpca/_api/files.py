@@ -1,0 +1,185 @@
+"""Saving and loading. A file is one .npz of plain arrays, named as the fields are."""
+
+import os
+import secrets
+import shutil
+import zipfile
+import zlib
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpca._api.arrays import warn
+from jaxpca._base.results import Info, Moments, PCAResult
+
+FORMAT_VERSION = 1
+
+# The arrays of each kind of file, and their axes after those of a batch.
+_AXES = {
+    "PCAResult": {
+        "components": "kd",
+        "explained_variance": "k",
+        "explained_variance_ratio": "k",
+        "singular_values": "k",
+        "mean": "d",
+        "scale": "d",
+        "total_variance": "",
+        "n_samples": "",
+        "info.converged": "",
+        "info.steps": "",
+        "info.residual": "",
+    },
+    "Moments": {
+        "count": "",
+        "mean": "d",
+        "_count_error": "",
+        "_mean_error": "d",
+        "_unit": "d",
+        "_matrix": "dd",
+        "_matrix_error": "dd",
+    },
+}
+_STATIC = {"PCAResult": ("ddof", "centered"), "Moments": ()}
+
+
+def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /) -> None:
+    """Write a model or moments to one .npz file. A failed write leaves the old file whole.
+
+    Parameters
+    ----------
+    path : str or path
+        Used as it is: no suffix is added.
+    model_or_moments : PCAResult or Moments
+        A batch too.
+
+    Examples
+    --------
+    >>> jaxpca.save("iris.npz", jaxpca.fit(x, 2))
+    """
+    if not isinstance(model_or_moments, PCAResult | Moments):
+        raise TypeError(
+            "save takes a path and then a PCAResult or Moments, got "
+            f"{type(model_or_moments).__name__}."
+        )
+    kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
+    names = (*_AXES[kind], *_STATIC[kind])
+    arrays: dict[str, Any] = {
+        name: np.asarray(attrgetter(name)(model_or_moments)) for name in names
+    }
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
+    draft = target.with_name(f".jaxpca-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return {name: np.asarray(archive[name]) for name in archive.files}
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            ValueError,
+            EOFError,
+            OSError,
+            RuntimeError,
+        ) as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a jaxpca file: {error}"
+            ) from error
+
+
+def _kind(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> str:
+    version, kind = arrays.get("format_version"), str(arrays.get("jaxpca_kind", ""))
+    if (
+        version is None
+        or version.shape
+        or version.dtype.kind not in "iu"
+        or version < 1
+        or not kind
+    ):
+        raise ValueError(f"{path} is not a jaxpca file: jaxpca.save did not write it.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than this jaxpca can read "
+            f"({FORMAT_VERSION}). Upgrade jaxpca."
+        )
+    if kind not in _AXES:
+        raise ValueError(f"{path} holds a {kind}, which this jaxpca does not know. Upgrade jaxpca.")
+    return kind
+
+
+def _require_whole(path: str | os.PathLike[str], kind: str, arrays: dict[str, np.ndarray]) -> None:
+    sizes: dict[str, Any] = {}
+    for name in (*_AXES[kind], *_STATIC[kind]):
+        if name not in arrays or arrays[name].dtype.kind not in "biufc":
+            raise ValueError(f"{path} is damaged: the field {name!r} is missing or not numbers.")
+        shape, axes = arrays[name].shape, _AXES[kind].get(name, "")
+        split = len(shape) - len(axes)
+        found = [("batch", shape[:split]), *zip(axes, shape[split:], strict=False)]
+        if name in _STATIC[kind]:
+            wrong = shape != ()
+        else:
+            wrong = split < 0 or any(sizes.setdefault(axis, size) != size for axis, size in found)
+        if wrong:
+            raise ValueError(f"{path} is damaged: the field {name!r} has the shape {shape}.")
+
+
+def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
+    """Read what `save` wrote, in this or any earlier release. Nothing is unpickled.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    PCAResult or Moments
+        Narrowed to 32 bits, with a warning, if the file has 64 and `jax_enable_x64` is off.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, foreign, or from a newer format.
+
+    Examples
+    --------
+    >>> jaxpca.save("iris.npz", jaxpca.fit(x, 2))
+    >>> jaxpca.load("iris.npz").components.shape
+    (2, 4)
+    """
+    arrays = _read(path)
+    kind = _kind(path, arrays)
+    _require_whole(path, kind, arrays)
+    stored = arrays["mean"].dtype
+    usable = jax.dtypes.canonicalize_dtype(stored)
+    if usable != stored:
+        warn(
+            f"{path} holds {stored}, which is loaded as {usable}. To keep its precision, first "
+            'call jax.config.update("jax_enable_x64", True).'
+        )
+    fields: dict[str, Any] = {name: jnp.asarray(arrays[name]) for name in _AXES[kind]}
+    if kind == "Moments":
+        if usable != stored:  # what narrowing takes from the mean would pass for variance
+            lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
+            fields["_mean_error"] = jnp.asarray(lost)
+        return Moments(**fields)
+    info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
+    return PCAResult(
+        **fields, info=info, ddof=arrays["ddof"].item(), centered=bool(arrays["centered"])
+    )

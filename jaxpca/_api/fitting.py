@@ -1,0 +1,91 @@
+"""What the fitting functions share: from checked arguments to a `PCAResult`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import as_optional, cast
+from jaxpca._autodiff.eigenpairs import eigenpairs
+from jaxpca._base import lanes
+from jaxpca._base.numerics import divide, real_dtype, root, seed_of
+from jaxpca._base.results import Info, PCAResult
+from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._engine.finish import align, orient
+from jaxpca._engine.problem import Decomposition, Options, Problem, Source
+from jaxpca._kernels.eigen.solver import Start
+
+# `init`, `key` and `tol`, as the user gave them.
+Hints = tuple[Array | None, Array | None, Array | None]
+
+
+def as_options(solver: Any, center: Any, scale: Any, ddof: Any, max_steps: Any) -> Options:
+    return Options(
+        solver=check.choice("solver", solver, check.SOLVERS),
+        center=check.flag("center", center),
+        scale=check.flag("scale", scale),
+        ddof=check.static_number("ddof", ddof),
+        max_steps=None if max_steps is None else check.integer("max_steps", max_steps, 1),
+    )
+
+
+def as_hints(
+    shape: tuple[int, ...], n_components: Any, options: Options, init: Any, key: Any, tol: Any
+) -> tuple[Hints, Options]:
+    """Check the arguments that depend on the data's shape `(..., n, d)`."""
+    *batch, n, d = shape
+    k = check.component_count(n_components, min(n, d))
+    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1))
+    return (init, check.random_key(key), check.number("tol", tol)), options._replace(k=k)
+
+
+def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
+    """The stack of problems for a source with leading axes `batch`."""
+    init, key, tol = hints
+    if init is not None:
+        init = jnp.atleast_2d(cast("init", jax.lax.stop_gradient(init), source.dtype))
+        init = as_stack(init, init.shape[:-2])
+        # Only its direction matters, and a start that is lost must not lose the fit.
+        init = jnp.where(jnp.isfinite(init), init, 0)
+        init = divide(init, abs(init).max(-1, keepdims=True))
+    if tol is not None:
+        tol = jnp.full(1, tol, real_dtype(source.dtype))
+    stack = as_stack(source.guarded(options.ddof), batch)
+    return Problem(stack, Start(init, seed_of(key)[None], tol))
+
+
+def final_components(answer: Decomposition, problem: Problem) -> Array:
+    components = answer.components
+    if jnp.iscomplexobj(components):
+        # Already oriented. Repeating it in plain JAX gives the phase its derivative.
+        components = lanes.from_lanes(orient(lanes.to_lanes(components)))
+    return components if problem.start.init is None else align(components, problem.start.init)
+
+
+def info_of(answer: Decomposition) -> Info:
+    return Info(converged=answer.converged, steps=answer.steps, residual=answer.residual)
+
+
+def fit_source(
+    source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
+) -> PCAResult:
+    problem = pose(source, hints, options, batch)
+    answer = eigenpairs(problem, options)
+    unit, count = answer.unit[:, None], answer.n_samples
+    divisor = jnp.where(count == 0, 1, count - options.ddof)
+    result = PCAResult(
+        components=final_components(answer, problem),
+        explained_variance=answer.variances * unit * unit,
+        explained_variance_ratio=answer.shares,
+        singular_values=root(answer.variances) * (root(divisor)[:, None] * unit),
+        mean=answer.mean,
+        scale=jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale,
+        total_variance=answer.total * answer.unit * answer.unit,
+        n_samples=count,
+        info=info_of(answer),
+        ddof=options.ddof,
+        centered=options.center,
+    )
+    return from_stack(result, batch)

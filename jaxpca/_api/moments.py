@@ -1,0 +1,314 @@
+"""Mergeable means and covariances, for data that comes in pieces."""
+
+import dataclasses
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import as_rows, cast
+from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
+from jaxpca._api.program import program
+from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._base.numerics import (
+    adjoint,
+    diagonal,
+    divide,
+    power_of_two,
+    real_dtype,
+    root,
+    standard_promotion,
+    two_sum,
+    working_dtype,
+)
+from jaxpca._base.results import Moments, PCAResult
+from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._engine.problem import Options
+from jaxpca._kernels.floors import count_slack
+from jaxpca._sources.covariance import CovarianceSource
+from jaxpca._sources.rows import RowSource
+
+# An update and the final eigensolver hold about this many d×d arrays at once.
+_MATRICES_HELD = 8
+
+
+def _memory_bytes() -> int | None:
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return statistics["bytes_limit"]
+    if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", {}):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
+    """The moments of no data, which every merge leaves unchanged.
+
+    Parameters
+    ----------
+    n_features : int
+        `d`. The state holds two d×d arrays.
+    dtype : dtype, optional
+        What chunks are cast to. The default is JAX's default float.
+
+    Returns
+    -------
+    Moments
+
+    Examples
+    --------
+    >>> jaxpca.init_moments(3)
+    Moments(count=0, mean=[0, 0, 0])
+    """
+    d = check.integer("n_features", n_features, 1)
+    dtype = working_dtype(float if dtype is None else dtype)
+    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, _memory_bytes()
+    if memory is not None and needed > memory:
+        raise ValueError(
+            f"Moments of {d} features need about {needed / 1e9:,.0f} GB for their {d}×{d} arrays, "
+            f"and the device has {memory / 1e9:,.0f} GB of memory. Use fewer features, or fit, "
+            "which forms no such array for wide data or with solver='topk'."
+        )
+    real = real_dtype(dtype)
+    return Moments(
+        count=jnp.zeros((), real),
+        mean=jnp.zeros(d, dtype),
+        _count_error=jnp.zeros((), real),
+        _mean_error=jnp.zeros(d, dtype),
+        _unit=jnp.ones(d, real),
+        _matrix=jnp.zeros((d, d), dtype),
+        _matrix_error=jnp.zeros((d, d), dtype),
+    )
+
+
+def _require_moments(value: Any) -> None:
+    if not isinstance(value, Moments):
+        raise TypeError(f"Expected Moments, as from init_moments, got {type(value).__name__}.")
+    if value.mean.ndim != 1:
+        raise ValueError(
+            f"These are a batch of Moments of shape {value.count.shape}. Use jax.vmap."
+        )
+
+
+@standard_promotion
+def _combine(parts: Moments, axis: Hashable | None) -> Moments:
+    """The one merge formula, over the first axis of `parts` and over a named axis if given.
+
+    The result is the heaviest part plus a correction from each of the others. The corrections
+    shrink as data accumulates, so each sum keeps what its rounding lost.
+    """
+
+    def total(a: Array) -> Array:
+        return a.sum(0) if axis is None else lax.psum(a.sum(0), axis)
+
+    def greatest(a: Array) -> Array:
+        a = lax.stop_gradient(a).max(0)
+        return a if axis is None else lax.pmax(a, axis)
+
+    index = jnp.arange(len(parts.count)) if axis is None else lax.axis_index(axis)[None]
+    heaviest = index == greatest(jnp.where(parts.count == greatest(parts.count), index, -1))
+
+    def base(a: Array) -> Array:
+        return total(jnp.where(heaviest.reshape(-1, *[1] * (a.ndim - 1)), a, 0))
+
+    rest = total(jnp.where(heaviest, 0, parts.count) + parts._count_error)
+    count, count_error = two_sum(base(parts.count), rest)
+    share = divide(parts.count, count)[:, None]
+
+    base_mean, base_mean_error = base(parts.mean), base(parts._mean_error)
+    apart = (parts.mean - base_mean) + (parts._mean_error - base_mean_error)
+    apart = jnp.where(share == 0, 0, apart)
+    move = total(share * apart)
+    mean, mean_error = two_sum(base_mean, move + base_mean_error)
+
+    spread = jnp.maximum(parts._unit * root(diagonal(parts._matrix)), abs(apart - move))
+    unit = power_of_two(greatest(root(share) * spread))
+    ratio = jnp.where(share == 0, 0, parts._unit / unit)[:, None]
+    matrix, error = (a * ratio.mT * ratio for a in (parts._matrix, parts._matrix_error))
+    base_matrix, base_error, between = base(matrix), base(error), ((apart - move) / unit)[:, None]
+    within = (matrix - base_matrix) + (error - base_error)
+    change = total(share[:, None] * within + share[:, None] * adjoint(between) * between)
+    matrix, error = two_sum(base_matrix, change + base_error)
+    return Moments(
+        count=count,
+        mean=mean,
+        _count_error=count_error,
+        _mean_error=mean_error,
+        _unit=unit,
+        _matrix=matrix,
+        _matrix_error=error,
+    )
+
+
+@program
+def _merge(a: Moments, b: Moments) -> Moments:
+    return _combine(jax.tree.map(lambda *pair: jnp.stack(pair), a, b), None)
+
+
+def merge_moments(a: Moments, b: Moments, /) -> Moments:
+    """The moments of two sets of rows together.
+
+    Parameters
+    ----------
+    a, b : Moments
+        Of the same `d` features.
+
+    Returns
+    -------
+    Moments
+
+    Examples
+    --------
+    >>> a, b = (jaxpca.update_moments(jaxpca.init_moments(4), part) for part in (x[:9], x[9:]))
+    >>> float(jaxpca.merge_moments(a, b).count)
+    150.0
+    """
+    _require_moments(a)
+    _require_moments(b)
+    if a.mean.shape != b.mean.shape:
+        raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
+    return _merge(a, b)
+
+
+def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
+    """Merge the moments of all devices or members along a named axis.
+
+    Parameters
+    ----------
+    moments : Moments
+    axis_name : name or tuple of names
+        Of `jax.shard_map` or `jax.vmap`, as for `jax.lax.psum`.
+
+    Returns
+    -------
+    Moments
+        The same everywhere along the axis.
+
+    Examples
+    --------
+    >>> def pooled(part):
+    ...     return jaxpca.psum_moments(jaxpca.update_moments(jaxpca.init_moments(4), part), "parts")
+    >>> jax.vmap(pooled, axis_name="parts")(x.reshape(3, 50, 4)).count.tolist()
+    [150.0, 150.0, 150.0]
+    """
+    _require_moments(moments)
+    return _combine(as_stack(moments), axis_name)
+
+
+@program
+def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
+    """`update_moments` without its checks."""
+    if decay is not None:
+        decay = jnp.where((decay >= 0) & (decay <= 1), decay, jnp.nan).astype(moments.count.dtype)
+        count, error = moments.count * decay, moments._count_error * decay
+        moments = dataclasses.replace(moments, count=count, _count_error=error)
+    if not len(rows.x):
+        return moments
+    if rows.dtype != moments.mean.dtype:
+        rows = rows._replace(x=cast("x", rows.x, moments.mean.dtype))
+    count, shift, offset, unit, _, matrix = from_stack(scatter_of(as_stack(rows.guarded(None)), True))
+    mean, mean_error = two_sum(shift, offset)
+    chunk = Moments(
+        count=count,
+        mean=mean,
+        _count_error=jnp.zeros_like(count),
+        _mean_error=mean_error,
+        _unit=unit,
+        _matrix=matrix,
+        _matrix_error=jnp.zeros_like(matrix),
+    )
+    return _merge(moments, chunk)
+
+
+def update_moments(
+    moments: Moments, x: Any, /, *, weights: Any = None, decay: float | Array | None = None
+) -> Moments:
+    """Add a chunk of rows.
+
+    Parameters
+    ----------
+    moments : Moments
+    x : (m, d) array
+        May be empty or fully masked. It is cast to the dtype of `moments`.
+    weights : (m,) array, optional
+        As for `fit`.
+    decay : float, optional
+        From 0 to 1. Multiplies the weight of all that came before. Decayed weights want `ddof=0`.
+
+    Returns
+    -------
+    Moments
+        NaN from here on, if a JAX array held bad values.
+
+    Examples
+    --------
+    >>> jaxpca.update_moments(jaxpca.init_moments(4), x)
+    Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
+    """
+    _require_moments(moments)
+    rows = as_rows(x, weights, None)
+    if rows.x.shape[1] != len(moments.mean):
+        raise ValueError(
+            f"x has {rows.x.shape[1]} columns, but the moments have {len(moments.mean)} features."
+        )
+    return absorb(moments, rows, check.number("decay", decay, most=1))
+
+
+@program
+def solve_moments(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
+    """`fit_moments` without its checks."""
+    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
+    if not options.center:
+        unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
+        ratio, offset = moments._unit / unit, mean / unit
+        matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
+        mean = jnp.zeros_like(mean)
+    enough = count * (1 - count_slack(count.dtype, count.dtype)) > options.ddof
+    matrix *= count / jnp.where(enough, count - options.ddof, jnp.nan)
+    return fit_source(CovarianceSource(matrix, unit, mean, count), hints, options)
+
+
+def fit_moments(
+    moments: Moments,
+    /,
+    n_components: int | None = None,
+    *,
+    solver: str = "auto",
+    center: bool = True,
+    scale: bool = False,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """The model that `fit` would give for all the rows in `moments`.
+
+    Parameters
+    ----------
+    moments : Moments
+    n_components : int, optional
+        The default is all `d`.
+    solver, center, scale, ddof, init, key, tol, max_steps
+        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+
+    Returns
+    -------
+    PCAResult
+        NaN, with `info.converged` false, if the count is not above `ddof`.
+
+    Examples
+    --------
+    >>> moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
+    >>> round(float(jaxpca.fit_moments(moments, 2).explained_variance[0]), 3)
+    4.228
+    """
+    _require_moments(moments)
+    options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
+    hints, options = as_hints((d, d), n_components, options, init, key, tol)
+    return solve_moments(moments, hints, options=options)

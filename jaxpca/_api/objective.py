@@ -1,0 +1,154 @@
+"""The variance objective and its relatives, in plain JAX, to drop into any loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import (
+    as_array,
+    as_directions,
+    as_optional,
+    as_rows,
+    on_host,
+    require_finite,
+)
+from jaxpca._api.program import program
+from jaxpca._base.numerics import abs2, adjoint, matmul, working_dtype
+from jaxpca._kernels.covariance.plain import deviations
+from jaxpca._kernels.orthonormal import outside
+from jaxpca._sources.rows import RowSource
+
+# From the directions (k, d) and centred rows (n, d) to a part of each row, whose size is measured.
+Part = Callable[[Array, Array], Array]
+
+
+def _scores(directions: Array, y: Array) -> Array:
+    return matmul(y, adjoint(directions))
+
+
+def _residuals(directions: Array, y: Array) -> Array:
+    return outside(y, directions)
+
+
+@program
+def _variance_of(
+    directions: Array, rows: RowSource, *, part: Part, center: bool, ddof: float
+) -> Array:
+    data = deviations(rows.guarded(ddof), center)
+    directions = directions.astype(working_dtype(directions.dtype, rows.dtype))
+    return (data.shares(ddof) * abs2(part(jnp.atleast_2d(directions), data.y))).sum()
+
+
+def _evaluate(part: Part, directions: Any, x: Any, center: Any, weights: Any, ddof: Any) -> Array:
+    ddof = check.static_number("ddof", ddof)
+    rows = as_rows(x, weights, ddof)
+    directions = as_directions(directions, rows.x.shape[1])
+    require_finite("directions", directions)
+    return _variance_of(directions, rows, part=part, center=check.flag("center", center), ddof=ddof)
+
+
+def projection_variance(
+    directions: Any, x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1
+) -> Array:
+    """The variance of the data along the directions, `Σⱼ uⱼᵀCuⱼ`.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+        Used as they are, without normalising.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> round(float(jaxpca.projection_variance([1.0, 0.0, 0.0, 0.0], x)), 3)
+    0.686
+    """
+    return _evaluate(_scores, directions, x, center, weights, ddof)
+
+
+def reconstruction_error(
+    directions: Any, x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1
+) -> Array:
+    """The variance that the directions leave out, `‖Y - YUᵀU‖² / (n - ddof)` for centred rows `Y`.
+
+    It is computed from the residuals, so it stays accurate when it is a tiny share of the total.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+        Used as they are, without normalising.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> round(float(jaxpca.reconstruction_error(jaxpca.fit(x, 2).components, x)), 3)
+    0.102
+    """
+    return _evaluate(_residuals, directions, x, center, weights, ddof)
+
+
+@program
+def _less_constraints(variance: Array, directions: Array, multipliers: Array) -> Array:
+    u = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, variance.dtype))
+    excess = matmul(u, adjoint(u)) - jnp.eye(len(u), dtype=u.dtype)
+    if multipliers.ndim < 2:
+        excess = jnp.diagonal(excess)
+    return variance - (multipliers * excess).sum().real
+
+
+def lagrangian(
+    directions: Any,
+    multipliers: Any,
+    x: Any,
+    /,
+    *,
+    center: bool = True,
+    weights: Any = None,
+    ddof: float = 1,
+) -> Array:
+    """`uᵀCu - λ(uᵀu - 1)`, or for several directions `tr(UCUᵀ) - tr(Λ(UUᵀ - I))`.
+
+    Its gradient vanishes where the directions are eigenvectors and `Λ = UCUᵀ`.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+    multipliers : scalar, (k,) or (k, k) array
+        `Λ`, or its diagonal.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> model = jaxpca.fit(x, 2)
+    >>> slope = jax.grad(jaxpca.lagrangian)(model.components, model.explained_variance, x)
+    >>> bool(abs(slope).max() < 1e-4)
+    True
+    """
+    variance = projection_variance(directions, x, center=center, weights=weights, ddof=ddof)
+    directions = as_array("directions", directions)
+    k = len(directions) if directions.ndim == 2 else 1
+    multipliers = as_optional("multipliers", as_array("multipliers", multipliers), (), (k,), (k, k))
+    if on_host(multipliers) and multipliers.dtype.kind == "f":
+        multipliers = multipliers.astype(variance.dtype)
+    return _less_constraints(variance, directions, multipliers)

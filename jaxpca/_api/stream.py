@@ -1,0 +1,167 @@
+"""Exact PCA of data that is larger than memory."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import as_array, as_weights, require_enough
+from jaxpca._api.chunks import Parcel, is_sliceable, pack, read_chunks
+from jaxpca._api.fitting import as_hints, as_options
+from jaxpca._api.moments import absorb, init_moments, solve_moments
+from jaxpca._base.extras import needs_extra
+from jaxpca._base.numerics import working_dtype
+from jaxpca._base.results import Moments, PCAResult
+from jaxpca._kernels.floors import count_slack
+from jaxpca._sources.rows import RowSource
+
+
+@contextlib.contextmanager
+def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], Any]]:
+    if not shown:
+        yield lambda rows: None
+        return
+    with needs_extra("progress", "progress=True"):
+        from tqdm.auto import tqdm
+    with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
+        yield bar.update
+
+
+def _parcel_weights(parcel: Parcel, weights: np.ndarray | None) -> Any:
+    filled = sum(piece.length for piece in parcel.pieces)
+    if weights is None:
+        return None if filled == len(parcel.x) else np.arange(len(parcel.x)) < filled
+    taken = np.concatenate([weights[p.start : p.start + p.length] for p in parcel.pieces])
+    if len(taken) < filled:
+        raise ValueError(f"The source has more rows than the {len(weights)} weights.")
+    return np.pad(taken, (0, len(parcel.x) - filled))
+
+
+def _require_sound(moments: Moments, parcel: Parcel, weights: np.ndarray | None) -> None:
+    """Wait for a parcel, and only if it spoiled the moments, search it for the cause."""
+    if np.isfinite(moments.mean).all():
+        return
+    x = np.asarray(parcel.x)
+    faults = np.argwhere(~np.isfinite(x) & (True if weights is None else weights[:, None] != 0))
+    if not len(faults):
+        raise ValueError(f"chunk {parcel.pieces[0].chunk} has values too large for {x.dtype}.")
+    row, column = faults[0]
+    cause = "NaN" if np.isnan(x[row, column]) else "inf"
+    for piece in parcel.pieces:
+        if row < piece.length:
+            raise ValueError(
+                f"chunk {piece.chunk} has {cause} in its row {piece.row + row}, column {column} "
+                f"(row {piece.start + row} of the source). Remove or impute it, or give the row a "
+                "weight of 0."
+            )
+        row -= piece.length
+
+
+def stream_moments(
+    source: Any,
+    weights: Any = None,
+    chunk_rows: int | None = None,
+    progress: bool = False,
+    on_width: Callable[[int], Any] = lambda d: None,
+) -> tuple[Moments, int]:
+    """The moments of a source, and its number of rows. `on_width` hears `d` before any work."""
+    n = source.shape[0] if is_sliceable(source) and len(source.shape) == 2 else None
+    if n is not None and source.shape[1]:
+        on_width(source.shape[1])
+        jax.eval_shape(lambda: init_moments(source.shape[1], dtype=np.float32))  # before reading
+    if weights is not None:
+        weights = np.asarray(as_array("weights", weights))
+        weights = as_weights(weights, (weights.size if n is None else n,))
+    with _progress_bar(progress, n) as advance:
+        chunks = read_chunks(source, chunk_rows)
+        first = next(chunks, None)
+        if first is None:
+            raise ValueError("The source is empty. A generator can be read only once.")
+        d, dtype = first.shape[1], working_dtype(first.dtype)
+        on_width(d)
+        moments, seen, running = init_moments(d, dtype=dtype), 0, None
+        for parcel in pack(itertools.chain([first], chunks), d, dtype, chunk_rows, n is not None):
+            # The device works on one parcel while the next is read.
+            shares = _parcel_weights(parcel, weights)
+            updated = absorb(moments, RowSource(parcel.x, shares), None)
+            if running:
+                _require_sound(moments, *running)
+            moments, running = updated, (parcel, shares)
+            length = sum(piece.length for piece in parcel.pieces)
+            seen += length
+            advance(length)
+    if running is None:
+        raise ValueError("The source is empty: none of its chunks has a row.")
+    _require_sound(moments, *running)
+    if weights is not None and len(weights) != seen:
+        raise ValueError(f"The source has {seen} rows, but there are {len(weights)} weights.")
+    return moments, seen
+
+
+def fit_stream(
+    source: Any,
+    /,
+    n_components: int | None = None,
+    *,
+    chunk_rows: int | None = None,
+    progress: bool = False,
+    solver: str = "auto",
+    center: bool = True,
+    scale: bool = False,
+    weights: Any = None,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """Fit data that is read once, a chunk at a time. The answer is that of `fit`.
+
+    Parameters
+    ----------
+    source : iterable of (m, d) chunks, or an (n, d) object with row slices
+        Such as a generator, `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix.
+    n_components : int, optional
+        The default is all `min(n, d)`.
+    chunk_rows : int, optional
+        Rows sent to the device at a time. The default is about 32 MB.
+    progress : bool
+        Show a bar. Needs the extra `progress`.
+    weights : (n,) array, optional
+        One for each row of the whole source.
+    solver, center, scale, ddof, init, key, tol, max_steps
+        As for `fit`.
+
+    Returns
+    -------
+    PCAResult
+
+    Raises
+    ------
+    ValueError
+        For a bad chunk, with its position; an empty source; or a `d` too large for d×d arrays.
+
+    Examples
+    --------
+    >>> model = jaxpca.fit_stream((x[i : i + 40] for i in range(0, 150, 40)), 2)
+    >>> np.allclose(model.components, jaxpca.fit(x, 2).components, atol=1e-4)
+    True
+    """
+    options = as_options(solver, center, scale, ddof, max_steps)
+    moments, n = stream_moments(
+        source,
+        weights,
+        None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1),
+        check.flag("progress", progress),
+        lambda d: as_hints((d, d), n_components, options, init if n_components else None, key, tol),
+    )
+    count = np.asarray(moments.count)
+    what = "The number of rows" if weights is None else "sum(weights)"
+    require_enough(count, options.ddof, count_slack(count.dtype, count.dtype), what)
+    hints, options = as_hints((n, len(moments.mean)), n_components, options, init, key, tol)
+    return solve_moments(moments, hints, options=options)

@@ -1,0 +1,164 @@
+"""Using a fitted model: scores, reconstructions and the number of components to keep."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import as_array, as_weights, narrowed, require_finite
+from jaxpca._api.program import program_split_by
+from jaxpca._base.numerics import (
+    adjoint,
+    divide,
+    matmul,
+    root,
+    working_dtype,
+)
+from jaxpca._base.results import PCAResult
+from jaxpca._base.sharding import leading_axes
+from jaxpca._kernels.floors import noise_level
+
+
+def _require_model(model: Any) -> None:
+    if not isinstance(model, PCAResult):
+        raise TypeError(
+            f"The first argument must be a PCAResult from fit, got {type(model).__name__}."
+        )
+
+
+def _as_samples(name: str, value: Any, model: PCAResult, axis: int, weights: Any = None) -> Any:
+    """Samples whose last axis matches that axis of the components, and their weights."""
+    _require_model(model)
+    a, shape = as_array(name, value), model.components.shape
+    if a.shape[-1:] != (shape[axis],):
+        raise ValueError(
+            f"{name} must have {shape[axis]} entries on its last axis to match components of "
+            f"shape {shape}, got shape {a.shape}."
+        )
+    pairs = zip(a.shape[:-2], shape[:-2], strict=False)
+    if len(shape) > 2 and (a.ndim != len(shape) or any(1 != i != j != 1 for i, j in pairs)):
+        raise ValueError(
+            f"A batch of models of shape {shape[:-2]} needs {name} of shape "
+            f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
+            "of length 1 to share the same rows between members."
+        )
+    weights = as_weights(weights, a.shape[:-1])
+    require_finite(name, a, weights)
+    return narrowed(name, a, weights), weights
+
+
+def _per_row(model: PCAResult, field: Array) -> Array:
+    """A field `(..., d)` with an axis for the rows, if the model is a batch."""
+    return field[..., None, :] if model.components.ndim > 2 else field
+
+
+def _result_spec(model: PCAResult, samples: Array, *_: Any) -> PartitionSpec:
+    spec = leading_axes(samples, samples.ndim - 1)
+    return spec if any(spec) else leading_axes(model.components, model.components.ndim - 2)
+
+
+@program_split_by(_result_spec)
+def _transform(model: PCAResult, x: Array, weights: Array | None, *, whiten: bool) -> Array:
+    y = x.astype(working_dtype(x.dtype, model.mean.dtype)) - _per_row(model, model.mean)
+    if weights is not None:
+        y = jnp.where(weights[..., None] == 0, 0, y)
+        y = jnp.where(weights[..., None] >= 0, y, jnp.nan)
+    scores = matmul(y / _per_row(model, model.scale), adjoint(model.components))
+    return divide(scores, _per_row(model, root(model.explained_variance))) if whiten else scores
+
+
+def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any = None) -> Array:
+    """The scores of samples: `((x - mean) / scale) @ components.conj().T`.
+
+    Parameters
+    ----------
+    model : PCAResult
+    x : (d,) or (..., d) array
+        For a batch of models, `(..., m, d)` with as many axes as `model.components`.
+    whiten : bool
+        Scale the scores to unit variance. Along a component of zero variance they are 0.
+    weights : (...) array, optional
+        A row of weight 0 gives zeros, even if it holds NaN. Other weights have no effect.
+
+    Returns
+    -------
+    (..., k) array
+
+    Examples
+    --------
+    >>> scores = jaxpca.transform(jaxpca.fit(x, 2), x, whiten=True)
+    >>> scores.shape, round(float(scores[:, 0].var(ddof=1)), 3)
+    ((150, 2), 1.0)
+    """
+    x, weights = _as_samples("x", x, model, -1, weights)
+    return _transform(model, x, weights, whiten=check.flag("whiten", whiten))
+
+
+@program_split_by(_result_spec)
+def _inverse_transform(model: PCAResult, scores: Array, *, whiten: bool) -> Array:
+    scores = scores.astype(working_dtype(scores.dtype, model.mean.dtype))
+    if whiten:
+        scores = scores * _per_row(model, root(model.explained_variance))
+    y = matmul(scores, model.components)
+    return y * _per_row(model, model.scale) + _per_row(model, model.mean)
+
+
+def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:
+    """The samples that have these scores: `(scores @ components) * scale + mean`.
+
+    Parameters
+    ----------
+    model : PCAResult
+    scores : (k,) or (..., k) array
+    whiten : bool
+        Whether the scores were whitened.
+
+    Returns
+    -------
+    (..., d) array
+
+    Examples
+    --------
+    >>> model = jaxpca.fit(x)
+    >>> np.allclose(jaxpca.inverse_transform(model, jaxpca.transform(model, x)), x, atol=1e-4)
+    True
+    """
+    scores, _ = _as_samples("scores", scores, model, -2)
+    return _inverse_transform(model, scores, whiten=check.flag("whiten", whiten))
+
+
+@program_split_by(lambda model, _: leading_axes(model.mean, model.mean.ndim - 1))
+def _components_for_variance(model: PCAResult, fraction: Array) -> Array:
+    ratios = model.explained_variance_ratio
+    # All of the variance is reached although rounding may leave the shares just short of 1.
+    reached = ratios.cumsum(-1) >= fraction - noise_level(ratios.dtype)
+    reached |= (model.total_variance == 0)[..., None]
+    return 1 + (~reached).sum(-1, dtype=np.int32)
+
+
+def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
+    """The fewest components that explain `fraction` of the total variance.
+
+    Parameters
+    ----------
+    model : PCAResult
+    fraction : float
+        From 0 to 1.
+
+    Returns
+    -------
+    int array
+        One for each member of a batch. It is `k + 1` if the model's `k` components fall short.
+
+    Examples
+    --------
+    >>> int(jaxpca.components_for_variance(jaxpca.fit(x), 0.95))
+    2
+    """
+    _require_model(model)
+    if fraction is None:
+        raise TypeError("fraction must be a number from 0 to 1, got None.")
+    return _components_for_variance(model, check.number("fraction", fraction, most=1))

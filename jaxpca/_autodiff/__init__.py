@@ -1,0 +1,1 @@
+"""Derivative rules. They use a solver's answer and never look inside the solver."""

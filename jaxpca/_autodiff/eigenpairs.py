@@ -1,0 +1,181 @@
+"""The one derivative rule around all solvers.
+
+Differentiating `V S = Λ V` splits the change of each component in two. Inside the kept subspace it
+turns towards component `j` by `(V dS Vᴴ)ᵢⱼ / (λᵢ - λⱼ)`, taken as 0 at a tie. Outside, it moves by
+the solution `Z` of `(V S Vᴴ) Z - Z S = V dS` on the complement. That equation mentions no discarded
+eigenvector, so ties among them are harmless, and as a `custom_linear_solve` it is differentiated
+again as an equation, which makes higher orders right too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpca._base.control import vary_like, while_loop
+from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, standard_promotion
+from jaxpca._base.stacks import each_member
+from jaxpca._engine.plan import affords_basis
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem, Source
+from jaxpca._engine.run import decompose
+from jaxpca._engine.sizes import Shape
+from jaxpca._kernels.covariance.plain import Differentiable
+from jaxpca._kernels.floors import noise_level, tie_widths
+from jaxpca._kernels.orthonormal import outside
+
+Linear = Callable[[Array], Array]
+
+
+def zero_tangent(tree: Any) -> Any:
+    def zero(a: Array) -> Any:
+        inexact = jnp.issubdtype(a.dtype, jnp.inexact)
+        return jnp.zeros_like(a) if inexact else np.zeros(a.shape, jax.dtypes.float0)
+
+    return jax.tree.map(zero, tree)
+
+
+def hermitian_solve(matvec: Linear, right: Array, solve: Linear) -> Array:
+    """Solve with `solve`, and differentiate as the solution of `matvec(x) = right`."""
+    return lax.custom_linear_solve(
+        matvec, right, lambda _, b: solve(b), lambda _, b: solve(b.conj()).conj()
+    )
+
+
+def _inverse(gaps: Array, widths: Array) -> Array:
+    apart = abs(gaps) > widths
+    return jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
+
+
+def _solve_in_basis(right: Array, values: Array, basis: Basis, covariance: Differentiable) -> Array:
+    """Solve `z (λⱼ - S) = rⱼ` on the complement, given all eigenpairs."""
+    others, vectors = basis.values[len(values) :], basis.vectors[len(values) :]
+    widths = jnp.where(values > 0, tie_widths(values), jnp.inf)  # zero is tied with all below it
+    inverse = _inverse(values[:, None] - others, widths[:, None])
+    if vectors.shape[1] == right.shape[1]:
+        return matmul(matmul(right, adjoint(vectors)) * inverse, vectors)
+    # These are the Gram matrix's, and (λ - YᴴY)⁻¹ = (I + Yᴴ (λ - Y Yᴴ)⁻¹ Y) / λ.
+    assert covariance.factor is not None
+    y = covariance.factor()
+    inner = matmul(matmul(right, adjoint(y)), adjoint(vectors)) * inverse
+    return divide(right + matmul(matmul(inner, vectors), y), values[:, None])
+
+
+def _solve_by_iteration(right: Array, values: Array, covariance: Linear) -> Array:
+    """The same by conjugate gradients, which stop along a direction that is tied with `λⱼ`."""
+    size = abs(right).max(-1, keepdims=True)
+    right, widths = divide(right, size), tie_widths(values)
+    target = (noise_level(values.dtype) / 8) ** 2 * abs2(right).sum(-1)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, direction, active, steps = state
+        image = values[:, None] * direction - covariance(direction)
+        curvature, before = (image * direction.conj()).real.sum(-1), abs2(residual).sum(-1)
+        active &= curvature > widths * abs2(direction).sum(-1)
+        length = jnp.where(active, divide(before, curvature), 0)[:, None]
+        solution, residual = solution + length * direction, residual - length * image
+        after = abs2(residual).sum(-1)
+        active &= after > target
+        direction = residual + jnp.where(active, divide(after, before), 0)[:, None] * direction
+        return solution, residual, direction, active, steps + 1
+
+    active = (target > 0) & (values > 0)
+    start: tuple[Array, ...] = (jnp.zeros_like(right), right, right, active, jnp.int32(0))
+    limit = 100 + 10 * right.shape[1]
+    return size * while_loop(lambda s: s[3].any() & (s[4] < limit), step, start)[0]
+
+
+def _leave_subspace(right: Array, answer: Decomposition, covariance: Differentiable) -> Array:
+    vectors, values = answer.components, answer.variances
+    quotient = matmul(covariance.times(vectors), adjoint(vectors))
+    beyond = functools.partial(outside, basis=vectors)
+
+    def matvec(z: Array) -> Array:
+        away = beyond(z)
+        return beyond(matmul(quotient, away) - covariance.times(away)) + (z - away)
+
+    def solve(b: Array) -> Array:
+        away = beyond(b)
+        if answer.basis is not None:
+            solution = _solve_in_basis(away, values, answer.basis, covariance)
+        else:
+            solution = _solve_by_iteration(
+                beyond(away), values, lambda z: beyond(covariance.times(z))
+            )
+        return beyond(solution) + (b - away)
+
+    return beyond(hermitian_solve(matvec, beyond(right), solve))
+
+
+def working_covariance(
+    source: Source, answer: Decomposition, options: Options
+) -> tuple[Differentiable, Array | None]:
+    """One member's working covariance and its `scale`, as functions of a source near `answer`."""
+    mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
+    raw = source.differentiable(
+        options.center, options.ddof, mean, unit if scale is None else scale
+    )
+    if scale is None:
+        return raw, None
+    varies = raw.variances > 0  # the set of constant columns is held fixed
+    std = jnp.sqrt(jnp.where(varies, raw.variances, 1))
+    gain, factor = jnp.where(varies, 1 / std, 0), raw.factor
+    return raw._replace(
+        times=lambda vectors: raw.times(vectors * gain) * gain,
+        variances=raw.variances * gain**2,
+        factor=factor and (lambda: factor() * lax.stop_gradient(gain)),
+    ), scale * std
+
+
+def _member_tangent(
+    options: Options, source: Source, change: Source, answer: Decomposition
+) -> dict[str, Any]:
+    vectors, values = answer.components, answer.variances
+
+    def observe(source: Source) -> tuple[Array, dict[str, Any]]:
+        (times, variances, mean, count, _), scale = working_covariance(source, answer, options)
+        rest = {"total": variances.sum(), "mean": mean, "scale": scale, "n_samples": count}
+        return times(vectors), rest
+
+    pushed, rest = jax.jvp(observe, (source,), (change,))[1]
+    coupling = matmul(pushed, adjoint(vectors))
+    moved = jnp.zeros_like(pushed)
+    if options.rotate and len(vectors) > 1:
+        widths = lax.stop_gradient(tie_widths(values))
+        inverse = _inverse(values[:, None] - values, jnp.maximum(widths[:, None], widths))
+        moved += matmul(coupling * inverse, vectors)
+    if len(vectors) < vectors.shape[1]:
+        moved += _leave_subspace(pushed, answer, working_covariance(source, answer, options)[0])
+    return {"components": moved, "variances": jnp.where(values == 0, 0, diagonal(coupling)), **rest}
+
+
+def decomposition_tangent(
+    options: Options, source: Source, change: Source, answer: Decomposition
+) -> Decomposition:
+    """How a stack's `answer` moves when its `source` moves by `change`."""
+    moved = each_member(functools.partial(_member_tangent, options), source, change, answer)
+    return vary_like(zero_tangent(answer)._replace(**moved), answer)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def eigenpairs(problem: Problem, options: Options) -> Decomposition:
+    """The one boundary around the solvers, for a stack."""
+    return decompose(problem, options)
+
+
+@eigenpairs.defjvp
+@standard_promotion
+def _eigenpairs_jvp(
+    options: Options, primals: tuple[Problem], tangents: tuple[Problem]
+) -> tuple[Decomposition, Decomposition]:
+    (problem,), (change,) = primals, tangents
+    shape = Shape.of(problem.source, 1)
+    want_basis = options.k < shape.d and affords_basis(shape, options)
+    answer = eigenpairs(problem, options._replace(want_basis=want_basis))
+    tangent = decomposition_tangent(options, problem.source, change.source, answer)
+    if options.want_basis:
+        return answer, tangent
+    return answer._replace(basis=None), tangent._replace(basis=None)

@@ -1,0 +1,42 @@
+"""The derivative of means and covariances: tuned kernels for values, plain JAX for tangents."""
+
+import functools
+
+import jax
+from jax import Array, lax
+
+from jaxpca._autodiff.eigenpairs import zero_tangent
+from jaxpca._base.control import vary_like
+from jaxpca._base.numerics import divide, standard_promotion
+from jaxpca._base.stacks import each_member
+from jaxpca._engine.run import measure_scatter
+from jaxpca._kernels.covariance.plain import deviations
+from jaxpca._kernels.covariance.scatter import Scatter
+from jaxpca._sources.rows import RowSource
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def scatter_of(rows: RowSource, center: bool) -> Scatter:
+    """The scatter of a stack, with the members first. `shift` and `unit` count as constants."""
+    return measure_scatter(rows, center)
+
+
+@scatter_of.defjvp
+@standard_promotion
+def _scatter_jvp(
+    center: bool, primals: tuple[RowSource], tangents: tuple[RowSource]
+) -> tuple[Scatter, Scatter]:
+    def member(
+        rows: RowSource, change: RowSource, shift: Array, unit: Array
+    ) -> tuple[Array, Array, Array]:
+        def observe(rows: RowSource) -> tuple[Array, Array, Array]:
+            data = deviations(rows, center, shift, unit)
+            return data.n_samples, data.offset * unit, divide(data.scatter(), data.n_samples)
+
+        return jax.jvp(observe, (rows,), (change,))[1]
+
+    answer = scatter_of(primals[0], center)
+    constants = lax.stop_gradient((answer.shift, answer.unit))
+    count, offset, matrix = each_member(member, primals[0], tangents[0], *constants)
+    tangent = zero_tangent(answer)._replace(n_samples=count, offset=offset, matrix=matrix)
+    return answer, vary_like(tangent, answer)

@@ -1,0 +1,82 @@
+"""Loops and branches that also work inside `shard_map`.
+
+There JAX tracks which values differ between devices, and refuses a loop that starts from zeros
+and ends with data. These wrappers mark the start to match. Elsewhere they are `jax.lax`'s own.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def _varying_axes(tree: Any) -> frozenset[str]:
+    return frozenset().union(
+        *(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree))
+    )
+
+
+def vary_like(tree: T, reference: Any) -> T:
+    """Mark every array in `tree` as differing between devices wherever `reference` does."""
+    axes = _varying_axes(reference)
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(sorted(axes - _varying_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree) if axes else tree
+
+
+def _matched(start: T, step: Callable[[T], Any]) -> T:
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return start
+    return vary_like(start, (start, jax.eval_shape(step, start)))
+
+
+def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+    start = _matched(start, step)
+    return lax.while_loop(unfinished, lambda state: vary_like(step(state), start), start)
+
+
+def scan(
+    step: Callable[[T, Any], tuple[T, Any]], start: T, xs: Any, *, reverse: bool = False
+) -> tuple[T, Any]:
+    def marked(state: T, x: Any) -> tuple[T, Any]:
+        state, y = step(state, x)
+        return vary_like(state, start), y
+
+    start = _matched(start, lambda state: step(state, jax.tree.map(lambda a: a[0], xs)))
+    return lax.scan(marked, start, xs, reverse=reverse)
+
+
+def repeat(times: int, step: Callable[[Array, T], T], start: T) -> T:
+    """`lax.fori_loop` from 0 to a static count, with an int32 counter."""
+    start = _matched(start, lambda state: step(jnp.int32(0), state))
+    return lax.fori_loop(
+        jnp.int32(0), jnp.int32(times), lambda i, state: vary_like(step(i, state), start), start
+    )
+
+
+def zeros_for(function: Callable[..., T], *args: Any) -> T:
+    """Zeros in the place of what `function` would return."""
+    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, *args))
+
+
+def cond(needed: Array, function: Callable[[], T], otherwise: T) -> T:
+    otherwise = _matched(otherwise, lambda _: function())
+    return lax.cond(needed, lambda: vary_like(function(), otherwise), lambda: otherwise)
+
+
+def enclosed(function: Callable[[Any], T], operand: Any) -> T:
+    """Call `function` in a branch that XLA cannot remove, and so does not mix with other work.
+
+    A batched LAPACK call holds one of XLA's threads while it waits for the others. As many at once
+    as there are cores never finish. Branches reuse each other's memory, and so run in turn.
+    """
+    function = jax.jit(function)  # traced once, for its shapes and for the branch
+    always = lax.optimization_barrier(True)
+    return cond(always, lambda: function(operand), zeros_for(function, operand))

@@ -1,0 +1,133 @@
+"""Linear algebra across a batch held as the last axis, whose entries are called lanes.
+
+With one problem in each lane, a step of a scalar algorithm is one vector operation on the whole
+batch. A single fit is a batch of one lane, and then these helpers are ordinary products.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpca._base.numerics import abs2, add_up, matmul
+
+# Across lanes, sums this short are written out term by term, which XLA fuses into one vectorised
+# loop. Its own reductions would store every product first, and take several kernels if longer,
+SHORT = 32
+_LIBRARY_SIZE = 4096  # unless the array is so large that a library takes over
+
+
+def _unrolls(a: Array) -> bool:
+    return a.shape[0] <= SHORT and a.shape[-1] > 1
+
+
+def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
+    """Over the first axis. XLA spends several kernels on a long axis, but one on two short ones."""
+    if len(a) <= SHORT or len(a) > SHORT**2 or a.size >= _LIBRARY_SIZE:
+        return reduction(a, 0)
+    a = lax.pad(a, jnp.asarray(neutral, a.dtype), [(0, -len(a) % SHORT, 0)] + [(0, 0, 0)] * (a.ndim - 1))
+    return reduction(lax.optimization_barrier(a.reshape(-1, SHORT, *a.shape[1:])), (0, 1))
+
+
+def summed(a: Array) -> Array:
+    """Over the first axis, of an array that need not be in lanes."""
+    return _reduce(jnp.sum, a, 0)
+
+
+def _move(a: Array, source: int, destination: int) -> Array:
+    if a.shape[source] == 1:  # XLA would copy the array for a transpose
+        return jnp.expand_dims(a.squeeze(source), destination)
+    return jnp.moveaxis(a, source, destination)
+
+
+def to_lanes(tree: Any) -> Any:
+    return jax.tree.map(lambda a: _move(a, 0, -1), tree)
+
+
+def from_lanes(tree: Any) -> Any:
+    return jax.tree.map(lambda a: _move(a, -1, 0), tree)
+
+
+def stored(a: Array) -> Array:
+    """`a`, computed once. XLA repeats cheap arithmetic in all that uses it, but not a division."""
+    if a.shape[-1] == 1 or not jnp.issubdtype(a.dtype, jnp.floating):
+        return a
+    return a / jnp.where(a == a, 1, a)
+
+
+def fold(term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum over the first axis of the elementwise `term(*arrays)`."""
+    if _unrolls(arrays[0]):
+        return stored(add_up(term(*entries) for entries in zip(*arrays, strict=True)))
+    return summed(term(*arrays))
+
+
+def total(a: Array) -> Array:
+    return fold(lambda entry: entry, a)
+
+
+def inner(a: Array, b: Array) -> Array:
+    return fold(jnp.multiply, a, b)
+
+
+def largest(a: Array) -> Array:
+    if _unrolls(a):
+        return stored(jax.tree.reduce(jnp.maximum, list(a)))
+    return _reduce(jnp.max, a, -jnp.inf)
+
+
+def squared_norms(rows: Array) -> Array:
+    """`(m, d, lanes)` to `(m, lanes)`."""
+    return fold(abs2, rows.swapaxes(0, 1))
+
+
+def product(a: Array, b: Array) -> Array:
+    """`(m, n, lanes)` times `(n, p, lanes)`."""
+    if _unrolls(b):
+        return stored(add_up(a[:, i, None] * b[i] for i in range(len(b))))
+    return to_lanes(matmul(from_lanes(a), from_lanes(b)))
+
+
+def diagonal(a: Array) -> Array:
+    """The real diagonal `(d, lanes)` of Hermitian matrices `(d, d, lanes)`."""
+    d = len(a)
+    return a.reshape(d * d, -1)[:: d + 1].real
+
+
+def first_true(mask: Array, values: Array) -> Array:
+    """The entry of `values` at the first true entry of `mask` along the first axis."""
+    if _unrolls(mask):
+        found = values[-1]
+        for i in reversed(range(len(mask) - 1)):
+            found = jnp.where(mask[i], values[i], found)
+        return stored(found)
+
+    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.min(a[0], b[0]), lax.select(a[0] < b[0], a[1], b[1])
+
+    mask, values = jnp.broadcast_arrays(mask, values)
+    last = np.int32(len(mask))
+    places = jnp.where(mask, lax.broadcasted_iota(jnp.int32, mask.shape, 0), last)
+    return lax.reduce((places, values), (last, np.zeros((), values.dtype)), earlier, (0,))[1]
+
+
+def ranks(values: Array) -> Array:
+    """The place of each of `(m, lanes)` in falling order, as a float. Ties keep their order."""
+
+    def ahead(other: Array, place: Array) -> Array:
+        return ((other > values) | ((other == values) & (place < index))).astype(values.dtype)
+
+    index = jnp.arange(len(values), dtype=values.dtype)[:, None]
+    return fold(ahead, values[:, None], index[:, None])
+
+
+def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
+    """The `count` largest `values` `(m, lanes)` in order, with their `rows` `(m, d, lanes)`."""
+    if not _unrolls(values):
+        values, order = to_lanes(lax.top_k(from_lanes(values), count))
+        return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
+    chosen = ranks(values)[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
+    return first_true(chosen, values[:, None]), first_true(chosen[:, :, None], rows[:, None])

@@ -1,0 +1,283 @@
+"""The results that users hold: frozen pytrees with keyword-only fields."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+
+def static(default: Any) -> Any:
+    """A field that is part of the tree's structure and not an array."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen, keyword-only dataclass and a pytree."""
+    cls.__module__ = "jaxpca"  # so that pickles do not name a private module
+    made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+    return jax.tree_util.register_dataclass(made)
+
+
+def brief(value: Any) -> str:
+    """A few entries of a concrete scalar or vector, or else the dtype and shape."""
+    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
+        return repr(value)
+    concrete = isinstance(value, np.ndarray | np.generic) or (
+        isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
+    )
+    if not concrete or len(value.shape) > 1:
+        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+    entries = np.atleast_1d(np.asarray(value))
+    shown = [f"{entry:.4g}" if entries.dtype.kind in "fc" else str(entry) for entry in entries[:4]]
+    return f"[{', '.join(shown + ['...'] * (len(entries) > 4))}]" if value.shape else shown[0]
+
+
+def summary(instance: Any, *names: str) -> str:
+    fields = ", ".join(f"{name}={brief(getattr(instance, name))}" for name in names)
+    return f"{type(instance).__name__}({fields})"
+
+
+@record
+class Info:
+    """How a solver fared.
+
+    Attributes
+    ----------
+    converged : bool array
+        False after bad input, or when an iterative solver ran out of steps.
+    steps : int array
+        Steps of an iterative solver, Jacobi sweeps, or 0 for a direct solver.
+    residual : float array
+        The largest `‖Cv - λv‖ / λ₁` over the components, and 0 for constant data. For wide data
+        solved through the Gram matrix, it is measured on that matrix.
+
+    Examples
+    --------
+    >>> bool(jaxpca.fit(x, 2).info.converged)
+    True
+    """
+
+    converged: Array
+    steps: Array
+    residual: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "converged", "steps", "residual")
+
+
+@record
+class PCAResult:
+    """A fitted model. After `fit_batch` or `vmap`, every array has the batch axes first.
+
+    Attributes
+    ----------
+    components : (k, d) array
+        Orthonormal rows, by falling variance. The largest entry of each is real and positive.
+    explained_variance : (k,) array
+        The variance along each component. One that is only rounding noise is exactly 0.
+    explained_variance_ratio : (k,) array
+        The same as a share of `total_variance`.
+    singular_values : (k,) array
+        Of the centred, scaled and weighted data.
+    mean : (d,) array
+        Zeros with `center=False`.
+    scale : (d,) array
+        The columns' standard deviations with `scale=True`, and otherwise ones.
+    total_variance : float array
+        Of all `d` columns, after scaling.
+    n_samples : float array
+        The number of rows, or the sum of their weights.
+    ddof : number
+        The divisor was `n_samples - ddof`. Static.
+    centered : bool
+        Whether the mean was subtracted. Static.
+    info : Info
+
+    Examples
+    --------
+    >>> jaxpca.fit(x, 2).components.shape
+    (2, 4)
+    """
+
+    components: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    singular_values: Array
+    mean: Array
+    scale: Array
+    total_variance: Array
+    n_samples: Array
+    info: Info
+    ddof: float = static(1)
+    centered: bool = static(True)
+
+    def __repr__(self) -> str:
+        return summary(self, "components", "explained_variance_ratio", "n_samples", "info")
+
+
+@record
+class History:
+    """The course of an ascent. After a component has stopped, its last value is repeated.
+
+    Attributes
+    ----------
+    objective : (k, max_steps) array
+        The variance along each component after each step.
+    residual : (k, max_steps) array
+        Half the length of its Riemannian gradient, over the largest variance.
+
+    Examples
+    --------
+    >>> jaxpca.maximize_variance(x, 2, history=True, max_steps=50).history.objective.shape
+    (2, 50)
+    """
+
+    objective: Array
+    residual: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "objective", "residual")
+
+
+@record
+class AscentResult:
+    """The answer of `maximize_variance`.
+
+    Attributes
+    ----------
+    components : (k, d) array
+        As from `fit`.
+    explained_variance : (k,) array
+        The Lagrange multipliers of the constraints `uᵀu = 1`.
+    explained_variance_ratio : (k,) array
+        The same as a share of the total variance.
+    info : Info
+        `steps` is that of the component that took most.
+    history : History or None
+
+    Examples
+    --------
+    >>> round(float(jaxpca.maximize_variance(x).explained_variance[0]), 3)
+    4.228
+    """
+
+    components: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    info: Info
+    history: History | None
+
+    def __repr__(self) -> str:
+        return summary(self, "components", "explained_variance", "info")
+
+
+@record
+class Verification:
+    """The report of `verify`. `U` holds the directions as rows.
+
+    Attributes
+    ----------
+    ok : bool array
+        The directions are the leading principal components, in order, to within `tol`.
+    certified : bool array
+        `ok`, and optimality was proved by a Cholesky factorisation, not estimated.
+    orthonormality : float array
+        The largest entry of `UUᵀ - I`.
+    residual : float array
+        The largest `‖Cu - λu‖ / λ₁`. For a model, `λ` is the variance that it states.
+    decorrelation : float array
+        The largest covariance between two scores, over `λ₁`.
+    optimality_gap : float array
+        What the best k-dimensional subspace would add, as a share of the total variance.
+    angle_bound : float array
+        A bound in radians on the largest angle to the true subspace; π/2 if nothing can be said.
+
+    Examples
+    --------
+    >>> report = jaxpca.verify(jaxpca.fit(x, 2), x)
+    >>> bool(report.certified), bool(report.angle_bound < 1e-3)
+    (True, True)
+    """
+
+    ok: Array
+    certified: Array
+    orthonormality: Array
+    residual: Array
+    decorrelation: Array
+    optimality_gap: Array
+    angle_bound: Array
+
+    def __repr__(self) -> str:
+        names = [field.name for field in dataclasses.fields(self)]
+        lines = (f"  {name:<15}{brief(getattr(self, name))}\n" for name in names)
+        return f"Verification(\n{''.join(lines)})"
+
+
+@record
+class Moments:
+    """The count, mean and covariance of the rows seen so far. Make one with `init_moments`.
+
+    Attributes
+    ----------
+    count : float array
+        The sum of the weights.
+    mean : (d,) array
+
+    Examples
+    --------
+    >>> float(jaxpca.update_moments(jaxpca.init_moments(4), x).count)
+    150.0
+    """
+
+    count: Array
+    mean: Array
+    # Each error is what rounding has taken from its field: together they hold twice the digits.
+    _count_error: Array
+    _mean_error: Array
+    # The covariance with ddof=0 is conj(_unit[i] * _matrix[i, j] * _unit[j]).
+    _unit: Array
+    _matrix: Array
+    _matrix_error: Array
+
+    def __repr__(self) -> str:
+        return summary(self, "count", "mean")
+
+
+@record
+class Explanation:
+    """The plan of a fit, from `explain`. All fields are static, and may change between releases.
+
+    Attributes
+    ----------
+    route : str
+        "covariance", "gram" for the n×n matrix of wide data, or "matrix-free".
+    solver : str
+        "eigh", "svd", "jacobi", "tridiagonal" or "topk".
+    implementation : str
+        What generates the kernels: "xla".
+    repair : str or None
+        How members that the fast stage cannot vouch for are solved again. None if the plan has
+        only one stage, which suits any data.
+    reasons : tuple of str
+
+    Examples
+    --------
+    >>> jaxpca.explain(x, 2).route
+    'covariance'
+    """
+
+    route: str = static("")
+    solver: str = static("")
+    implementation: str = static("")
+    repair: str | None = static(None)
+    reasons: tuple[str, ...] = static(())
+
+    def __repr__(self) -> str:
+        names = "route", "solver", "implementation", "repair"
+        lines = [f"{name:<16}{getattr(self, name) or 'none needed'}" for name in names]
+        return "\n".join(lines + [f"- {reason}" for reason in self.reasons])

@@ -1,0 +1,95 @@
+"""Stacks: trees of arrays whose first axis counts independent problems, the members.
+
+Every kernel takes a stack, and a single fit is a stack of one. An array whose first axis is 1 is
+shared by all members, so that many weightings of one data set do not copy the data.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca._base.control import repeat
+from jaxpca._base.numerics import standard_promotion
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def count_members(stack: Any) -> int:
+    sizes = {leaf.shape[0] for leaf in jax.tree.leaves(stack)} - {1}
+    return sizes.pop() if sizes else 1
+
+
+def as_stack(tree: T, batch: tuple[int, ...] = ()) -> T:
+    """Flatten the leading axes `batch` of every array into one."""
+    return jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), tree)
+
+
+def from_stack(stack: T, batch: tuple[int, ...] = ()) -> T:
+    return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), stack)
+
+
+def each_member(function: Callable[..., U], *stacks: Any) -> U:
+    """Map a function of one member over stacks."""
+    if count_members(stacks) == 1:
+        return as_stack(function(*from_stack(stacks)))
+    leaves, structure = jax.tree.flatten(stacks)
+    axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
+    leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
+    return jax.vmap(lambda *parts: function(*jax.tree.unflatten(structure, parts)), axes)(*leaves)
+
+
+def in_tiles(function: Callable[[T], U], stack: T, tile: int) -> U:
+    """Apply a function of stacks to `tile` members at a time. The last tile may overlap."""
+    members = count_members(stack)
+    if members <= tile:
+        return function(stack)
+
+    def run(start: Array) -> U:
+        def cut(leaf: Array) -> Array:
+            return leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, tile)
+
+        return function(jax.tree.map(cut, stack))
+
+    def step(index: Array, results: U) -> U:
+        start = jnp.minimum(index * tile, members - tile)
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            results,
+            run(start),
+        )
+
+    run = jax.jit(run)  # traced once, for its shapes and for the loop
+    shapes = jax.eval_shape(run, jnp.int32(0))
+    empty = jax.tree.map(lambda a: jnp.zeros((members, *a.shape[1:]), a.dtype), shapes)
+    return repeat(-(-members // tile), step, empty)
+
+
+def absorbs_vmap(function: Callable[[T], U]) -> Callable[[T], U]:
+    """Make `vmap` of a function of stacks call it once, on a larger stack."""
+    absorbing = jax.custom_batching.custom_vmap(standard_promotion(function))
+
+    @absorbing.def_vmap
+    def rule(size: int, batched: list[Any], stack: T) -> tuple[U, Any]:
+        def first_slice(leaf: Array, mapped: bool) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape[mapped:], leaf.dtype)
+
+        def merge(leaf: Array, mapped: bool) -> Array:
+            if not mapped and len(leaf) == 1:
+                return leaf
+            return as_stack(jnp.broadcast_to(leaf, batch + leaf.shape[mapped + 1 :]), batch)
+
+        slices = jax.tree.map(first_slice, stack, batched[0])
+        batch = (size, count_members(slices))
+        if size == 0:
+            shapes = jax.eval_shape(absorbing, slices)
+            results = jax.tree.map(lambda a: jnp.zeros((0, *a.shape), a.dtype), shapes)
+        else:
+            results = from_stack(absorbing(jax.tree.map(merge, stack, batched[0])), batch)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return absorbing

@@ -1,0 +1,57 @@
+"""From a scatter to the working units in which the solvers see each column."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._base import lanes
+from jaxpca._base.numerics import divide, power_of_two, reciprocal
+from jaxpca._engine.problem import Options, Source
+from jaxpca._kernels import floors
+from jaxpca._kernels.covariance.blocks import Frame
+from jaxpca._kernels.covariance.scatter import Scatter
+
+
+class Columns(NamedTuple):
+    """A summary of each member's columns, in lanes."""
+
+    frame: Frame  # gives working rows whose `YᴴY` is the working covariance
+    variances: Array  # (d, lanes), in working units: the largest is near 1
+    total: Array  # (lanes,), their sum
+    unit: Array  # (lanes,), the size of a working unit
+    scale: Array  # (d, lanes)
+    n_samples: Array  # (lanes,)
+
+    @property
+    def valid(self) -> Array:
+        return jnp.isfinite(self.total * self.unit * self.unit)
+
+    @property
+    def idle(self) -> Array:
+        """The lanes with nothing to solve: bad input, or constant data."""
+        return ~self.valid | (self.total == 0)
+
+    def natural_sizes(self, vectors: Array) -> Array:
+        return floors.natural_sizes(vectors, floors.column_sizes(self.variances))
+
+
+def describe(source: Source, scatter: Scatter, options: Options) -> tuple[Columns, Array | None]:
+    """The columns and, if `scatter` has a matrix, the working covariance."""
+    count, divisor = source.divisors(scatter.n_samples, options.ddof)
+    correction = jnp.where(divisor > 0, count / divisor, jnp.nan)
+    own = lanes.stored(jnp.maximum(scatter.variances, 0) * correction)
+    std = scatter.unit * jnp.sqrt(own)
+    if options.scale:
+        scale, unit = jnp.where(own > 0, std, 1), jnp.ones_like(std[0])
+        ratio = divide(1, jnp.sqrt(own))
+    else:
+        scale, unit = jnp.ones_like(std), power_of_two(lanes.largest(std))
+        ratio = lanes.stored(jnp.where(own > 0, scatter.unit, 0) * reciprocal(unit))
+    variances = own * ratio * ratio
+    gain = lanes.stored(ratio * reciprocal(scatter.unit) / jnp.sqrt(divisor))
+    frame = Frame(scatter.shift, lanes.stored(scatter.offset), gain)
+    columns = Columns(frame, variances, lanes.total(variances), unit, scale, scatter.n_samples)
+    if scatter.matrix is None:
+        return columns, None
+    return columns, scatter.matrix * (correction * ratio)[:, None] * ratio

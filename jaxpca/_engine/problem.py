@@ -1,0 +1,64 @@
+"""What the engine is asked, and what it answers.
+
+The arrays of both form a stack (see `_base.stacks`). Shapes below are one member's.
+
+Inside the package the covariance is `S = YᴴY` for centred and scaled rows `Y`, and components are
+rows with `V S = Λ V`. For complex data `S` is the conjugate of `np.cov`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._kernels.eigen.solver import Start
+from jaxpca._sources.covariance import CovarianceSource
+from jaxpca._sources.rows import RowSource
+
+Source = RowSource | CovarianceSource
+
+
+class Problem(NamedTuple):
+    source: Source
+    start: Start
+
+
+class Options(NamedTuple):
+    """The static part of a problem."""
+
+    k: int = 1
+    solver: str = "auto"
+    center: bool = True
+    scale: bool = False
+    ddof: float = 1
+    max_steps: int | None = None
+    want_basis: bool = False  # also return the whole spectrum, for the derivative rule
+    rotate: bool = True  # False drops the part of the derivative that turns the kept subspace
+
+
+class Basis(NamedTuple):
+    """All eigenpairs of the covariance or, when they are fewer than `d`, of the Gram matrix."""
+
+    values: Array  # (m,)
+    vectors: Array  # (m, m)
+
+
+class Decomposition(NamedTuple):
+    """Variances are in units of `unit²`, so that none is near overflow."""
+
+    components: Array  # (k, d)
+    variances: Array  # (k,)
+    total: Array  # ()
+    unit: Array  # (), a power of two
+    mean: Array  # (d,)
+    scale: Array | None  # (d,)
+    n_samples: Array  # ()
+    converged: Array  # ()
+    steps: Array  # ()
+    residual: Array  # ()
+    basis: Basis | None = None
+
+    @property
+    def shares(self) -> Array:
+        """Of the total variance, and 0 for constant data."""
+        return self.variances / jnp.where(self.variances == 0, 1, self.total[..., None])

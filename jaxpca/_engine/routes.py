@@ -1,0 +1,195 @@
+"""A stage: measure the source, then find eigenpairs by one of three routes. All is in lanes."""
+
+import functools
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._base import lanes
+from jaxpca._base.numerics import abs2, adjoint
+from jaxpca._base.stacks import each_member
+from jaxpca._engine.columns import Columns, describe
+from jaxpca._engine.plan import Stage
+from jaxpca._engine.problem import Basis, Options, Problem, Source
+from jaxpca._kernels import floors
+from jaxpca._kernels.covariance.scatter import Guess, recentred
+from jaxpca._kernels.eigen.solver import Operator, Spectrum, checked
+from jaxpca._kernels.orthonormal import cholesky_qr
+from jaxpca._sources.rows import RowSource
+
+
+class Measured(NamedTuple):
+    columns: Columns
+    matrix: Array | None  # the working covariance or Gram matrix
+    factor: Array | None  # of that matrix, by QR of the data
+    pairs: Spectrum | None = None  # all of its eigenpairs, with relative accuracy
+
+
+class Solved(NamedTuple):
+    columns: Columns
+    spectrum: Spectrum  # the k components
+    basis: Basis | None = None
+    matrix: Array | None = None  # if the residual has yet to be measured, on this covariance
+
+
+def with_residual(solved: Solved) -> Solved:
+    """Measured last, so that both stages share the code for it."""
+    if solved.matrix is None:
+        return solved
+    spectrum = checked(solved.matrix, solved.spectrum, floors.doubt_level(solved.matrix.dtype))
+    return solved._replace(spectrum=spectrum, matrix=None)
+
+
+def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tuple[Measured, Guess]:
+    formed = stage.route == "covariance" and not stage.by_qr
+    scatter, guess = source.scatter(guess, options.center, stage.blocking, not formed)
+    (columns, matrix), factor = describe(source, scatter, options), None
+    if stage.by_qr:
+        factor = cast(RowSource, source).triangular_factor(columns.frame, stage.blocking)
+        factor = jnp.where(columns.idle, 0, factor)
+        matrix = lanes.product(factor.swapaxes(0, 1).conj(), factor)
+    elif stage.route == "gram":
+        matrix = cast(RowSource, source).gram(columns.frame, stage.blocking)
+    if matrix is not None:  # idle lanes get an easy one: LAPACK can hang on inf, and ties are slow
+        easy = jnp.eye(len(matrix), dtype=matrix.dtype) * (1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix)))
+        matrix = lanes.stored(jnp.where(columns.idle, easy[..., None], matrix))
+    return Measured(columns, matrix, factor), guess
+
+
+def _eigenpairs(problem: Problem, options: Options, stage: Stage, operator: Operator) -> Spectrum:
+    size = len(cast(Array, operator.matrix)) if options.want_basis else options.k
+    return stage.solver(operator, size, problem.start)
+
+
+def _leading(spectrum: Spectrum, options: Options, ordered: bool) -> tuple[Spectrum, Basis | None]:
+    values, vectors, k = spectrum.values, spectrum.vectors, options.k
+    if not ordered:
+        values, vectors = lanes.falling(values, vectors, len(values) if options.want_basis else k)
+    basis = Basis(values, vectors) if options.want_basis else None
+    return spectrum._replace(values=values[:k], vectors=vectors[:k]), basis
+
+
+def denoised(spectrum: Spectrum, floor: Array, options: Options) -> tuple[Spectrum, Basis | None]:
+    """The leading pairs, once the values under the floor are zeros."""
+    values = jnp.where(spectrum.values > floor, spectrum.values, 0)
+    return _leading(spectrum._replace(values=values), options, ordered=False)
+
+
+def _unsquared_floor(spectrum: Spectrum, columns: Columns, natural: Array) -> Array:
+    frame = columns.frame
+    means = abs2(frame.shift * frame.gain * jnp.sqrt(columns.n_samples))
+    stored = floors.natural_sizes(spectrum.vectors, floors.column_sizes(means))
+    return floors.unsquared_floor(spectrum.values, natural, len(means), stored)
+
+
+def _from_covariance(
+    problem: Problem, options: Options, stage: Stage, measured: Measured
+) -> tuple[Solved, Array]:
+    source, (columns, matrix, factor, pairs) = problem.source, measured
+    assert matrix is not None
+    if stage.on_rows:
+        factor = cast(RowSource, source).working_rows(columns.frame)
+        factor = jnp.where(jnp.isfinite(factor), factor, 0)
+    spectrum = pairs or _eigenpairs(problem, options, stage, Operator(matrix, factor))
+    if not stage.careful or not stage.solver.relative:
+        spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
+        return Solved(columns, spectrum, basis, matrix), floors.is_tiny(spectrum.values)[-1]
+
+    def floor(spectrum: Spectrum) -> Array:
+        natural = floors.natural_sizes(spectrum.vectors, floors.column_sizes(lanes.diagonal(matrix)))
+        if stage.by_qr:
+            return _unsquared_floor(spectrum, columns, natural)
+        if factor is None:
+            return floors.formed_floor(spectrum.values, natural, matrix)
+        return floors.relative_floor(natural)
+
+    if factor is None:  # the matrix has lost digits that the data still has
+        if len(matrix) > max(options.k, lanes.SHORT) and not options.want_basis:
+            spectrum = denoised(spectrum, floor(spectrum), options)[0]
+        values = source.remeasured(spectrum.values, spectrum.vectors, columns.frame, stage.blocking)
+        spectrum = spectrum._replace(values=values)
+    spectrum, basis = denoised(spectrum, floor(spectrum), options)
+    return Solved(columns, spectrum, basis, matrix), jnp.zeros_like(spectrum.converged)
+
+
+def _from_gram(
+    problem: Problem, options: Options, stage: Stage, measured: Measured
+) -> tuple[Solved, Array]:
+    rows, (columns, gram, factor, _) = cast(RowSource, problem.source), measured
+    if problem.start.init is not None:
+        init = rows.to_sample_space(
+            lanes.to_lanes(problem.start.init), columns.frame, stage.blocking
+        )
+        init = lanes.from_lanes(jnp.where(columns.idle, 0, init))
+        problem = problem._replace(start=problem.start._replace(init=init))
+    spectrum = _eigenpairs(problem, options, stage, Operator(gram, factor))
+    spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
+    spectrum = checked(cast(Array, gram), spectrum, floors.doubt_level(rows.dtype))
+    images = rows.to_feature_space(spectrum.vectors, columns.frame, stage.blocking)
+    images = lanes.from_lanes(jnp.where(columns.idle, 0, images))
+    # QR removes what the large components leak into the small ones. Cholesky does it several times
+    # as fast, but only reflections complete null directions, which all `n` components include.
+    if stage.careful or options.k == rows.sides[0]:
+        q, r = jnp.linalg.qr(adjoint(images))
+        vectors, lengths, exact = adjoint(q), jnp.diagonal(r, 0, 1, 2), jnp.ones(len(q), bool)
+    else:
+        vectors, lengths, exact = each_member(cholesky_qr, images)
+    spectrum = spectrum._replace(values=abs2(lengths).T, vectors=lanes.to_lanes(vectors))
+    if stage.by_qr:
+        floor = _unsquared_floor(spectrum, columns, lanes.largest(spectrum.values))
+    else:
+        floor = floors.absolute_floor(spectrum.values)
+    return Solved(columns, denoised(spectrum, floor, options)[0], basis), ~exact
+
+
+def _matrix_free(
+    problem: Problem, options: Options, stage: Stage, measured: Measured
+) -> tuple[Solved, Array]:
+    rows, columns = cast(RowSource, problem.source), measured.columns
+    (n, d), frame = rows.sides, columns.frame
+    times = rows.times(frame, stage.blocking, columns.idle)
+    spectrum = _eigenpairs(problem, options, stage, Operator(None, None, times, frame.shift))
+    tiny = floors.is_tiny(spectrum.values)[-1] & (d <= n)
+    if d > n:
+        spectrum = denoised(spectrum, floors.absolute_floor(spectrum.values), options)[0]
+    elif stage.careful and options.k > 1:
+        values = rows.remeasured(spectrum.values, spectrum.vectors, frame, stage.blocking)
+        floor = floors.iterative_floor(
+            values, columns.natural_sizes(spectrum.vectors)
+        )
+        spectrum = denoised(spectrum._replace(values=values), floor, options)[0]
+        if options.solver == "auto":  # it promises 1% of each variance, which a residual bounds
+            values = spectrum.values
+            unresolved = (values > 0) & (spectrum.residual * values[0] > 0.01 * values)
+            spectrum = spectrum._replace(converged=spectrum.converged & ~unresolved.any(0))
+    return Solved(columns, spectrum), tiny
+
+
+# Each also tells which members it could not resolve.
+ROUTES = {"covariance": _from_covariance, "gram": _from_gram, "matrix-free": _matrix_free}
+
+
+def quickly(
+    problem: Problem, options: Options, stage: Stage
+) -> tuple[Solved, Array, tuple[Guess, Measured]]:
+    """Straight through. Also gives the members that it cannot vouch for, and what it measured."""
+    guess = problem.source.guess(options.center, stage.blocking)
+    measured, guess = measure(problem.source, options, stage, guess)
+    if stage.solver.relative and guess.pending is None:  # the careful stage would find the same
+        pairs = _eigenpairs(problem, options, stage, Operator(measured.matrix))
+        measured = measured._replace(pairs=pairs)
+    solved, suspect = ROUTES[stage.route](problem, options, stage, measured)
+    if stage.provisional:
+        suspect |= ~solved.spectrum.converged
+    suspect &= ~solved.columns.idle
+    return solved, suspect if guess.pending is None else suspect | guess.pending, (guess, measured)
+
+
+def carefully(
+    problem: Problem, options: Options, stage: Stage, earlier: tuple[Guess, Measured] | None = None
+) -> Solved:
+    """Right for any data. It goes on from an `earlier` measurement of the same route, if given."""
+    guess, measured = earlier or (problem.source.guess(options.center, stage.blocking), None)
+    step = functools.partial(measure, problem.source, options, stage)
+    return ROUTES[stage.route](problem, options, stage, recentred(step, guess, measured))[0]

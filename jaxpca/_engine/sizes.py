@@ -1,0 +1,104 @@
+"""How the work is cut up: members into tiles, and a member's data into blocks."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxpca._base.platforms import Platform
+from jaxpca._base.sharding import is_sharded
+from jaxpca._engine.problem import Options, Source
+from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
+from jaxpca._kernels.covariance import entrywise
+from jaxpca._kernels.covariance.blocks import Blocking, strip_length
+
+VECTOR = 16  # float32 entries in the widest vector register
+_PANEL_WIDTH = 96  # about, in two to four panels
+
+
+class Shape(NamedTuple):
+    """What a plan depends on, besides the options and the platform."""
+
+    members: int
+    n: int | None  # None for a given covariance
+    d: int
+    dtype: np.dtype
+    sharded: bool
+
+    @classmethod
+    def of(cls, source: Source, members: int) -> Self:
+        return cls(members, *source.sides, source.dtype, is_sharded(source))
+
+    @property
+    def member_bytes(self) -> int:
+        return (self.n or self.d) * self.d * self.dtype.itemsize
+
+    def is_lean(self, platform: Platform) -> bool:
+        """Whether there is so little to do that compiling matters more than running."""
+        solving = 64 * min(self.n or self.d, self.d) ** 2 if self.members > 1 else 0  # as bytes
+        return self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
+
+    def size(self, options: Options) -> int:
+        """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""
+        through_gram = self.d >= GRAM_FROM or options.solver == "svd"
+        return min(self.n, self.d) if self.n and through_gram else self.d
+
+
+def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
+    """The size of the fewest equal pieces of about `most` that cover `total`."""
+    pieces, multiple = -(-total // max(most, 1)), multiple if most >= multiple else 1
+    return min(total, -(-total // (pieces * multiple)) * multiple)
+
+
+def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
+    if shape.sharded:
+        return shape.members
+    tuning = TUNING[platform]
+    most = tuning.tile_bytes // max(shape.member_bytes, shape.d * min(shape.d, GRAM_FROM) * 4)
+    most = max(most, min(4 * most, 4 * VECTOR))  # a few vectors of lanes are worth more cache
+    if shape.is_lean(platform):
+        most = shape.members
+    if calls_library or platform == "cpu":
+        most = min(most, tuning.max_tile)
+    return even_size(shape.members, most, 1 if calls_library else VECTOR)
+
+
+def _panel_edges(side: int) -> tuple[int, ...]:
+    """Nearly equal panels whose edges fall on whole vector registers."""
+    count = min(max(round(side / _PANEL_WIDTH), 2), 4)
+    edges = [-(-side * i // (VECTOR * count)) * VECTOR for i in range(count)]
+    # Rows whose length is a multiple of 64 compete for the same cache sets, which costs a quarter.
+    skew = VECTOR if edges[1] % 64 == 0 else 0
+    return (*(edge + i * skew for i, edge in enumerate(edges)), side)
+
+
+def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
+    tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.member_bytes
+    side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
+    formed, lean = route != "matrix-free", shape.is_lean(platform)
+    by_entry = shape.members > 1 and d <= tuning.entrywise_up_to and entrywise.supports(n)
+    by_entry &= not lean or d <= 4  # its code grows as the square of `d`
+    if shape.sharded:
+        return Blocking(by_entry, n, d, n, None, (0, side), False)
+
+    split = formed and side >= tuning.split_from and size >= tuning.block_bytes
+    split &= shape.dtype == np.float32
+    strip = strip_length(side if formed else 0, side < 8, split)
+    stripped = side < tuning.strips_below
+    if lean:
+        return Blocking(by_entry, n, d, n, strip if stripped else None, (0, side), split)
+
+    # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
+    sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
+    whole = side < tuning.panels_from or length < 1024 or split or not formed
+    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks * (2 if split else 1))
+    # A block must be deep enough to pay for adding up its product.
+    deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
+    deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
+    deep = even_size(length, deep, strip if stripped else VECTOR)
+    across = even_size(side, math.ceil(side / blocks))
+    rows, columns = (across, deep) if route == "gram" else (deep, across)
+    panels = (0, side) if whole else _panel_edges(side)
+    outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
+    outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
+    return Blocking(by_entry, rows, columns, sample, strip if stripped else None, panels, split, outer)

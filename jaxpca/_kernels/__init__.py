@@ -1,0 +1,1 @@
+"""Numerical kernels. They make no choices: a plan gives them their settings."""

@@ -1,0 +1,119 @@
+"""Means and covariances of a stack of data sets, in one pass and without cancellation.
+
+A sample of rows gives a guess of each column's mean and size. The pass sums the deviations from
+that guess and their products, and the leftover mean is subtracted afterwards. That is accurate
+when the guess was within about a standard deviation, and the sums show whether it was.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._base import lanes
+from jaxpca._base.control import while_loop, zeros_for
+from jaxpca._base.numerics import abs2, power_of_two, real_dtype, reciprocal
+from jaxpca._base.stacks import count_members, each_member
+from jaxpca._kernels.covariance import blocks, entrywise
+from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows, heaviest_row
+
+T = TypeVar("T")
+
+# The squared error of a guess, in variances, that is accepted. Rounding grows by one plus this.
+_GUESS_TOLERANCE = 2.0
+_MAX_PASSES = 4
+
+
+class Guess(NamedTuple):
+    shift: Array  # (d, lanes), near the mean
+    unit: Array  # (d, lanes), powers of two near the size of the entries
+    # (lanes,): whether a pass from this guess is still needed. None if the first pass cannot fail.
+    pending: Array | None
+
+
+class Scatter(NamedTuple):
+    """Weighted statistics, in lanes. The mean is `shift + offset`."""
+
+    n_samples: Array  # (lanes,)
+    shift: Array  # (d, lanes)
+    offset: Array  # (d, lanes)
+    unit: Array  # (d, lanes), powers of two
+    variances: Array  # (d, lanes), with ddof=0 and in `unit`s
+    matrix: Array | None  # (d, d, lanes), the covariance of which they are the diagonal
+
+
+def _normalised(rows: Rows) -> tuple[Rows, Array, Array]:
+    """The rows with a largest weight of 1, the sum of the old weights, and that of the new."""
+    if rows.weights is None:
+        count = jnp.full(count_members(rows), rows.x.shape[1], real_dtype(rows.dtype))
+        return rows, count, count[:1]
+    heaviest, count = rows.weights.max(1), rows.weights.sum(1)
+    heaviest = jnp.where(heaviest == 0, 1, heaviest)
+    mass = jnp.where(count == 0, 1, count / heaviest)
+    rows = rows._replace(weights=rows.weights / heaviest[:, None])
+    return rows, jnp.broadcast_to(count, count_members(rows)), mass
+
+
+def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
+    """From `blocking.sample` evenly spaced rows."""
+    (n, d), (rows, count, _) = rows.x.shape[1:], _normalised(rows)
+    # The mean of any quarter of equally weighted rows is off by at most three variances, squared.
+    # With weights it takes all rows to be as sure.
+    sure = n <= 4 * blocking.sample
+    sample = n if sure and rows.weights is not None else blocking.sample
+    pivot = each_member(functools.partial(heaviest_row, by_sum=blocking.sample == n), rows)
+    taken = slice(n // sample // 2, n // sample * sample, n // sample)
+    x = rows.x[:, taken].astype(rows.dtype)
+    terms, mass = [x - pivot[:, None], abs(x)], jnp.full(1, sample, count.dtype)
+    if rows.weights is not None:
+        weights = rows.weights[:, taken, None]
+        terms = [jnp.where(weights == 0, 0, term * weights) for term in terms]
+        mass = weights.sum((1, 2)) + 1  # the pivot counts too
+    if blocking.entrywise:
+        both = jnp.stack(entrywise.sum_together([t[..., j] for t in terms for j in range(d)]))
+        sums, sizes = both[:d], both[d:].real
+    else:
+        sums, sizes = (lanes.total(term.swapaxes(0, 1)).T for term in terms)
+    shift = pivot.T + sums / mass if center else jnp.zeros_like(sums)
+    unit = power_of_two(sizes / mass + abs(pivot.T))
+    if rows.weights is not None:
+        shift, unit = jnp.where(count == 0, 0, shift), jnp.where(count == 0, 1, unit)
+    pending = None if sure or not center else jnp.ones(len(count), bool)
+    return Guess(lanes.stored(shift), lanes.stored(unit), pending)
+
+
+def measure(
+    rows: Rows, guess: Guess, center: bool, blocking: Blocking, diagonal_only: bool
+) -> tuple[Scatter, Guess]:
+    """One pass, and a better guess. A member with no weight has count 0 and zeros throughout."""
+    rows, count, mass = _normalised(rows)
+    frame = Frame(guess.shift, None, reciprocal(guess.unit))
+    if blocking.entrywise and not diagonal_only:
+        sums, products = entrywise.sums_and_products(rows, frame)
+    else:
+        kernel = blocks.sums_and_squares if diagonal_only else blocks.sums_and_products
+        member = functools.partial(kernel, blocking=blocking)
+        sums, products = lanes.to_lanes(each_member(member, rows, frame.by_member()))
+    offset = sums / mass if center else jnp.zeros_like(sums)
+    variances = (products if diagonal_only else lanes.diagonal(products)) / mass - abs2(offset)
+    matrix = None if diagonal_only else products / mass - offset.conj()[:, None] * offset
+    scatter = Scatter(count, guess.shift, offset * guess.unit, guess.unit, variances, matrix)
+    if guess.pending is None:
+        return scatter, guess
+    far = (abs2(offset) > _GUESS_TOLERANCE * variances).any(0)
+    return scatter, Guess(guess.shift + scatter.offset, guess.unit, far)
+
+
+def recentred(step: Callable[[Guess], tuple[T, Guess]], guess: Guess, result: T | None = None) -> T:
+    """Iterate a measurement until its guess was good. `result` is that of an earlier `step`."""
+    if guess.pending is None:
+        return step(guess)[0] if result is None else result
+    step = jax.jit(step)  # traced once, for its shapes and for the loop
+    return while_loop(
+        lambda state: state[1].pending.any() & (state[2] < _MAX_PASSES),
+        lambda state: (*step(state[1]), state[2] + 1),
+        (zeros_for(step, guess)[0] if result is None else result, guess, jnp.int32(0)),
+    )[0]

@@ -1,0 +1,1 @@
+"""Eigensolvers, one to a file, behind the interface in `solver`."""

@@ -1,0 +1,147 @@
+"""Eigenpairs with relative accuracy, from a factor and repeated calls of the library's `eigh`.
+
+For `S = FᴴF` and nearly right vectors `V`, the scores `F Vᴴ` give `B = V S Vᴴ` with little
+cancellation, so `B` shows which vectors are right relative to their own eigenvalue. `eigh` of the
+others resolves a few more orders of magnitude, while first-order rotations take the large vectors
+out of the small ones, much as in Ogita and Aishima's iterative refinement.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca._base import lanes
+from jaxpca._base.control import while_loop
+from jaxpca._base.numerics import adjoint, diagonal, divide, epsilon, matmul, root
+from jaxpca._base.stacks import each_member
+from jaxpca._kernels.eigen.library import eigh
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct, matrix_of
+from jaxpca._kernels.floors import column_sizes, doubt_level, is_tiny, natural_sizes, noise_level
+
+# A round gains about three digits in float32, and eight in float64, so this spans all exponents.
+_MAX_ROUNDS = 64
+
+
+class Refining(NamedTuple):
+    vectors: Array  # (d, d)
+    projected: Array  # (d, d), B
+    settled: Array  # how many of the first vectors are right
+    rounds: Array
+
+
+def _natural(vectors: Array, sizes: Array) -> Array:
+    return natural_sizes(vectors[..., None], sizes[:, None])[:, 0]
+
+
+def _rotate(state: Refining, identity: Array) -> Array:
+    vectors, b, settled, _ = state
+    own, unsettled = diagonal(b), jnp.arange(len(b)) >= settled
+    among, sums = unsettled[:, None] & unsettled, own[:, None] + own
+    angles = divide(b, sums) * divide(own[:, None] - own, sums)
+    # A larger angle lies between vectors that are only noise, and is no rotation to first order.
+    angles = jnp.where(among | (abs(angles) > doubt_level(b.dtype) / 4), 0, angles)
+    # The settled vectors get an eigenvalue above all others, which keeps them first.
+    rest = jnp.where(among, divide(b, 2 * lanes.summed(jnp.where(unsettled, own, 0))), identity)
+    turn = jnp.where(among, eigh(rest, len(b))[1], identity)
+    return matmul(turn, matmul(identity + angles, vectors))
+
+
+def _count_settled(b: Array, natural: Array) -> Array:
+    """A vector is right if it would hardly turn towards a later one, and holds no earlier one."""
+    index, tol = jnp.arange(len(b), dtype=jnp.int32), doubt_level(b.dtype) / 8
+    size, error = jnp.sqrt(jnp.stack([diagonal(b), natural]))
+    allowed = tol * size[:, None] * jnp.where(index > index[:, None], size[:, None], 16 * size)
+    allowed += noise_level(b.dtype) / 8 * (error[:, None] * size + size[:, None] * error)
+    wrong = (abs(b) > allowed) & (index != index[:, None])
+    return jnp.where(wrong, index[:, None], len(b)).min()
+
+
+def _refine(factor: Array, sizes: Array, start: Refining, identity: Array) -> tuple[Array, ...]:
+    """One member's eigenvalues and vectors, and whether all have settled."""
+    lift = 2.0 ** (jnp.finfo(factor.dtype).maxexp // 4)  # the smallest entries must not underflow
+
+    def step(state: Refining) -> Refining:
+        vectors = _rotate(state, identity)
+        scores = matmul(factor, adjoint(vectors))
+        b = matmul(adjoint(scores), scores)
+        settled = _count_settled(b, _natural(vectors, sizes) * lift**2)
+        return Refining(vectors, b, settled, state.rounds + 1)
+
+    factor = factor * lift
+    end = while_loop(lambda s: (s.settled < len(sizes)) & (s.rounds < _MAX_ROUNDS), step, start)
+    values = diagonal(end.projected) * jnp.where(end.rounds > 0, lift**-2, 1).astype(sizes.dtype)
+    return values, end.vectors, end.settled == len(sizes)
+
+
+def _resume(values: Array, vectors: Array, needed: Array) -> Refining:
+    """Start from a library's answer, and do nothing unless that is `needed`."""
+    settled = jnp.where(needed, len(values) - 1, len(values)).astype(jnp.int32)
+    return Refining(vectors, jnp.diag(values).astype(vectors.dtype), settled, jnp.int32(0))
+
+
+def _factorise(matrix: Array, needed: Array) -> tuple[Array, Array]:
+    """`F` with `FᴴF = S + δ diag(S)`, and `δ`, which is about the least that Cholesky accepts."""
+    std, identity = root(diagonal(matrix)), jnp.eye(len(matrix), dtype=matrix.dtype)
+    correlations = jnp.where(identity == 1, 1, divide(divide(matrix, std), std[:, None]))
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        shift = jnp.where(state[1] < 0, 0, jnp.maximum(4 * state[1], 2 * epsilon(std.dtype)))
+        lower = lax.linalg.cholesky(correlations + shift * identity, symmetrize_input=False)
+        return lower, shift, jnp.isnan(lower[-1, -1]) & jnp.isfinite(4 * shift)
+
+    start = identity, jnp.asarray(-1, std.dtype), needed
+    lower, shift, _ = while_loop(lambda state: state[2], attempt, start)
+    return adjoint(lower) * std, jnp.maximum(shift, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Graded(Solver):
+    name = "graded eigh"
+    relative = True
+    indefinite = False
+
+    def _member(self, count: int, matrix: Array, factor: Array | None, sizes: Array) -> tuple:
+        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+        if factor is not None:
+            start = Refining(identity, matrix, jnp.int32(0), jnp.int32(0))
+            return _refine(factor, sizes, start, identity)
+        values, vectors = eigh(matrix, len(matrix))
+        needed = is_tiny(values)[count - 1]
+        factor, shift = _factorise(matrix, needed)
+        values, vectors, settled = _refine(
+            factor, sizes, _resume(values, vectors, needed), identity
+        )
+        return values - shift * _natural(vectors, diagonal(matrix)), vectors, settled
+
+    def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
+        matrix, member = matrix_of(operator), functools.partial(self._member, count)
+        stacks = lanes.from_lanes((matrix, operator.factor, column_sizes(lanes.diagonal(matrix))))
+        return direct(*lanes.to_lanes(each_member(member, *stacks)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Svd(Graded):
+    """From the library's SVD of a factor, which is never squared.
+
+    QR iteration keeps small singular values if the columns fall in size (Drmač, "Algorithm 977").
+    Divide and conquer is much faster for large matrices, but its answer needs refining.
+    """
+
+    name = "svd"
+    by_qr: bool = False
+
+    def _member(self, count: int, matrix: Array, factor: Array | None, sizes: Array) -> tuple:
+        assert factor is not None
+        index, places = jnp.arange(len(sizes)), lanes.ranks(sizes[:, None]).astype(jnp.int32)
+        order = lanes.summed(jnp.where(places == index, index[:, None], 0))
+        triangle = jnp.linalg.qr(factor.take(order, 1, mode="clip"), mode="r")
+        algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None
+        _, singular, vectors = lax.linalg.svd(triangle, full_matrices=False, algorithm=algorithm)
+        vectors = vectors.take(places[:, 0], 1, mode="clip")
+        if self.by_qr:
+            return singular**2, vectors, jnp.bool(True)
+        start = _resume(singular**2, vectors, is_tiny(singular)[count - 1])
+        return _refine(factor, sizes, start, jnp.eye(len(matrix), dtype=matrix.dtype))

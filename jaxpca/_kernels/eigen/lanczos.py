@@ -1,0 +1,161 @@
+"""The leading eigenpairs of an operator, by thick-restart block Lanczos (Wu and Simon).
+
+A step extends the kept Ritz vectors by a few Krylov blocks grown from their residuals, and keeps
+the best vectors of the larger space. A block holds the k wanted vectors and some random guards.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxpca._base import lanes
+from jaxpca._base.control import while_loop
+from jaxpca._base.numerics import (
+    abs2,
+    adjoint,
+    divide,
+    epsilon,
+    hermitian_part,
+    matmul,
+    norms,
+    random_rows,
+    real_dtype,
+    unit_rows,
+)
+from jaxpca._base.stacks import each_member
+from jaxpca._kernels.eigen.library import eigh
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, matrix_of
+from jaxpca._kernels.floors import faint_level, residual_level
+from jaxpca._kernels.orthonormal import orthonormalise, outside
+
+# Products are carried through steps by linear combination. They are recomputed this often, and
+# before the solver stops, so that the residual it reports is the true one.
+_REFRESH = 12
+# The guards look for a missed eigenvalue at least this much above the k-th.
+_MISSED = 1.1
+# They may stop when they hold less of one than this share of what a typical start would have grown.
+_UNLUCKY_START = 0.25
+
+
+class Ritz(NamedTuple):
+    values: Array  # (keep,), falling
+    vectors: Array  # (keep, d): orthonormal rows, then zero rows for empty places
+    products: Array  # (keep, d)
+    seeds: Array  # (width, d), what the next block grows from
+    errors: Array  # (width,), the norms of the residuals
+    steps: Array
+    age: Array  # steps since the products were recomputed
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    """`V S`, with both operands read along their rows, which is twice as fast on a CPU."""
+    return matmul(vectors, adjoint(matrix))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanczos(Solver):
+    name = "topk"
+    indefinite = False
+    width: int  # vectors in a block
+    keep: int  # Ritz vectors that survive a step
+    depth: int  # blocks added in a step
+    max_steps: int
+
+    def supports(self, size: int, dtype: np.dtype) -> bool:
+        return self.depth > 0 and self.keep + self.depth * self.width <= size
+
+    def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
+        times, like = operator.times, operator.like
+        if times is None:
+            matrix = matrix_of(operator)
+            times, like = Partial(_times, lanes.from_lanes(matrix)), matrix[0]
+        member = functools.partial(self._member, count)
+        return lanes.to_lanes(each_member(member, times, lanes.from_lanes(like), start))
+
+    def _nothing_missed(self, ritz: Ritz, k: int, tol: Array | float) -> Array:
+        """Whether a larger eigenvalue would by now have shown in the best guard.
+
+        The guard's residual over its distance from that value bounds how much of it the guard
+        holds, and each Krylov block multiplies that share as a Chebyshev polynomial grows.
+        """
+        top, guard = ritz.values[0], ritz.values[k]
+        distance = _MISSED * ritz.values[k - 1] - guard
+        rate = jnp.arccosh(1 + 2 * abs(distance / jnp.maximum(guard, epsilon(top.dtype) * top)))
+        growth = jnp.cosh(jnp.minimum(ritz.steps * self.depth * rate, 30))
+        share = jnp.minimum(_UNLUCKY_START * growth / math.sqrt(ritz.vectors.shape[1]), 0.5)
+        bound = jnp.where(top > 0, jnp.maximum(share * distance, tol * top), 0)
+        return (ritz.steps > 0) & (ritz.errors[k] <= bound)
+
+    def _step(self, times: Callable[[Array], Array], seed: Array, ritz: Ritz, anew: Array) -> Ritz:
+        """With `anew`, the space is only the leading vectors, whose products are so recomputed."""
+        width, keep, depth = self.width, self.keep, self.depth
+        dtype = ritz.vectors.dtype
+
+        def grow(rows: Array, basis: Array, index: Array | int) -> tuple[Array, Array]:
+            # A faint random part becomes the new direction where a row adds too little.
+            random = random_rows(seed, 1 + ritz.steps * depth + index, rows.shape, dtype)
+            rows = (
+                unit_rows(rows) + jnp.where(anew & (ritz.steps > 0), 0, faint_level(dtype)) * random
+            )
+            rows = orthonormalise(rows, basis)
+            return rows, times(rows)
+
+        def extend(space: tuple[Array, ...]) -> tuple[Array, ...]:
+            basis, products, last, index = space
+            rows, last = grow(outside(last, basis), basis, index)
+            at = keep + index * width
+            basis = lax.dynamic_update_slice_in_dim(basis, rows, at, 0)
+            return basis, lax.dynamic_update_slice_in_dim(products, last, at, 0), last, index + 1
+
+        basis, products = (jnp.where(anew, 0, a) for a in (ritz.vectors, ritz.products))
+        seeds = jnp.where(anew, ritz.vectors[:width], ritz.seeds)
+        if depth == 1:
+            rows, last = grow(seeds, basis, 0)
+            basis, products = jnp.concatenate([basis, rows]), jnp.concatenate([products, last])
+        else:
+            room = ((0, depth * width), (0, 0))
+            space = jnp.pad(basis, room), jnp.pad(products, room), seeds, jnp.int32(0)
+            blocks = jnp.where(anew, 1, depth)
+            basis, products, *_ = while_loop(lambda space: space[3] < blocks, extend, space)
+
+        projected = hermitian_part(matmul(products, adjoint(basis)))
+        # Empty places get a negative value, which sorts them below every true one.
+        below = abs(projected).max() + epsilon(dtype) ** 2
+        values, turn = eigh(projected - jnp.diag(below * (abs2(basis).sum(-1) < 0.5)), keep)
+        vectors, products = matmul(turn, basis), matmul(turn, products)
+        seeds = (products - values[:, None] * vectors)[:width]
+        steps, age = ritz.steps + ~anew, jnp.where(anew, 0, ritz.age + 1)
+        return Ritz(values, vectors, products, seeds, norms(seeds), steps, age)
+
+    def _member(
+        self, k: int, times: Callable[[Array], Array], like: Array, start: Start
+    ) -> Spectrum:
+        dtype, real = like.dtype, real_dtype(like.dtype)
+        tol = residual_level(dtype) if start.tol is None else start.tol
+
+        def step(state: tuple[Ritz, Array, Array, Array]) -> tuple[Ritz, Array, Array, Array]:
+            ritz, _, _, finished = state
+            ritz = self._step(times, start.seed, ritz, finished | (ritz.age >= _REFRESH))
+            residual = divide(ritz.errors[:k].max(), ritz.values[0])
+            converged = (residual <= tol) & self._nothing_missed(ritz, k, tol)
+            hopeless = (ritz.steps >= self.max_steps) | ~jnp.isfinite(ritz.values[0])
+            return ritz, residual, converged, converged | hopeless
+
+        vectors = random_rows(start.seed, 0, (self.keep, len(like)), dtype)
+        if start.init is not None:
+            vectors = vectors.at[:k].set(start.init)
+        values, zero = jnp.zeros(self.keep, real), jnp.zeros_like(vectors)
+        ritz = Ritz(
+            values, vectors, zero, zero[: self.width], values[: self.width], *np.int32([0, 1])
+        )
+        ritz, residual, converged, _ = while_loop(
+            lambda state: ~state[3] | (state[0].age > 0), step, (ritz, values[0], False, True)
+        )
+        return Spectrum(ritz.values[:k], ritz.vectors[:k], converged, ritz.steps, residual)

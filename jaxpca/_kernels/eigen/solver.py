@@ -1,0 +1,81 @@
+"""What every eigensolver takes and returns. Eigenvectors are rows, with `V S = Λ V`."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._base import lanes
+from jaxpca._base.numerics import divide
+
+
+class Start(NamedTuple):
+    """Where an iterative solver begins and when it stops, as a stack."""
+
+    init: Array | None  # (members, k, d)
+    seed: Array  # (members,)
+    tol: Array | None  # (members,)
+
+
+class Operator(NamedTuple):
+    """Hermitian matrices `S` with entries of at most about 1, in the forms that are at hand."""
+
+    matrix: Array | None  # (d, d, lanes)
+    factor: Array | None = None  # (m, d, lanes), F with FᴴF = S
+    times: Any = None  # V ↦ V S, as a `Partial` whose arguments are stacks
+    like: Array | None = None  # with `times`, any vectors (d, lanes) of the right dtype
+
+
+class Spectrum(NamedTuple):
+    values: Array  # (m, lanes)
+    vectors: Array  # (m, d, lanes)
+    converged: Array  # (lanes,)
+    steps: Array  # (lanes,)
+    residual: Array  # (lanes,): the largest `‖vS - λv‖` over the largest `|λ|`, or 0 if unmeasured
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    """A method with its settings. Solvers order by signed value and never round a value to zero."""
+
+    name: ClassVar[str]
+    # Whether small eigenvalues are accurate relative to themselves. Such a solver returns all
+    # eigenpairs in no order, for the caller must drop the noise before it can tell the largest.
+    relative: ClassVar[bool] = False
+    indefinite: ClassVar[bool] = True  # whether `S` may have negative eigenvalues
+
+    def calls_library(self, size: int) -> bool:
+        return True
+
+    def supports(self, size: int, dtype: np.dtype) -> bool:
+        return True
+
+    def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
+        """The `count` largest eigenpairs in falling order or, if `relative`, all."""
+        raise NotImplementedError
+
+
+def residual(products: Array, values: Array, vectors: Array) -> Array:
+    """A spectrum's residual, given `products = V S`."""
+    squares = lanes.squared_norms(products - values[:, None] * vectors)
+    return divide(jnp.sqrt(lanes.largest(squares)), jnp.maximum(abs(values[0]), abs(values[-1])))
+
+
+def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spectrum:
+    """The answer of a solver that takes no steps and measures no residual."""
+    zero = jnp.zeros_like(values[0])
+    return Spectrum(values, vectors, jnp.broadcast_to(converged, zero.shape), zero.astype(jnp.int32), zero)
+
+
+def checked(matrix: Array, spectrum: Spectrum, tol: float) -> Spectrum:
+    """With its true residual, and not converged if that is over what it claimed by `tol`."""
+    values, vectors, converged, steps, claimed = spectrum
+    error = residual(lanes.product(vectors, matrix), values, vectors)
+    return Spectrum(values, vectors, converged & (error <= claimed + tol), steps, error)
+
+
+def matrix_of(operator: Operator) -> Array:
+    assert operator.matrix is not None, "This solver needs a formed matrix."
+    return operator.matrix

@@ -1,0 +1,84 @@
+"""Dense rows. Methods take a stack and answer in lanes, unless they say otherwise."""
+
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxpca._base import lanes
+from jaxpca._base.numerics import adjoint, real_dtype
+from jaxpca._base.stacks import each_member
+from jaxpca._kernels.covariance import blocks, entrywise, plain, scatter
+from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows
+from jaxpca._kernels.floors import count_slack
+
+
+class RowSource(Rows):
+    __slots__ = ()
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
+        return self.x.shape[-2], self.x.shape[-1]
+
+    def guarded(self, ddof: float | None) -> Self:
+        """With weights in the working dtype, and NaN for those of a member that has faulty ones."""
+        if self.weights is None:
+            return self
+        weights = self.weights.astype(real_dtype(self.dtype))
+        count = weights.sum(-1, keepdims=True)
+        valid = (weights >= 0).all(-1, keepdims=True) & jnp.isfinite(count)
+        if ddof is not None:
+            valid &= count * (1 - count_slack(self.weights.dtype, self.dtype)) > ddof
+        return self._replace(weights=jnp.where(valid, weights, jnp.nan))
+
+    def divisors(self, n_samples: Array, ddof: float) -> tuple[Array, Array]:
+        """What the sums of products in `scatter` were divided by, and what they should be."""
+        return n_samples, n_samples - ddof
+
+    guess = scatter.first_guess
+    scatter = scatter.measure
+    differentiable = plain.differentiable
+
+    def _pass(
+        self, kernel: Callable[..., Array], frame: Frame, blocking: Blocking, *vectors: Array
+    ) -> Array:
+        member = functools.partial(kernel, blocking=blocking)
+        stacks = *lanes.from_lanes(vectors), self, frame.by_member()
+        return lanes.to_lanes(each_member(member, *stacks))
+
+    def remeasured(self, values: Array, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
+        """The variances along `vectors` from the scores, which have not been through a square."""
+        if blocking.entrywise:
+            return entrywise.variances_along(vectors, self, frame)
+        return self._pass(blocks.variances_along, frame, blocking, vectors)
+
+    def working_rows(self, frame: Frame) -> Array:
+        return lanes.to_lanes(each_member(blocks.working_rows, self, frame.by_member()))
+
+    def triangular_factor(self, frame: Frame, blocking: Blocking) -> Array:
+        """`R` with `RᴴR` the covariance or, for wide data, the Gram matrix."""
+        if self.x.shape[-1] <= self.x.shape[-2]:
+            return self._pass(blocks.triangular_factor, frame, blocking)
+        y = lanes.from_lanes(self.working_rows(frame))
+        return lanes.to_lanes(jnp.linalg.qr(adjoint(y), mode="r"))
+
+    def gram(self, frame: Frame, blocking: Blocking) -> Array:
+        return self._pass(blocks.gram, frame, blocking)
+
+    def to_sample_space(self, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
+        return self._pass(blocks.to_sample_space, frame, blocking, vectors)
+
+    def to_feature_space(self, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
+        return self._pass(blocks.to_feature_space, frame, blocking, vectors)
+
+    def times(self, frame: Frame, blocking: Blocking, idle: Array) -> Partial:
+        """`V ↦ V S` for a solver, without forming `S`. It is zero for `idle` members."""
+
+        def apply(rows: Rows, frame: Frame, idle: Array, vectors: Array) -> Array:
+            return jnp.where(idle, 0, blocks.times_covariance(vectors, rows, frame, blocking))
+
+        return Partial(apply, self, frame.by_member(), idle)
