@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxpca._select import product_variant
 
 import jaxpca
 from benchmarks.fits import fitter
@@ -16,7 +17,6 @@ from benchmarks.peers import plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
 from benchmarks.workloads import Truth, Workload, make_data, on_cpu, sized
-from jaxpca._select import product_variant
 
 Rows = Iterator[dict[str, Any]]
 

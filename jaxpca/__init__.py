@@ -17,7 +17,15 @@ from jaxpca._api.statistics import center, covariance
 from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import components_for_variance, inverse_transform, transform
 from jaxpca._api.verify import verify
-from jaxpca._base.results import AscentResult, Explanation, History, Info, Moments, PCAResult, Verification
+from jaxpca._base.results import (
+    AscentResult,
+    Explanation,
+    History,
+    Info,
+    Moments,
+    PCAResult,
+    Verification,
+)
 
 __version__ = "0.1.0"
 

@@ -211,7 +211,9 @@ def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
         return moments
     if rows.dtype != moments.mean.dtype:
         rows = rows._replace(x=cast("x", rows.x, moments.mean.dtype))
-    count, shift, offset, unit, _, matrix = from_stack(scatter_of(as_stack(rows.guarded(None)), True))
+    count, shift, offset, unit, _, matrix = from_stack(
+        scatter_of(as_stack(rows.guarded(None)), True)
+    )
     mean, mean_error = two_sum(shift, offset)
     chunk = Moments(
         count=count,

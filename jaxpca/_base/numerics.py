@@ -101,7 +101,9 @@ def reciprocal(power: Array) -> Array:
     """`1 / power` for a `power_of_two`. XLA would spend a kernel on a division."""
     integer = np.dtype(f"int{jnp.finfo(power.dtype).bits}")
     one = np.ones((), power.dtype).view(integer)
-    return lax.bitcast_convert_type(one + (one - lax.bitcast_convert_type(power, integer)), power.dtype)
+    return lax.bitcast_convert_type(
+        one + (one - lax.bitcast_convert_type(power, integer)), power.dtype
+    )
 
 
 def epsilon(dtype: DTypeLike) -> float:

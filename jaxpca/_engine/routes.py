@@ -52,7 +52,9 @@ def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tup
     elif stage.route == "gram":
         matrix = cast(RowSource, source).gram(columns.frame, stage.blocking)
     if matrix is not None:  # idle lanes get an easy one: LAPACK can hang on inf, and ties are slow
-        easy = jnp.eye(len(matrix), dtype=matrix.dtype) * (1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix)))
+        easy = jnp.eye(len(matrix), dtype=matrix.dtype) * (
+            1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix))
+        )
         matrix = lanes.stored(jnp.where(columns.idle, easy[..., None], matrix))
     return Measured(columns, matrix, factor), guess
 
@@ -97,7 +99,9 @@ def _from_covariance(
         return Solved(columns, spectrum, basis, matrix), floors.is_tiny(spectrum.values)[-1]
 
     def floor(spectrum: Spectrum) -> Array:
-        natural = floors.natural_sizes(spectrum.vectors, floors.column_sizes(lanes.diagonal(matrix)))
+        natural = floors.natural_sizes(
+            spectrum.vectors, floors.column_sizes(lanes.diagonal(matrix))
+        )
         if stage.by_qr:
             return _unsquared_floor(spectrum, columns, natural)
         if factor is None:
@@ -155,9 +159,7 @@ def _matrix_free(
         spectrum = denoised(spectrum, floors.absolute_floor(spectrum.values), options)[0]
     elif stage.careful and options.k > 1:
         values = rows.remeasured(spectrum.values, spectrum.vectors, frame, stage.blocking)
-        floor = floors.iterative_floor(
-            values, columns.natural_sizes(spectrum.vectors)
-        )
+        floor = floors.iterative_floor(values, columns.natural_sizes(spectrum.vectors))
         spectrum = denoised(spectrum._replace(values=values), floor, options)[0]
         if options.solver == "auto":  # it promises 1% of each variance, which a residual bounds
             values = spectrum.values

@@ -101,4 +101,6 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     panels = (0, side) if whole else _panel_edges(side)
     outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(by_entry, rows, columns, sample, strip if stripped else None, panels, split, outer)
+    return Blocking(
+        by_entry, rows, columns, sample, strip if stripped else None, panels, split, outer
+    )

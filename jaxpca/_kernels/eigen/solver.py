@@ -66,7 +66,9 @@ def residual(products: Array, values: Array, vectors: Array) -> Array:
 def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spectrum:
     """The answer of a solver that takes no steps and measures no residual."""
     zero = jnp.zeros_like(values[0])
-    return Spectrum(values, vectors, jnp.broadcast_to(converged, zero.shape), zero.astype(jnp.int32), zero)
+    return Spectrum(
+        values, vectors, jnp.broadcast_to(converged, zero.shape), zero.astype(jnp.int32), zero
+    )
 
 
 def checked(matrix: Array, spectrum: Spectrum, tol: float) -> Spectrum:

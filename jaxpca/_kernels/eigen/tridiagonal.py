@@ -15,9 +15,16 @@ from jax import Array, lax
 from jaxpca._base import lanes
 from jaxpca._base.control import repeat, scan
 from jaxpca._base.numerics import divide, epsilon, matmul
-from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, checked, direct, matrix_of
+from jaxpca._kernels.eigen.solver import (
+    Operator,
+    Solver,
+    Spectrum,
+    Start,
+    checked,
+    direct,
+    matrix_of,
+)
 from jaxpca._kernels.floors import residual_level
-
 
 # The two diagonals, and the way back for their eigenvectors (d, count, lanes).
 Reduced = tuple[Array, Array, Callable[[Array], Array]]
