@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
-from jaxpca._base.numerics import working_dtype
+from jaxpca._base.floats import working_dtype
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.rows import RowSource
 

@@ -8,21 +8,21 @@ from jax import Array
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
-from jaxpca._api.fitting import Hints, as_hints, as_options, final_components, info_of, pose
+from jaxpca._api.fitting import Hints, as_hints, as_options, final_components, pose
 from jaxpca._api.program import program
 from jaxpca._autodiff.eigenpairs import decomposition_tangent, zero_tangent
-from jaxpca._base.numerics import real_dtype, standard_promotion
+from jaxpca._base.floats import real_dtype, standard_promotion
 from jaxpca._base.results import AscentResult
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.ascent import Method, climb
 from jaxpca._engine.problem import Options
 from jaxpca._sources.rows import RowSource
 
-_climb = jax.custom_jvp(standard_promotion(climb), nondiff_argnums=(2, 3))
+_climb = jax.custom_jvp(standard_promotion()(climb), nondiff_argnums=(2, 3))
 
 
 @_climb.defjvp
-@standard_promotion
+@standard_promotion()
 def _climb_jvp(options: Options, method: Method, primals: tuple, tangents: tuple) -> tuple:
     answer, history = _climb(*primals, options, method)
     tangent = decomposition_tangent(options, primals[0].source, tangents[0].source, answer)
@@ -40,7 +40,7 @@ def _maximize(
         components=final_components(answer, problem)[0],
         explained_variance=answer.variances[0] * answer.unit * answer.unit,
         explained_variance_ratio=answer.shares[0],
-        info=from_stack(info_of(answer)),
+        info=from_stack(answer.info),
         history=history,
     )
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxpca._api.arrays import as_array, narrowed
-from jaxpca._base.numerics import working_dtype
+from jaxpca._base.floats import working_dtype
 
 # Large enough to hide the cost of a call, and small enough that two in flight take little memory.
 _PARCEL_BYTES = 32 * 2**20
@@ -53,9 +53,8 @@ def _slices(source: Any, rows: int | None) -> Iterator[Any]:
 
 def read_chunks(source: Any, rows: int | None) -> Iterator[Any]:
     """The source's chunks as arrays of one width. An error says which chunk caused it."""
-    if not is_sliceable(source) and (
-        isinstance(source, str | bytes) or not isinstance(source, Iterable)
-    ):
+    iterable = isinstance(source, Iterable) and not isinstance(source, str | bytes)
+    if not is_sliceable(source) and not iterable:
         raise TypeError(
             "The source must be an iterable of chunks, or have a shape and row slices, got "
             f"{type(source).__name__}. Open a .npy file with np.load(path, mmap_mode='r')."

@@ -20,30 +20,15 @@ FORMAT_VERSION = 1
 
 # The arrays of each kind of file, and their axes after those of a batch.
 _AXES = {
-    "PCAResult": {
-        "components": "kd",
-        "explained_variance": "k",
-        "explained_variance_ratio": "k",
-        "singular_values": "k",
-        "mean": "d",
-        "scale": "d",
-        "total_variance": "",
-        "n_samples": "",
-        "info.converged": "",
-        "info.steps": "",
-        "info.residual": "",
-    },
-    "Moments": {
-        "count": "",
-        "mean": "d",
-        "_count_error": "",
-        "_mean_error": "d",
-        "_unit": "d",
-        "_matrix": "dd",
-        "_matrix_error": "dd",
-    },
+    "PCAResult": {"components": "kd", "mean": "d", "scale": "d"}
+    | dict.fromkeys(["explained_variance", "explained_variance_ratio", "singular_values"], "k")
+    | dict.fromkeys(["total_variance", "n_samples"], "")
+    | dict.fromkeys(["info.converged", "info.steps", "info.residual"], ""),
+    "Moments": {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d"}
+    | {"_unit": "d", "_matrix": "dd", "_matrix_error": "dd"},
 }
 _STATIC = {"PCAResult": ("ddof", "centered"), "Moments": ()}
+_UNREADABLE = zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError
 
 
 def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /) -> None:
@@ -67,9 +52,7 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
         )
     kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
     names = (*_AXES[kind], *_STATIC[kind])
-    arrays: dict[str, Any] = {
-        name: np.asarray(attrgetter(name)(model_or_moments)) for name in names
-    }
+    arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
@@ -91,28 +74,14 @@ def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 return {name: np.asarray(archive[name]) for name in archive.files}
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            ValueError,
-            EOFError,
-            OSError,
-            RuntimeError,
-        ) as error:
-            raise ValueError(
-                f"{path} is truncated, damaged or not a jaxpca file: {error}"
-            ) from error
+        except _UNREADABLE as error:
+            message = f"{path} is truncated, damaged or not a jaxpca file: {error}"
+            raise ValueError(message) from error
 
 
 def _kind(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> str:
-    version, kind = arrays.get("format_version"), str(arrays.get("jaxpca_kind", ""))
-    if (
-        version is None
-        or version.shape
-        or version.dtype.kind not in "iu"
-        or version < 1
-        or not kind
-    ):
+    version, kind = arrays.get("format_version", np.array(0)), str(arrays.get("jaxpca_kind", ""))
+    if version.shape or version.dtype.kind not in "iu" or version < 1 or not kind:
         raise ValueError(f"{path} is not a jaxpca file: jaxpca.save did not write it.")
     if version > FORMAT_VERSION:
         raise ValueError(
@@ -180,6 +149,5 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
             fields["_mean_error"] = jnp.asarray(lost)
         return Moments(**fields)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
-    return PCAResult(
-        **fields, info=info, ddof=arrays["ddof"].item(), centered=bool(arrays["centered"])
-    )
+    ddof, centered = arrays["ddof"].item(), bool(arrays["centered"])
+    return PCAResult(**fields, info=info, ddof=ddof, centered=centered)

@@ -7,20 +7,12 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import (
-    as_array,
-    as_optional,
-    as_rows,
-    cast,
-    narrowed,
-    on_host,
-    require_finite,
-)
+from jaxpca._api.arrays import as_array, as_optional, as_rows, cast, narrowed, require_finite
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
-from jaxpca._api.program import program, program_split_by
-from jaxpca._base.numerics import hermitian_part, real_dtype, working_dtype
+from jaxpca._api.program import leading_axes, program, program_split_by
+from jaxpca._base.floats import real_dtype, working_dtype
+from jaxpca._base.numerics import hermitian_part
 from jaxpca._base.results import PCAResult
-from jaxpca._base.sharding import leading_axes
 from jaxpca._engine.problem import Options
 from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
@@ -211,7 +203,7 @@ def fit_covariance(
     d = len(cov)
     options = as_options(solver, True, scale, ddof, max_steps)
     require_finite("cov", cov)
-    if on_host(cov):
+    if isinstance(cov, np.ndarray):
         faults = np.argwhere(_impossible_entries(cov / 2 + cov.T.conj() / 2, np))
         if len(faults):
             raise ValueError(

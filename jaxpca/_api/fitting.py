@@ -10,8 +10,9 @@ from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_optional, cast
 from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._base import lanes
-from jaxpca._base.numerics import divide, real_dtype, root, seed_of
-from jaxpca._base.results import Info, PCAResult
+from jaxpca._base.floats import real_dtype
+from jaxpca._base.numerics import divide, root, seed_of
+from jaxpca._base.results import PCAResult
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.finish import align, orient
 from jaxpca._engine.problem import Decomposition, Options, Problem, Source
@@ -64,10 +65,6 @@ def final_components(answer: Decomposition, problem: Problem) -> Array:
     return components if problem.start.init is None else align(components, problem.start.init)
 
 
-def info_of(answer: Decomposition) -> Info:
-    return Info(converged=answer.converged, steps=answer.steps, residual=answer.residual)
-
-
 def fit_source(
     source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
 ) -> PCAResult:
@@ -84,7 +81,7 @@ def fit_source(
         scale=jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale,
         total_variance=answer.total * answer.unit * answer.unit,
         n_samples=count,
-        info=info_of(answer),
+        info=answer.info,
         ddof=options.ddof,
         centered=options.center,
     )

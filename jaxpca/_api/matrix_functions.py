@@ -11,11 +11,8 @@ from jaxpca._api.fitting import Hints, as_hints, as_options, pose
 from jaxpca._api.program import program
 from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._autodiff.roots import matrix_roots
-from jaxpca._base.numerics import (
-    hermitian_part,
-    matmul,
-    real_dtype,
-)
+from jaxpca._base.floats import real_dtype
+from jaxpca._base.numerics import hermitian_part, matmul
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.problem import Options
 from jaxpca._sources.rows import RowSource
@@ -25,7 +22,7 @@ from jaxpca._sources.rows import RowSource
 def _projector(rows: RowSource, hints: Hints, *, options: Options) -> Array:
     answer = from_stack(eigenpairs(pose(rows, hints, options), options))
     # There is no `info` here to say that a solver ran out of steps.
-    components = jnp.where(answer.converged, answer.components, jnp.nan)
+    components = jnp.where(answer.info.converged, answer.components, jnp.nan)
     return matmul(components.T, components.conj())
 
 

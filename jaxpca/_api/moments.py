@@ -15,17 +15,8 @@ from jaxpca._api.arrays import as_rows, cast
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
 from jaxpca._api.program import program
 from jaxpca._autodiff.scatter import scatter_of
-from jaxpca._base.numerics import (
-    adjoint,
-    diagonal,
-    divide,
-    power_of_two,
-    real_dtype,
-    root,
-    standard_promotion,
-    two_sum,
-    working_dtype,
-)
+from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum, working_dtype
+from jaxpca._base.numerics import adjoint, diagonal, divide, root
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.problem import Options
@@ -35,6 +26,7 @@ from jaxpca._sources.rows import RowSource
 
 # An update and the final eigensolver hold about this many d×d arrays at once.
 _MATRICES_HELD = 8
+Sum = tuple[Array, Array]  # a value, and what rounding has taken from it
 
 
 def _memory_bytes() -> int | None:
@@ -44,6 +36,11 @@ def _memory_bytes() -> int | None:
     if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", {}):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
+
+
+def _moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
+    errors = {"_count_error": count[1], "_mean_error": mean[1], "_matrix_error": matrix[1]}
+    return Moments(count=count[0], mean=mean[0], _unit=unit, _matrix=matrix[0], **errors)
 
 
 def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
@@ -75,27 +72,19 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
             "which forms no such array for wide data or with solver='topk'."
         )
     real = real_dtype(dtype)
-    return Moments(
-        count=jnp.zeros((), real),
-        mean=jnp.zeros(d, dtype),
-        _count_error=jnp.zeros((), real),
-        _mean_error=jnp.zeros(d, dtype),
-        _unit=jnp.ones(d, real),
-        _matrix=jnp.zeros((d, d), dtype),
-        _matrix_error=jnp.zeros((d, d), dtype),
-    )
+    shapes = ((), real), (d, dtype), ((d, d), dtype)
+    count, mean, matrix = ((jnp.zeros(*shape), jnp.zeros(*shape)) for shape in shapes)
+    return _moments(count, mean, jnp.ones(d, real), matrix)
 
 
 def _require_moments(value: Any) -> None:
     if not isinstance(value, Moments):
         raise TypeError(f"Expected Moments, as from init_moments, got {type(value).__name__}.")
     if value.mean.ndim != 1:
-        raise ValueError(
-            f"These are a batch of Moments of shape {value.count.shape}. Use jax.vmap."
-        )
+        raise ValueError(f"This is a batch of Moments of shape {value.count.shape}. Use jax.vmap.")
 
 
-@standard_promotion
+@standard_promotion()
 def _combine(parts: Moments, axis: Hashable | None) -> Moments:
     """The one merge formula, over the first axis of `parts` and over a named axis if given.
 
@@ -117,14 +106,14 @@ def _combine(parts: Moments, axis: Hashable | None) -> Moments:
         return total(jnp.where(heaviest.reshape(-1, *[1] * (a.ndim - 1)), a, 0))
 
     rest = total(jnp.where(heaviest, 0, parts.count) + parts._count_error)
-    count, count_error = two_sum(base(parts.count), rest)
-    share = divide(parts.count, count)[:, None]
+    count = two_sum(base(parts.count), rest)
+    share = divide(parts.count, count[0])[:, None]
 
     base_mean, base_mean_error = base(parts.mean), base(parts._mean_error)
     apart = (parts.mean - base_mean) + (parts._mean_error - base_mean_error)
     apart = jnp.where(share == 0, 0, apart)
     move = total(share * apart)
-    mean, mean_error = two_sum(base_mean, move + base_mean_error)
+    mean = two_sum(base_mean, move + base_mean_error)
 
     spread = jnp.maximum(parts._unit * root(diagonal(parts._matrix)), abs(apart - move))
     unit = power_of_two(greatest(root(share) * spread))
@@ -133,16 +122,7 @@ def _combine(parts: Moments, axis: Hashable | None) -> Moments:
     base_matrix, base_error, between = base(matrix), base(error), ((apart - move) / unit)[:, None]
     within = (matrix - base_matrix) + (error - base_error)
     change = total(share[:, None] * within + share[:, None] * adjoint(between) * between)
-    matrix, error = two_sum(base_matrix, change + base_error)
-    return Moments(
-        count=count,
-        mean=mean,
-        _count_error=count_error,
-        _mean_error=mean_error,
-        _unit=unit,
-        _matrix=matrix,
-        _matrix_error=error,
-    )
+    return _moments(count, mean, unit, two_sum(base_matrix, change + base_error))
 
 
 @program
@@ -211,20 +191,10 @@ def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
         return moments
     if rows.dtype != moments.mean.dtype:
         rows = rows._replace(x=cast("x", rows.x, moments.mean.dtype))
-    count, shift, offset, unit, _, matrix = from_stack(
-        scatter_of(as_stack(rows.guarded(None)), True)
-    )
-    mean, mean_error = two_sum(shift, offset)
-    chunk = Moments(
-        count=count,
-        mean=mean,
-        _count_error=jnp.zeros_like(count),
-        _mean_error=mean_error,
-        _unit=unit,
-        _matrix=matrix,
-        _matrix_error=jnp.zeros_like(matrix),
-    )
-    return _merge(moments, chunk)
+    scatter = scatter_of(as_stack(rows.guarded(None)), True)
+    count, shift, offset, unit, _, matrix = from_stack(scatter)
+    counted, formed = ((a, jnp.zeros_like(a)) for a in (count, matrix))
+    return _merge(moments, _moments(counted, two_sum(shift, offset), unit, formed))
 
 
 def update_moments(

@@ -1,53 +1,36 @@
 """The variance objective and its relatives, in plain JAX, to drop into any loss."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import (
-    as_array,
-    as_directions,
-    as_optional,
-    as_rows,
-    on_host,
-    require_finite,
-)
+from jaxpca._api.arrays import as_array, as_directions, as_optional, as_rows, require_finite
 from jaxpca._api.program import program
-from jaxpca._base.numerics import abs2, adjoint, matmul, working_dtype
+from jaxpca._base.floats import working_dtype
+from jaxpca._base.numerics import abs2, adjoint, matmul
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._kernels.orthonormal import outside
 from jaxpca._sources.rows import RowSource
 
-# From the directions (k, d) and centred rows (n, d) to a part of each row, whose size is measured.
-Part = Callable[[Array, Array], Array]
-
-
-def _scores(directions: Array, y: Array) -> Array:
-    return matmul(y, adjoint(directions))
-
-
-def _residuals(directions: Array, y: Array) -> Array:
-    return outside(y, directions)
-
 
 @program
-def _variance_of(
-    directions: Array, rows: RowSource, *, part: Part, center: bool, ddof: float
-) -> Array:
+def _variance(u: Array, rows: RowSource, *, left_out: bool, center: bool, ddof: float) -> Array:
+    """Along the directions `u`, or else what they leave out."""
     data = deviations(rows.guarded(ddof), center)
-    directions = directions.astype(working_dtype(directions.dtype, rows.dtype))
-    return (data.shares(ddof) * abs2(part(jnp.atleast_2d(directions), data.y))).sum()
+    u = jnp.atleast_2d(u).astype(working_dtype(u.dtype, rows.dtype))
+    part = outside(data.y, u) if left_out else matmul(data.y, adjoint(u))
+    return (data.shares(ddof) * abs2(part)).sum()
 
 
-def _evaluate(part: Part, directions: Any, x: Any, center: Any, weights: Any, ddof: Any) -> Array:
+def _evaluate(u: Any, x: Any, center: Any, weights: Any, ddof: Any, left_out: bool) -> Array:
     ddof = check.static_number("ddof", ddof)
     rows = as_rows(x, weights, ddof)
-    directions = as_directions(directions, rows.x.shape[1])
-    require_finite("directions", directions)
-    return _variance_of(directions, rows, part=part, center=check.flag("center", center), ddof=ddof)
+    u = as_directions(u, rows.x.shape[1])
+    require_finite("directions", u)
+    return _variance(u, rows, left_out=left_out, center=check.flag("center", center), ddof=ddof)
 
 
 def projection_variance(
@@ -72,7 +55,7 @@ def projection_variance(
     >>> round(float(jaxpca.projection_variance([1.0, 0.0, 0.0, 0.0], x)), 3)
     0.686
     """
-    return _evaluate(_scores, directions, x, center, weights, ddof)
+    return _evaluate(directions, x, center, weights, ddof, left_out=False)
 
 
 def reconstruction_error(
@@ -99,7 +82,7 @@ def reconstruction_error(
     >>> round(float(jaxpca.reconstruction_error(jaxpca.fit(x, 2).components, x)), 3)
     0.102
     """
-    return _evaluate(_residuals, directions, x, center, weights, ddof)
+    return _evaluate(directions, x, center, weights, ddof, left_out=True)
 
 
 @program
@@ -149,6 +132,6 @@ def lagrangian(
     directions = as_array("directions", directions)
     k = len(directions) if directions.ndim == 2 else 1
     multipliers = as_optional("multipliers", as_array("multipliers", multipliers), (), (k,), (k, k))
-    if on_host(multipliers) and multipliers.dtype.kind == "f":
+    if isinstance(multipliers, np.ndarray) and multipliers.dtype.kind == "f":
         multipliers = multipliers.astype(variance.dtype)
     return _less_constraints(variance, directions, multipliers)

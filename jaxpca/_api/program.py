@@ -6,29 +6,38 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxpca._base.numerics import standard_promotion
-from jaxpca._base.sharding import automatic
+from jaxpca._base.floats import standard_promotion
 
 T = TypeVar("T")
 
 
-def program(
-    core: Callable[..., T], split: Callable[..., PartitionSpec] = lambda *_: PartitionSpec()
-) -> Callable[..., T]:
+def leading_axes(x: jax.Array, count: int) -> PartitionSpec:
+    """How the first `count` axes of `x` are split, as far as its type shows."""
+    return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:count])
+
+
+def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -> Callable[..., T]:
     """Jit `core`, whose positional arguments are arrays and whose keyword-only ones are static.
 
-    It is traced under JAX's default promotion rules, and partitioned automatically. Under an
-    Explicit mesh its results are sharded by `split(*arrays)`.
+    The kernels are written for automatic partitioning. Under an Explicit mesh they run in an
+    automatic region, whose results are sharded by `split(*arrays)`.
     """
 
+    @standard_promotion()
     @functools.wraps(core)
     def run(*arrays: Any, **static: Any) -> T:
-        return automatic(functools.partial(core, **static), split(*arrays), *arrays)
+        bound = functools.partial(core, **static)
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
+        mesh = next((m for m in meshes if m.explicit_axes), jax.sharding.get_abstract_mesh())
+        if not mesh.explicit_axes:
+            return bound(*arrays)
+        with jax.sharding.use_abstract_mesh(mesh):
+            out = NamedSharding(mesh, PartitionSpec(*split(*arrays)))
+            return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
 
-    static = inspect.getfullargspec(core).kwonlyargs
-    return jax.jit(standard_promotion(run), static_argnums=(), static_argnames=static)
+    return jax.jit(run, static_argnums=(), static_argnames=inspect.getfullargspec(core).kwonlyargs)
 
 
 def program_split_by(split: Callable[..., PartitionSpec]) -> Callable[[Callable], Callable]:

@@ -7,10 +7,9 @@ from jax import Array
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
-from jaxpca._api.program import program, program_split_by
+from jaxpca._api.program import leading_axes, program, program_split_by
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.numerics import hermitian_part
-from jaxpca._base.sharding import leading_axes
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._sources.rows import RowSource

@@ -15,7 +15,7 @@ from jaxpca._api.chunks import Parcel, is_sliceable, pack, read_chunks
 from jaxpca._api.fitting import as_hints, as_options
 from jaxpca._api.moments import absorb, init_moments, solve_moments
 from jaxpca._base.extras import needs_extra
-from jaxpca._base.numerics import working_dtype
+from jaxpca._base.floats import working_dtype
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.rows import RowSource
@@ -62,12 +62,8 @@ def _require_sound(moments: Moments, parcel: Parcel, weights: np.ndarray | None)
         row -= piece.length
 
 
-def stream_moments(
-    source: Any,
-    weights: Any = None,
-    chunk_rows: int | None = None,
-    progress: bool = False,
-    on_width: Callable[[int], Any] = lambda d: None,
+def _read_moments(
+    source: Any, weights: Any, chunk_rows: int | None, progress: bool, on_width: Callable
 ) -> tuple[Moments, int]:
     """The moments of a source, and its number of rows. `on_width` hears `d` before any work."""
     n = source.shape[0] if is_sliceable(source) and len(source.shape) == 2 else None
@@ -153,13 +149,12 @@ def fit_stream(
     True
     """
     options = as_options(solver, center, scale, ddof, max_steps)
-    moments, n = stream_moments(
-        source,
-        weights,
-        None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1),
-        check.flag("progress", progress),
-        lambda d: as_hints((d, d), n_components, options, init if n_components else None, key, tol),
-    )
+    rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
+
+    def check_early(d: int) -> None:
+        as_hints((d, d), n_components, options, init if n_components else None, key, tol)
+
+    moments, n = _read_moments(source, weights, rows, check.flag("progress", progress), check_early)
     count = np.asarray(moments.count)
     what = "The number of rows" if weights is None else "sum(weights)"
     require_enough(count, options.ddof, count_slack(count.dtype, count.dtype), what)

@@ -9,16 +9,10 @@ from jax.sharding import PartitionSpec
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_weights, narrowed, require_finite
-from jaxpca._api.program import program_split_by
-from jaxpca._base.numerics import (
-    adjoint,
-    divide,
-    matmul,
-    root,
-    working_dtype,
-)
+from jaxpca._api.program import leading_axes, program_split_by
+from jaxpca._base.floats import working_dtype
+from jaxpca._base.numerics import adjoint, divide, matmul, root
 from jaxpca._base.results import PCAResult
-from jaxpca._base.sharding import leading_axes
 from jaxpca._kernels.floors import noise_level
 
 

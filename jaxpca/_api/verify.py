@@ -10,20 +10,18 @@ from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_directions, as_rows
 from jaxpca._api.program import program
 from jaxpca._base.control import repeat
+from jaxpca._base.floats import epsilon, power_of_two, working_dtype
 from jaxpca._base.numerics import (
     abs2,
     adjoint,
     diagonal,
     divide,
-    epsilon,
     matmul,
     norms,
-    power_of_two,
     random_rows,
     seed_of,
     sum_of_outer,
     unit_rows,
-    working_dtype,
 )
 from jaxpca._base.results import AscentResult, PCAResult, Verification
 from jaxpca._kernels.covariance.plain import deviations
@@ -63,9 +61,8 @@ def _explore(y: Array, span: Array, seed: Array) -> Array:
         block += faint_level(y.dtype) * random_rows(seed, index, block.shape, y.dtype)
         for _ in range(3):
             block = _orthonormal(outside(block, basis))
-        return lax.dynamic_update_slice_in_dim(basis, block, k + index * probes, 0), _times(
-            block, y
-        )
+        basis = lax.dynamic_update_slice_in_dim(basis, block, k + index * probes, 0)
+        return basis, _times(block, y)
 
     depth = min(_DEPTH, (d - k) // probes)
     start = jnp.pad(span, ((0, depth * probes), (0, 0))), jnp.zeros((probes, d), y.dtype)
@@ -198,14 +195,6 @@ def verify(
     if tol is None:
         single = max(epsilon(working_dtype(a.dtype)) for a in (directions, rows.x)) > 1e-10
         tol = 3e-5 if single else 1e-9
-    return _verify(
-        directions,
-        stated,
-        scale,
-        rows,
-        check.number("tol", tol),
-        check.random_key(key),
-        center=check.flag("center", True if center is None else center),
-        ddof=ddof,
-        prove=min(n, d) <= CERTIFIED_SIZE,
-    )
+    arrays = directions, stated, scale, rows, check.number("tol", tol), check.random_key(key)
+    center = check.flag("center", True if center is None else center)
+    return _verify(*arrays, center=center, ddof=ddof, prove=min(n, d) <= CERTIFIED_SIZE)

@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpca._base.control import vary_like, while_loop
-from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, standard_promotion
+from jaxpca._base.floats import standard_promotion
+from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 from jaxpca._base.stacks import each_member
 from jaxpca._engine.plan import affords_basis
 from jaxpca._engine.problem import Basis, Decomposition, Options, Problem, Source
@@ -167,7 +168,7 @@ def eigenpairs(problem: Problem, options: Options) -> Decomposition:
 
 
 @eigenpairs.defjvp
-@standard_promotion
+@standard_promotion()
 def _eigenpairs_jvp(
     options: Options, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[Decomposition, Decomposition]:

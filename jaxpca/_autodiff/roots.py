@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import hermitian_solve, working_covariance, zero_tangent
-from jaxpca._base.numerics import adjoint, divide, matmul, power_of_two, root, standard_promotion
+from jaxpca._base.floats import power_of_two, standard_promotion
+from jaxpca._base.numerics import adjoint, divide, matmul, root
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.problem import Decomposition, Options, Problem, Source
 from jaxpca._engine.run import decompose
@@ -29,7 +30,7 @@ class Eigenbasis(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-@standard_promotion
+@standard_promotion()
 def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Roots, Eigenbasis]:
     answer = from_stack(decompose(problem, options))
     unit = jnp.maximum(answer.unit, jnp.where(ridge > 0, power_of_two(root(ridge)), 0))
@@ -43,7 +44,7 @@ def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Root
 
 
 @matrix_roots.defjvp
-@standard_promotion
+@standard_promotion()
 def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     (r, w, null), basis = result = matrix_roots(*primals, options)
     answer, roots, unit = lax.stop_gradient(basis)

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import zero_tangent
 from jaxpca._base.control import vary_like
-from jaxpca._base.numerics import divide, standard_promotion
+from jaxpca._base.floats import standard_promotion
+from jaxpca._base.numerics import divide
 from jaxpca._base.stacks import each_member
 from jaxpca._engine.run import measure_scatter
 from jaxpca._kernels.covariance.plain import deviations
@@ -22,7 +23,7 @@ def scatter_of(rows: RowSource, center: bool) -> Scatter:
 
 
 @scatter_of.defjvp
-@standard_promotion
+@standard_promotion()
 def _scatter_jvp(
     center: bool, primals: tuple[RowSource], tangents: tuple[RowSource]
 ) -> tuple[Scatter, Scatter]:

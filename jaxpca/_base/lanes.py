@@ -28,9 +28,8 @@ def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
     """Over the first axis. XLA spends several kernels on a long axis, but one on two short ones."""
     if len(a) <= SHORT or len(a) > SHORT**2 or a.size >= _LIBRARY_SIZE:
         return reduction(a, 0)
-    a = lax.pad(
-        a, jnp.asarray(neutral, a.dtype), [(0, -len(a) % SHORT, 0)] + [(0, 0, 0)] * (a.ndim - 1)
-    )
+    padding = [(0, -len(a) % SHORT, 0)] + [(0, 0, 0)] * (a.ndim - 1)
+    a = lax.pad(a, jnp.asarray(neutral, a.dtype), padding)
     return reduction(lax.optimization_barrier(a.reshape(-1, SHORT, *a.shape[1:])), (0, 1))
 
 

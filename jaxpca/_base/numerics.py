@@ -3,8 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-Params = ParamSpec("Params")
-T = TypeVar("T")
+from jaxpca._base.floats import real_dtype, working_dtype
 
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 _PRECISION = "highest"
@@ -81,46 +79,6 @@ def root(a: Array) -> Array:
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded sum and, exactly, what the rounding lost (Knuth)."""
-    total = a + b
-    b_share = total - a
-    return total, (a - (total - b_share)) + (b - b_share)
-
-
-def power_of_two(a: Array) -> Array:
-    """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact and cannot overflow."""
-    info = jnp.finfo(a.dtype)
-    integer = np.dtype(f"int{info.bits}")
-    a = lax.stop_gradient(jnp.where(a > 0, jnp.clip(a, info.tiny / info.eps, info.max / 4), 1))
-    exponent = lax.bitcast_convert_type(a, integer) & integer.type(-1 << info.nmant)
-    return lax.bitcast_convert_type(exponent, a.dtype)
-
-
-def reciprocal(power: Array) -> Array:
-    """`1 / power` for a `power_of_two`. XLA would spend a kernel on a division."""
-    integer = np.dtype(f"int{jnp.finfo(power.dtype).bits}")
-    one = np.ones((), power.dtype).view(integer)
-    return lax.bitcast_convert_type(
-        one + (one - lax.bitcast_convert_type(power, integer)), power.dtype
-    )
-
-
-def epsilon(dtype: DTypeLike) -> float:
-    return float(jnp.finfo(dtype).eps)
-
-
-def real_dtype(dtype: DTypeLike) -> np.dtype:
-    return np.dtype(jnp.finfo(dtype).dtype)
-
-
-def working_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
-    inexact = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
-    widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
-    return jax.dtypes.canonicalize_dtype(np.result_type(*widened) if widened else float)
-
-
 def seed_of(key: Array | None) -> Array:
     """The 32 random bits that `random_rows` starts from."""
     return jnp.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
@@ -142,14 +100,3 @@ def random_rows(seed: Array, stream: ArrayLike, shape: tuple[int, ...], dtype: D
     bits = scramble(scramble(lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)) ^ salt)
     uniform = bits.astype(real_dtype(dtype)) / 2.0**31 - 1
     return (uniform * math.sqrt(3 / shape[-1])).astype(dtype)
-
-
-def standard_promotion(function: Callable[Params, T]) -> Callable[Params, T]:
-    """Trace `function` under JAX's default promotion rules, even if the caller's are strict."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Params.args, **kwargs: Params.kwargs) -> T:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return function(*args, **kwargs)
-
-    return wrapped

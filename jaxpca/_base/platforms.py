@@ -4,36 +4,28 @@ Only the plan that will run is ever traced, and exported and mixed-device progra
 one. Until then the computation is one opaque operation, with no derivative or batching rule.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxpca._base.control import vary_like
-from jaxpca._base.numerics import standard_promotion
+from jaxpca._base.floats import standard_promotion
 
 Platform = Literal["cpu", "gpu", "tpu"]
 T = TypeVar("T")
 U = TypeVar("U")
 
-# Part of the key of JAX's caches, so that a change of it retraces.
-_forced = jax.make_user_context(default_value=None)
-
-
-@contextlib.contextmanager
-def force_platform(platform: Platform) -> Iterator[None]:
-    """Run one platform's plans on whatever device there is. For tests."""
-    with _forced(platform):
-        yield
+# For tests: run one platform's plans on whatever device there is. A change of it retraces.
+force_platform = jax.make_user_context(default_value=None)
 
 
 def platform_of(backend: str) -> Platform:
     """Whose plans a JAX backend gets. Any that is unknown is taken for a GPU."""
-    return _forced.value or (backend if backend in ("cpu", "tpu") else "gpu")  # type: ignore[return-value]
+    return cast(Platform, force_platform.value or (backend if backend in ("cpu", "tpu") else "gpu"))
 
 
 def _run(backend: str | None, *leaves: Any, run: Callable[..., Any], like: Any) -> Any:
@@ -61,11 +53,12 @@ def by_platform(function: Callable[[Platform, T], U], operand: T, like: U) -> U:
     """`function(platform, operand)`, whose result has the shapes and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(vary_like(operand, operand))
     shapes, result = jax.tree.flatten(like)
-    forced, x64 = _forced.value, jax.enable_x64.value
+    forced, x64 = force_platform.value, jax.enable_x64.value
 
-    @standard_promotion
+    @standard_promotion()
     def run(backend: str, *leaves: Any) -> list[Any]:
-        with _forced(forced), jax.enable_x64(x64):  # as they were when the caller was traced
-            return jax.tree.leaves(function(platform_of(backend), structure.unflatten(leaves)))
+        with force_platform(forced), jax.enable_x64(x64):  # as when the caller was traced
+            answer = function(platform_of(backend), jax.tree.unflatten(structure, leaves))
+        return jax.tree.leaves(answer)
 
-    return result.unflatten(_planned.bind(*leaves, run=run, like=tuple(shapes)))
+    return jax.tree.unflatten(result, _planned.bind(*leaves, run=run, like=tuple(shapes)))

@@ -1,6 +1,7 @@
 """The results that users hold: frozen pytrees with keyword-only fields."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -13,14 +14,6 @@ T = TypeVar("T")
 def static(default: Any) -> Any:
     """A field that is part of the tree's structure and not an array."""
     return dataclasses.field(default=default, metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen, keyword-only dataclass and a pytree."""
-    cls.__module__ = "jaxpca"  # so that pickles do not name a private module
-    made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
-    return jax.tree_util.register_dataclass(made)
 
 
 def brief(value: Any) -> str:
@@ -37,12 +30,24 @@ def brief(value: Any) -> str:
     return f"[{', '.join(shown + ['...'] * (len(entries) > 4))}]" if value.shape else shown[0]
 
 
-def summary(instance: Any, *names: str) -> str:
-    fields = ", ".join(f"{name}={brief(getattr(instance, name))}" for name in names)
-    return f"{type(instance).__name__}({fields})"
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+def record(*shown: str) -> Callable[[type[T]], type[T]]:
+    """Make a class a frozen, keyword-only dataclass and a pytree, which prints these fields."""
+
+    def summary(self: Any) -> str:
+        fields = ", ".join(f"{name}={brief(getattr(self, name))}" for name in shown)
+        return f"{type(self).__name__}({fields})"
+
+    def make(cls: Any) -> type[T]:
+        cls.__module__ = "jaxpca"  # so that pickles do not name a private module
+        cls.__repr__ = summary if shown else cls.__repr__
+        made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        return jax.tree_util.register_dataclass(made)
+
+    return make
 
 
-@record
+@record("converged", "steps", "residual")
 class Info:
     """How a solver fared.
 
@@ -66,11 +71,8 @@ class Info:
     steps: Array
     residual: Array
 
-    def __repr__(self) -> str:
-        return summary(self, "converged", "steps", "residual")
 
-
-@record
+@record("components", "explained_variance_ratio", "n_samples", "info")
 class PCAResult:
     """A fitted model. After `fit_batch` or `vmap`, every array has the batch axes first.
 
@@ -116,11 +118,8 @@ class PCAResult:
     ddof: float = static(1)
     centered: bool = static(True)
 
-    def __repr__(self) -> str:
-        return summary(self, "components", "explained_variance_ratio", "n_samples", "info")
 
-
-@record
+@record("objective", "residual")
 class History:
     """The course of an ascent. After a component has stopped, its last value is repeated.
 
@@ -140,11 +139,8 @@ class History:
     objective: Array
     residual: Array
 
-    def __repr__(self) -> str:
-        return summary(self, "objective", "residual")
 
-
-@record
+@record("components", "explained_variance", "info")
 class AscentResult:
     """The answer of `maximize_variance`.
 
@@ -172,11 +168,8 @@ class AscentResult:
     info: Info
     history: History | None
 
-    def __repr__(self) -> str:
-        return summary(self, "components", "explained_variance", "info")
 
-
-@record
+@record()
 class Verification:
     """The report of `verify`. `U` holds the directions as rows.
 
@@ -218,7 +211,7 @@ class Verification:
         return f"Verification(\n{''.join(lines)})"
 
 
-@record
+@record("count", "mean")
 class Moments:
     """The count, mean and covariance of the rows seen so far. Make one with `init_moments`.
 
@@ -244,11 +237,8 @@ class Moments:
     _matrix: Array
     _matrix_error: Array
 
-    def __repr__(self) -> str:
-        return summary(self, "count", "mean")
 
-
-@record
+@record()
 class Explanation:
     """The plan of a fit, from `explain`. All fields are static, and may change between releases.
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base.control import repeat
-from jaxpca._base.numerics import standard_promotion
+from jaxpca._base.floats import standard_promotion
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -71,7 +71,7 @@ def in_tiles(function: Callable[[T], U], stack: T, tile: int) -> U:
 
 def absorbs_vmap(function: Callable[[T], U]) -> Callable[[T], U]:
     """Make `vmap` of a function of stacks call it once, on a larger stack."""
-    absorbing = jax.custom_batching.custom_vmap(standard_promotion(function))
+    absorbing = jax.custom_batching.custom_vmap(standard_promotion()(function))
 
     @absorbing.def_vmap
     def rule(size: int, batched: list[Any], stack: T) -> tuple[U, Any]:

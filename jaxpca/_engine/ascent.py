@@ -81,6 +81,5 @@ def climb(
     if log is None:
         return answer, None
     objectives = log[:, 0] * answer.total * answer.unit * answer.unit
-    return answer, History(
-        objective=objectives, residual=jnp.where(columns.valid, log[:, 1], jnp.nan)
-    )
+    residuals = jnp.where(columns.valid, log[:, 1], jnp.nan)
+    return answer, History(objective=objectives, residual=residuals)

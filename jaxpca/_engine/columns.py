@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base import lanes
-from jaxpca._base.numerics import divide, power_of_two, reciprocal
+from jaxpca._base.floats import power_of_two, reciprocal
+from jaxpca._base.numerics import divide
 from jaxpca._engine.problem import Options, Source
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.blocks import Frame

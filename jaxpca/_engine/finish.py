@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from jaxpca._base import lanes
 from jaxpca._base.numerics import abs2
+from jaxpca._base.results import Info
 from jaxpca._base.stacks import count_members
 from jaxpca._engine.problem import Decomposition, Options, Problem
 from jaxpca._engine.routes import Solved, with_residual
@@ -41,6 +42,7 @@ def finish(solved: Solved, problem: Problem, options: Options) -> Decomposition:
     """Fix the signs, make bad members NaN and constant ones zero, and put the members first."""
     columns, spectrum, basis, _ = with_residual(solved)
     valid, idle = columns.valid, columns.idle
+    converged, residual = valid & (spectrum.converged | idle), jnp.where(idle, 0, spectrum.residual)
 
     def or_nan(a: Array) -> Array:
         return jnp.where(valid, a, jnp.nan)
@@ -54,12 +56,8 @@ def finish(solved: Solved, problem: Problem, options: Options) -> Decomposition:
         mean=or_nan(columns.frame.shift + columns.frame.offset),
         scale=or_nan(columns.scale) if options.scale else None,
         n_samples=columns.n_samples,
-        converged=valid & (spectrum.converged | idle),
-        steps=spectrum.steps,
-        residual=or_nan(jnp.where(idle, 0, spectrum.residual)),
+        info=Info(converged=converged, steps=spectrum.steps, residual=or_nan(residual)),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
     )
-    members = count_members(problem)
-    return jax.tree.map(
-        lambda a: jnp.broadcast_to(a, (members, *a.shape[1:])), lanes.from_lanes(result)
-    )
+    members, stack = count_members(problem), lanes.from_lanes(result)
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (members, *a.shape[1:])), stack)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxpca._base.results import Info
 from jaxpca._kernels.eigen.solver import Start
 from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
@@ -53,9 +54,7 @@ class Decomposition(NamedTuple):
     mean: Array  # (d,)
     scale: Array | None  # (d,)
     n_samples: Array  # ()
-    converged: Array  # ()
-    steps: Array  # ()
-    residual: Array  # ()
+    info: Info
     basis: Basis | None = None
 
     @property

@@ -1,5 +1,6 @@
 """The one handover from the fast stage to the careful one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,18 +30,15 @@ def repair(redo: Callable[[Take], T], answer: T, suspect: Array, group: int) -> 
         return jax.tree.map(lambda new, old: jnp.where(suspect, new, old), better, answer)
 
     def next_group(state: tuple[T, Array]) -> tuple[T, Array]:
-        answer, waiting = state
-        marks, chosen = lax.top_k(waiting, group)
+        marks, chosen = lax.top_k(state[1], group)
 
         def take(tree: Any, axis: int) -> Any:
-            return jax.tree.map(
-                lambda a: a if a.shape[axis] == 1 else a.take(chosen, axis, mode="clip"), tree
-            )
+            gather = functools.partial(jnp.take, indices=chosen, axis=axis, mode="clip")
+            return jax.tree.map(lambda a: a if a.shape[axis] == 1 else gather(a), tree)
 
         places = jnp.where(marks > 0, chosen, members)  # those that fill up the group are dropped
-        return jax.tree.map(
-            lambda old, new: old.at[..., places].set(new, mode="drop"), state, (redo(take), 0)
-        )
+        done = redo(take), 0
+        return jax.tree.map(lambda old, new: old.at[..., places].set(new, mode="drop"), state, done)
 
     if members <= group:
         return cond(suspect.any(), all_at_once, answer)

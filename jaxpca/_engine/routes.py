@@ -33,6 +33,10 @@ class Solved(NamedTuple):
     matrix: Array | None = None  # if the residual has yet to be measured, on this covariance
 
 
+Tried = tuple[Solved, Array]  # with a mark on each member that is not resolved
+Earlier = tuple[Guess, Measured]  # what the fast stage leaves for the careful one
+
+
 def with_residual(solved: Solved) -> Solved:
     """Measured last, so that both stages share the code for it."""
     if solved.matrix is None:
@@ -43,7 +47,7 @@ def with_residual(solved: Solved) -> Solved:
 
 def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tuple[Measured, Guess]:
     formed = stage.route == "covariance" and not stage.by_qr
-    scatter, guess = source.scatter(guess, options.center, stage.blocking, not formed)
+    scatter, guess = source.scatter(options.center, stage.blocking, not formed, guess)
     (columns, matrix), factor = describe(source, scatter, options), None
     if stage.by_qr:
         factor = cast(RowSource, source).triangular_factor(columns.frame, stage.blocking)
@@ -52,15 +56,14 @@ def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tup
     elif stage.route == "gram":
         matrix = cast(RowSource, source).gram(columns.frame, stage.blocking)
     if matrix is not None:  # idle lanes get an easy one: LAPACK can hang on inf, and ties are slow
-        easy = jnp.eye(len(matrix), dtype=matrix.dtype) * (
-            1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix))
-        )
+        spread = 1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix))
+        easy = jnp.eye(len(matrix), dtype=matrix.dtype) * spread
         matrix = lanes.stored(jnp.where(columns.idle, easy[..., None], matrix))
     return Measured(columns, matrix, factor), guess
 
 
 def _eigenpairs(problem: Problem, options: Options, stage: Stage, operator: Operator) -> Spectrum:
-    size = len(cast(Array, operator.matrix)) if options.want_basis else options.k
+    size = len(operator.matrix) if options.want_basis else options.k
     return stage.solver(operator, size, problem.start)
 
 
@@ -85,9 +88,7 @@ def _unsquared_floor(spectrum: Spectrum, columns: Columns, natural: Array) -> Ar
     return floors.unsquared_floor(spectrum.values, natural, len(means), stored)
 
 
-def _from_covariance(
-    problem: Problem, options: Options, stage: Stage, measured: Measured
-) -> tuple[Solved, Array]:
+def _from_covariance(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
     source, (columns, matrix, factor, pairs) = problem.source, measured
     assert matrix is not None
     if stage.on_rows:
@@ -99,9 +100,8 @@ def _from_covariance(
         return Solved(columns, spectrum, basis, matrix), floors.is_tiny(spectrum.values)[-1]
 
     def floor(spectrum: Spectrum) -> Array:
-        natural = floors.natural_sizes(
-            spectrum.vectors, floors.column_sizes(lanes.diagonal(matrix))
-        )
+        sizes = floors.column_sizes(lanes.diagonal(matrix))
+        natural = floors.natural_sizes(spectrum.vectors, sizes)
         if stage.by_qr:
             return _unsquared_floor(spectrum, columns, natural)
         if factor is None:
@@ -117,20 +117,17 @@ def _from_covariance(
     return Solved(columns, spectrum, basis, matrix), jnp.zeros_like(spectrum.converged)
 
 
-def _from_gram(
-    problem: Problem, options: Options, stage: Stage, measured: Measured
-) -> tuple[Solved, Array]:
+def _from_gram(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
     rows, (columns, gram, factor, _) = cast(RowSource, problem.source), measured
     if problem.start.init is not None:
-        init = rows.to_sample_space(
-            lanes.to_lanes(problem.start.init), columns.frame, stage.blocking
-        )
+        init = lanes.to_lanes(problem.start.init)
+        init = rows.to_sample_space(columns.frame, stage.blocking, init)
         init = lanes.from_lanes(jnp.where(columns.idle, 0, init))
         problem = problem._replace(start=problem.start._replace(init=init))
     spectrum = _eigenpairs(problem, options, stage, Operator(gram, factor))
     spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
     spectrum = checked(cast(Array, gram), spectrum, floors.doubt_level(rows.dtype))
-    images = rows.to_feature_space(spectrum.vectors, columns.frame, stage.blocking)
+    images = rows.to_feature_space(columns.frame, stage.blocking, spectrum.vectors)
     images = lanes.from_lanes(jnp.where(columns.idle, 0, images))
     # QR removes what the large components leak into the small ones. Cholesky does it several times
     # as fast, but only reflections complete null directions, which all `n` components include.
@@ -147,9 +144,7 @@ def _from_gram(
     return Solved(columns, denoised(spectrum, floor, options)[0], basis), ~exact
 
 
-def _matrix_free(
-    problem: Problem, options: Options, stage: Stage, measured: Measured
-) -> tuple[Solved, Array]:
+def _matrix_free(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
     rows, columns = cast(RowSource, problem.source), measured.columns
     (n, d), frame = rows.sides, columns.frame
     times = rows.times(frame, stage.blocking, columns.idle)
@@ -168,13 +163,10 @@ def _matrix_free(
     return Solved(columns, spectrum), tiny
 
 
-# Each also tells which members it could not resolve.
 ROUTES = {"covariance": _from_covariance, "gram": _from_gram, "matrix-free": _matrix_free}
 
 
-def quickly(
-    problem: Problem, options: Options, stage: Stage
-) -> tuple[Solved, Array, tuple[Guess, Measured]]:
+def quickly(problem: Problem, options: Options, stage: Stage) -> tuple[Solved, Array, Earlier]:
     """Straight through. Also gives the members that it cannot vouch for, and what it measured."""
     guess = problem.source.guess(options.center, stage.blocking)
     measured, guess = measure(problem.source, options, stage, guess)
@@ -188,9 +180,7 @@ def quickly(
     return solved, suspect if guess.pending is None else suspect | guess.pending, (guess, measured)
 
 
-def carefully(
-    problem: Problem, options: Options, stage: Stage, earlier: tuple[Guess, Measured] | None = None
-) -> Solved:
+def carefully(problem: Problem, options: Options, stage: Stage, earlier: Earlier | None) -> Solved:
     """Right for any data. It goes on from an `earlier` measurement of the same route, if given."""
     guess, measured = earlier or (problem.source.guess(options.center, stage.blocking), None)
     step = functools.partial(measure, problem.source, options, stage)

@@ -1,14 +1,16 @@
 """The forward computations on a stack. Neither is differentiable: see `_autodiff`."""
 
-import functools
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpca._base import lanes
 from jaxpca._base.control import enclosed
-from jaxpca._base.numerics import real_dtype
+from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Platform, by_platform
+from jaxpca._base.results import Info
 from jaxpca._base.stacks import absorbs_vmap, count_members, in_tiles
 from jaxpca._engine.finish import finish
 from jaxpca._engine.plan import Plan, choose_plan
@@ -23,31 +25,28 @@ from jaxpca._sources.rows import RowSource
 def solve(options: Options, plan: Plan, problem: Problem) -> Decomposition:
     """One tile of members, from the source to the finished answer."""
     if plan.fast is None:
-        return finish(carefully(problem, options, plan.careful), problem, options)
+        return finish(carefully(problem, options, plan.careful, None), problem, options)
     solved, suspect, measured = quickly(problem, options, plan.fast)
 
     def redo(take: Take) -> Solved:
-        if plan.careful.route != plan.fast.route:
-            return with_residual(carefully(take(problem, 0), options, plan.careful))
+        if plan.fast and plan.fast.route != plan.careful.route:
+            return with_residual(carefully(take(problem, 0), options, plan.careful, None))
         return carefully(take(problem, 0), options, plan.careful, take(measured, -1))
 
     return finish(repair(redo, solved, suspect, plan.group), problem, options)
 
 
-def _array(shape: Shape, dtype: np.dtype | type, *axes: int) -> jax.Array:
-    return jax.ShapeDtypeStruct((shape.members, *axes), dtype)  # type: ignore[return-value]
+def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
+    return jax.ShapeDtypeStruct((shape.members, *axes), dtype)
 
 
 def _decomposition_like(shape: Shape, options: Options) -> Decomposition:
-    own, real = (
-        functools.partial(_array, shape, t) for t in (shape.dtype, real_dtype(shape.dtype))
-    )
+    own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
     k, d, size = options.k, shape.d, shape.size(options)
-    return Decomposition(
-        *(own(k, d), real(k), real(), real(), own(d), real(d) if options.scale else None, real()),
-        *(_array(shape, bool), _array(shape, np.int32), real()),
-        Basis(real(size), own(size, size)) if options.want_basis else None,
-    )
+    info = Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real())
+    basis = Basis(real(size), own(size, size)) if options.want_basis else None
+    scale = real(d) if options.scale else None
+    return Decomposition(own(k, d), real(k), real(), real(), own(d), scale, real(), info, basis)
 
 
 def decompose(problem: Problem, options: Options) -> Decomposition:
@@ -59,7 +58,7 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
 
         def on_platform(platform: Platform, problem: Problem) -> Decomposition:
             plan = choose_plan(shape, options, platform)
-            tile = functools.partial(solve, options, plan)
+            tile = partial(solve, options, plan)
             return enclosed(tile, problem) if plan.enclosed else in_tiles(tile, problem, plan.tile)
 
         return by_platform(on_platform, problem, _decomposition_like(shape, options))
@@ -78,10 +77,8 @@ def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool = False) 
             blocking = choose_blocking(shape, platform, "covariance")
 
             def tile(rows: RowSource) -> Scatter:
-                guess = rows.guess(center, blocking)
-                return lanes.from_lanes(
-                    recentred(lambda g: rows.scatter(g, center, blocking, diagonal_only), guess)
-                )
+                step = partial(rows.scatter, center, blocking, diagonal_only)
+                return lanes.from_lanes(recentred(step, rows.guess(center, blocking)))
 
             return in_tiles(tile, rows, tile_size(shape, platform, calls_library=False))
 

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxpca._base.platforms import Platform
-from jaxpca._base.sharding import is_sharded
 from jaxpca._engine.problem import Options, Source
 from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
 from jaxpca._kernels.covariance import entrywise
@@ -23,11 +23,14 @@ class Shape(NamedTuple):
     n: int | None  # None for a given covariance
     d: int
     dtype: np.dtype
-    sharded: bool
+    sharded: bool  # over several devices, so that slicing blocks would gather the data
 
     @classmethod
     def of(cls, source: Source, members: int) -> Self:
-        return cls(members, *source.sides, source.dtype, is_sharded(source))
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(source)]
+        sharded = any(n > 1 for m in meshes for a, n in m.shape.items() if a not in m.manual_axes)
+        n, d = source.sides
+        return cls(members, n, d, source.dtype, sharded)
 
     @property
     def member_bytes(self) -> int:
@@ -84,9 +87,9 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     split = formed and side >= tuning.split_from and size >= tuning.block_bytes
     split &= shape.dtype == np.float32
     strip = strip_length(side if formed else 0, side < 8, split)
-    stripped = side < tuning.strips_below
+    strips = strip if side < tuning.strips_below else None
     if lean:
-        return Blocking(by_entry, n, d, n, strip if stripped else None, (0, side), split)
+        return Blocking(by_entry, n, d, n, strips, (0, side), split)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
@@ -95,12 +98,10 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
     deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
-    deep = even_size(length, deep, strip if stripped else VECTOR)
+    deep = even_size(length, deep, strips or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
     panels = (0, side) if whole else _panel_edges(side)
     outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(
-        by_entry, rows, columns, sample, strip if stripped else None, panels, split, outer
-    )
+    return Blocking(by_entry, rows, columns, sample, strips, panels, split, outer)

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._base import lanes
-from jaxpca._base.numerics import abs2, divide, epsilon
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import abs2, divide
 
 
 def noise_level(dtype: DTypeLike) -> float:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base.control import while_loop
-from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, epsilon, matmul
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 6

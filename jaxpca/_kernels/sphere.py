@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base.control import scan, while_loop
-from jaxpca._base.numerics import abs2, divide, epsilon, norms
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import abs2, divide, norms
 from jaxpca._kernels.orthonormal import outside
 
 Objective = Callable[[Array], Array]

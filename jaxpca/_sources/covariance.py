@@ -1,5 +1,6 @@
 """A covariance matrix that is already formed."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ class CovarianceSource(NamedTuple):
         return lanes.to_lanes(Guess(self.mean, self.unit, None))
 
     def scatter(
-        self, guess: Guess, center: bool, blocking: Blocking, diagonal_only: bool
+        self, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
     ) -> tuple[Scatter, Guess]:
         matrix, unit, mean, count = lanes.to_lanes(self)
         return Scatter(count, mean, 0 * mean, unit, lanes.diagonal(matrix), matrix), guess
@@ -53,6 +54,5 @@ class CovarianceSource(NamedTuple):
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         ratio = self.unit / unit
         matrix = self.matrix * ratio[:, None] * ratio
-        return Differentiable(
-            lambda v: matmul(v, matrix), diagonal(matrix), self.mean, self.n_samples, None
-        )
+        times = functools.partial(matmul, b=matrix)
+        return Differentiable(times, diagonal(matrix), self.mean, self.n_samples, None)

@@ -9,7 +9,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxpca._base import lanes
-from jaxpca._base.numerics import adjoint, real_dtype
+from jaxpca._base.floats import real_dtype
+from jaxpca._base.numerics import adjoint
 from jaxpca._base.stacks import each_member
 from jaxpca._kernels.covariance import blocks, entrywise, plain, scatter
 from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows
@@ -43,12 +44,14 @@ class RowSource(Rows):
     scatter = scatter.measure
     differentiable = plain.differentiable
 
-    def _pass(
-        self, kernel: Callable[..., Array], frame: Frame, blocking: Blocking, *vectors: Array
-    ) -> Array:
+    def _pass(self, kernel: Callable, frame: Frame, blocking: Blocking, *vectors: Array) -> Array:
         member = functools.partial(kernel, blocking=blocking)
         stacks = *lanes.from_lanes(vectors), self, frame.by_member()
         return lanes.to_lanes(each_member(member, *stacks))
+
+    gram = functools.partialmethod(_pass, blocks.gram)
+    to_sample_space = functools.partialmethod(_pass, blocks.to_sample_space)
+    to_feature_space = functools.partialmethod(_pass, blocks.to_feature_space)
 
     def remeasured(self, values: Array, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
         """The variances along `vectors` from the scores, which have not been through a square."""
@@ -65,15 +68,6 @@ class RowSource(Rows):
             return self._pass(blocks.triangular_factor, frame, blocking)
         y = lanes.from_lanes(self.working_rows(frame))
         return lanes.to_lanes(jnp.linalg.qr(adjoint(y), mode="r"))
-
-    def gram(self, frame: Frame, blocking: Blocking) -> Array:
-        return self._pass(blocks.gram, frame, blocking)
-
-    def to_sample_space(self, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
-        return self._pass(blocks.to_sample_space, frame, blocking, vectors)
-
-    def to_feature_space(self, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
-        return self._pass(blocks.to_feature_space, frame, blocking, vectors)
 
     def times(self, frame: Frame, blocking: Blocking, idle: Array) -> Partial:
         """`V ↦ V S` for a solver, without forming `S`. It is zero for `idle` members."""

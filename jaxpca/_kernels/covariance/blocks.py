@@ -10,15 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpca._base.control import repeat, zeros_for
+from jaxpca._base.floats import two_sum, working_dtype
 from jaxpca._base.lanes import fold, from_lanes, stored, summed, total
-from jaxpca._base.numerics import (
-    abs2,
-    adjoint,
-    matmul,
-    sum_of_outer,
-    two_sum,
-    working_dtype,
-)
+from jaxpca._base.numerics import abs2, adjoint, matmul, sum_of_outer
 
 T = TypeVar("T")
 

@@ -12,15 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._base.numerics import (
-    abs2,
-    add_up,
-    adjoint,
-    divide,
-    matmul,
-    standard_promotion,
-    sum_of_outer,
-)
+from jaxpca._base.floats import standard_promotion
+from jaxpca._base.numerics import abs2, add_up, adjoint, divide, matmul, sum_of_outer
 from jaxpca._kernels.covariance.blocks import Rows, heaviest_row
 
 
@@ -45,7 +38,7 @@ def _scatter(raw: Array, weights: Array | None, center: bool) -> Array:
 
 
 @_scatter.defjvp
-@standard_promotion
+@standard_promotion()
 def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """One product where autodiff makes two. The mean's change drops out, as `Σ w y` is 0."""
     (raw, weights), (change, reweighting) = primals, tangents

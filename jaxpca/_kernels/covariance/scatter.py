@@ -7,7 +7,7 @@ when the guess was within about a standard deviation, and the sums show whether 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jax import Array
 
 from jaxpca._base import lanes
 from jaxpca._base.control import while_loop, zeros_for
-from jaxpca._base.numerics import abs2, power_of_two, real_dtype, reciprocal
+from jaxpca._base.floats import power_of_two, real_dtype, reciprocal
+from jaxpca._base.numerics import abs2
 from jaxpca._base.stacks import count_members, each_member
 from jaxpca._kernels.covariance import blocks, entrywise
 from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows, heaviest_row
@@ -42,7 +43,7 @@ class Scatter(NamedTuple):
     offset: Array  # (d, lanes)
     unit: Array  # (d, lanes), powers of two
     variances: Array  # (d, lanes), with ddof=0 and in `unit`s
-    matrix: Array | None  # (d, d, lanes), the covariance of which they are the diagonal
+    matrix: Any  # (d, d, lanes), the covariance of which they are the diagonal, or None
 
 
 def _normalised(rows: Rows) -> tuple[Rows, Array, Array]:
@@ -86,7 +87,7 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
 
 
 def measure(
-    rows: Rows, guess: Guess, center: bool, blocking: Blocking, diagonal_only: bool
+    rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
 ) -> tuple[Scatter, Guess]:
     """One pass, and a better guess. A member with no weight has count 0 and zeros throughout."""
     rows, count, mass = _normalised(rows)
@@ -112,8 +113,9 @@ def recentred(step: Callable[[Guess], tuple[T, Guess]], guess: Guess, result: T 
     if guess.pending is None:
         return step(guess)[0] if result is None else result
     step = jax.jit(step)  # traced once, for its shapes and for the loop
+    start: Any = zeros_for(step, guess)[0] if result is None else result, guess, jnp.int32(0)
     return while_loop(
         lambda state: state[1].pending.any() & (state[2] < _MAX_PASSES),
         lambda state: (*step(state[1]), state[2] + 1),
-        (zeros_for(step, guess)[0] if result is None else result, guess, jnp.int32(0)),
+        start,
     )[0]

@@ -15,10 +15,11 @@ from jax import Array, lax
 
 from jaxpca._base import lanes
 from jaxpca._base.control import while_loop
-from jaxpca._base.numerics import adjoint, diagonal, divide, epsilon, matmul, root
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import adjoint, diagonal, divide, matmul, root
 from jaxpca._base.stacks import each_member
 from jaxpca._kernels.eigen.library import eigh
-from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct, matrix_of
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct
 from jaxpca._kernels.floors import column_sizes, doubt_level, is_tiny, natural_sizes, noise_level
 
 # A round gains about three digits in float32, and eight in float64, so this spans all exponents.
@@ -111,13 +112,12 @@ class Graded(Solver):
         values, vectors = eigh(matrix, len(matrix))
         needed = is_tiny(values)[count - 1]
         factor, shift = _factorise(matrix, needed)
-        values, vectors, settled = _refine(
-            factor, sizes, _resume(values, vectors, needed), identity
-        )
+        start = _resume(values, vectors, needed)
+        values, vectors, settled = _refine(factor, sizes, start, identity)
         return values - shift * _natural(vectors, diagonal(matrix)), vectors, settled
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
-        matrix, member = matrix_of(operator), functools.partial(self._member, count)
+        matrix, member = operator.matrix, functools.partial(self._member, count)
         stacks = lanes.from_lanes((matrix, operator.factor, column_sizes(lanes.diagonal(matrix))))
         return direct(*lanes.to_lanes(each_member(member, *stacks)))
 

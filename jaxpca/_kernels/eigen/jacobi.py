@@ -17,8 +17,9 @@ from jax import Array
 
 from jaxpca._base import lanes
 from jaxpca._base.control import repeat, while_loop
-from jaxpca._base.numerics import abs2, epsilon
-from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct, matrix_of
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import abs2
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct
 
 # Up to this size the entries are separate arrays and a sweep is written out rotation by rotation.
 UNROLLED_SIZE = 4
@@ -113,10 +114,8 @@ def _round_robin(matrix: Array) -> tuple[Array, Array, Array, Array]:
         return jnp.where(same, own, jnp.where(paired, 0, a)), turn(v)
 
     def unsettled(a: Array) -> Array:
-        own = lanes.diagonal(a)
-        return ~((index[:, None] >= index)[..., None] | _negligible(a, own[:, None], own)).all(
-            (0, 1)
-        )
+        own, lower = lanes.diagonal(a), (index[:, None] >= index)[..., None]
+        return ~(_negligible(a, own[:, None], own) | lower).all((0, 1))
 
     def sweep(a: Array, v: Array) -> tuple[Array, Array, Array]:
         a, v = repeat(d - 1, rotate, (a, v))
@@ -138,7 +137,7 @@ class Jacobi(Solver):
         return False
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
-        matrix = matrix_of(operator)
+        matrix = operator.matrix
         # The rotations square entries. Lifting them to near the root of the largest float lets the
         # smallest be squared too.
         lift = 2.0 ** (jnp.finfo(matrix.dtype).maxexp // 2 - 4 - len(matrix).bit_length())

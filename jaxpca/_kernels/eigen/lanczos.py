@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,21 +17,20 @@ from jax.tree_util import Partial
 
 from jaxpca._base import lanes
 from jaxpca._base.control import while_loop
+from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.numerics import (
     abs2,
     adjoint,
     divide,
-    epsilon,
     hermitian_part,
     matmul,
     norms,
     random_rows,
-    real_dtype,
     unit_rows,
 )
 from jaxpca._base.stacks import each_member
 from jaxpca._kernels.eigen.library import eigh
-from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, matrix_of
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start
 from jaxpca._kernels.floors import faint_level, residual_level
 from jaxpca._kernels.orthonormal import orthonormalise, outside
 
@@ -42,6 +41,8 @@ _REFRESH = 12
 _MISSED = 1.1
 # They may stop when they hold less of one than this share of what a typical start would have grown.
 _UNLUCKY_START = 0.25
+
+Times = Callable[[Array], Array]  # V ↦ V S
 
 
 class Ritz(NamedTuple):
@@ -74,8 +75,7 @@ class Lanczos(Solver):
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
         times, like = operator.times, operator.like
         if times is None:
-            matrix = matrix_of(operator)
-            times, like = Partial(_times, lanes.from_lanes(matrix)), matrix[0]
+            times, like = Partial(_times, lanes.from_lanes(operator.matrix)), operator.matrix[0]
         member = functools.partial(self._member, count)
         return lanes.to_lanes(each_member(member, times, lanes.from_lanes(like), start))
 
@@ -93,7 +93,7 @@ class Lanczos(Solver):
         bound = jnp.where(top > 0, jnp.maximum(share * distance, tol * top), 0)
         return (ritz.steps > 0) & (ritz.errors[k] <= bound)
 
-    def _step(self, times: Callable[[Array], Array], seed: Array, ritz: Ritz, anew: Array) -> Ritz:
+    def _step(self, times: Times, seed: Array, ritz: Ritz, anew: Array) -> Ritz:
         """With `anew`, the space is only the leading vectors, whose products are so recomputed."""
         width, keep, depth = self.width, self.keep, self.depth
         dtype = ritz.vectors.dtype
@@ -101,10 +101,8 @@ class Lanczos(Solver):
         def grow(rows: Array, basis: Array, index: Array | int) -> tuple[Array, Array]:
             # A faint random part becomes the new direction where a row adds too little.
             random = random_rows(seed, 1 + ritz.steps * depth + index, rows.shape, dtype)
-            rows = (
-                unit_rows(rows) + jnp.where(anew & (ritz.steps > 0), 0, faint_level(dtype)) * random
-            )
-            rows = orthonormalise(rows, basis)
+            faint = jnp.where(anew & (ritz.steps > 0), 0, faint_level(dtype))
+            rows = orthonormalise(unit_rows(rows) + faint * random, basis)
             return rows, times(rows)
 
         def extend(space: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -121,7 +119,7 @@ class Lanczos(Solver):
             basis, products = jnp.concatenate([basis, rows]), jnp.concatenate([products, last])
         else:
             room = ((0, depth * width), (0, 0))
-            space = jnp.pad(basis, room), jnp.pad(products, room), seeds, jnp.int32(0)
+            space: tuple = jnp.pad(basis, room), jnp.pad(products, room), seeds, jnp.int32(0)
             blocks = jnp.where(anew, 1, depth)
             basis, products, *_ = while_loop(lambda space: space[3] < blocks, extend, space)
 
@@ -134,9 +132,7 @@ class Lanczos(Solver):
         steps, age = ritz.steps + ~anew, jnp.where(anew, 0, ritz.age + 1)
         return Ritz(values, vectors, products, seeds, norms(seeds), steps, age)
 
-    def _member(
-        self, k: int, times: Callable[[Array], Array], like: Array, start: Start
-    ) -> Spectrum:
+    def _member(self, k: int, times: Times, like: Array, start: Start) -> Spectrum:
         dtype, real = like.dtype, real_dtype(like.dtype)
         tol = residual_level(dtype) if start.tol is None else start.tol
 
@@ -152,10 +148,8 @@ class Lanczos(Solver):
         if start.init is not None:
             vectors = vectors.at[:k].set(start.init)
         values, zero = jnp.zeros(self.keep, real), jnp.zeros_like(vectors)
-        ritz = Ritz(
-            values, vectors, zero, zero[: self.width], values[: self.width], *np.int32([0, 1])
-        )
-        ritz, residual, converged, _ = while_loop(
-            lambda state: ~state[3] | (state[0].age > 0), step, (ritz, values[0], False, True)
-        )
+        steps, age = np.array([0, 1], np.int32)
+        ritz = Ritz(values, vectors, zero, zero[: self.width], values[: self.width], steps, age)
+        state: Any = ritz, values[0], False, True
+        ritz, residual, converged, _ = while_loop(lambda s: ~s[3] | (s[0].age > 0), step, state)
         return Spectrum(ritz.values[:k], ritz.vectors[:k], converged, ritz.steps, residual)

@@ -5,7 +5,7 @@ import dataclasses
 from jax import Array, lax
 
 from jaxpca._base import lanes
-from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct, matrix_of
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct
 
 
 def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
@@ -22,5 +22,5 @@ class Eigh(Solver):
     by_qr: bool = False  # for one small matrix, a GPU's default is slower and less accurate
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
-        matrices = lanes.from_lanes(matrix_of(operator))
+        matrices = lanes.from_lanes(operator.matrix)
         return direct(*lanes.to_lanes(eigh(matrices, count, self.by_qr)))

@@ -22,7 +22,7 @@ class Start(NamedTuple):
 class Operator(NamedTuple):
     """Hermitian matrices `S` with entries of at most about 1, in the forms that are at hand."""
 
-    matrix: Array | None  # (d, d, lanes)
+    matrix: Any  # (d, d, lanes); only an iterative solver is ever given None
     factor: Array | None = None  # (m, d, lanes), F with FᴴF = S
     times: Any = None  # V ↦ V S, as a `Partial` whose arguments are stacks
     like: Array | None = None  # with `times`, any vectors (d, lanes) of the right dtype
@@ -66,9 +66,8 @@ def residual(products: Array, values: Array, vectors: Array) -> Array:
 def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spectrum:
     """The answer of a solver that takes no steps and measures no residual."""
     zero = jnp.zeros_like(values[0])
-    return Spectrum(
-        values, vectors, jnp.broadcast_to(converged, zero.shape), zero.astype(jnp.int32), zero
-    )
+    converged = jnp.broadcast_to(converged, zero.shape)
+    return Spectrum(values, vectors, converged, zero.astype(jnp.int32), zero)
 
 
 def checked(matrix: Array, spectrum: Spectrum, tol: float) -> Spectrum:
@@ -76,8 +75,3 @@ def checked(matrix: Array, spectrum: Spectrum, tol: float) -> Spectrum:
     values, vectors, converged, steps, claimed = spectrum
     error = residual(lanes.product(vectors, matrix), values, vectors)
     return Spectrum(values, vectors, converged & (error <= claimed + tol), steps, error)
-
-
-def matrix_of(operator: Operator) -> Array:
-    assert operator.matrix is not None, "This solver needs a formed matrix."
-    return operator.matrix

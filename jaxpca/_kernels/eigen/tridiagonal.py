@@ -14,16 +14,9 @@ from jax import Array, lax
 
 from jaxpca._base import lanes
 from jaxpca._base.control import repeat, scan
-from jaxpca._base.numerics import divide, epsilon, matmul
-from jaxpca._kernels.eigen.solver import (
-    Operator,
-    Solver,
-    Spectrum,
-    Start,
-    checked,
-    direct,
-    matrix_of,
-)
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import divide, matmul
+from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, checked, direct
 from jaxpca._kernels.floors import residual_level
 
 # The two diagonals, and the way back for their eigenvectors (d, count, lanes).
@@ -140,7 +133,7 @@ class Tridiagonal(Solver):
         return size > 2 and dtype.kind == "f"
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
-        matrix = matrix_of(operator)
+        matrix = operator.matrix
         reduce = _reduce_with_library if self.calls_library(len(matrix)) else _reduce
         main, off, restore = reduce(matrix)
         values = _bisect(main, off, count)

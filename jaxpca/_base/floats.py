@@ -1,0 +1,56 @@
+"""Floating point: which dtype to compute in, and arithmetic that is exact."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and, exactly, what the rounding lost (Knuth)."""
+    total = a + b
+    b_share = total - a
+    return total, (a - (total - b_share)) + (b - b_share)
+
+
+def power_of_two(a: Array) -> Array:
+    """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact and cannot overflow."""
+    info = jnp.finfo(a.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    a = lax.stop_gradient(jnp.where(a > 0, jnp.clip(a, info.tiny / info.eps, info.max / 4), 1))
+    exponent = lax.bitcast_convert_type(a, integer) & integer.type(-1 << info.nmant)
+    return lax.bitcast_convert_type(exponent, a.dtype)
+
+
+def reciprocal(power: Array) -> Array:
+    """`1 / power` for a `power_of_two`. XLA would spend a kernel on a division."""
+    integer = np.dtype(f"int{jnp.finfo(power.dtype).bits}")
+    one = np.ones((), power.dtype).view(integer)
+    bits = one + (one - lax.bitcast_convert_type(power, integer))
+    return lax.bitcast_convert_type(bits, power.dtype)
+
+
+def epsilon(dtype: DTypeLike) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(jnp.finfo(dtype).dtype)
+
+
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
+    inexact = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
+    return jax.dtypes.canonicalize_dtype(np.result_type(*widened) if widened else float)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Trace under JAX's default promotion rules, even if the caller's are strict."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
