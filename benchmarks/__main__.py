@@ -15,9 +15,11 @@ from benchmarks.studies import STUDIES
 from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, on_cpu, sized
 
+TITLES = {"first_call": "The first call", "untidy": "Untidy batches"}
+
 
 def main() -> None:
-    default = [*WORKLOADS, "gradients", "ascent"] if on_cpu() else list(WORKLOADS)
+    default = [*WORKLOADS, "first_call", "untidy", *(["gradients", "ascent"] if on_cpu() else [])]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names",
@@ -44,7 +46,7 @@ def main() -> None:
         # After every row, so that a run that is cut short keeps what it has.
         args.json.write_text(json.dumps({"machine": machine, **tables}, indent=1) + "\n")
     for name, rows in tables.items():
-        print_table(name, rows)
+        print_table(TITLES.get(name, name), rows)
     print(f"Written to {args.json}")
     if any(not row["accuracy"]["kept"] for row in tables["fit"]):
         raise SystemExit("The accuracy promise was broken.")

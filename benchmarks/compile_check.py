@@ -28,7 +28,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxpca
-from benchmarks.fits import fitter
+from benchmarks.fits import fitter, gradient
 from benchmarks.peers import plain_jax
 from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, Workload
@@ -70,14 +70,6 @@ def under(megabytes: float) -> dict[str, Limit]:
     return {
         f"temporaries under {megabytes:,.0f} MB": lambda ours, _: ours.temporary <= megabytes * MB
     }
-
-
-def gradient(fit: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def loss(x: jax.Array) -> jax.Array:
-        model = fit(x)
-        return (model.components**3).sum() + model.explained_variance.sum()
-
-    return jax.grad(loss)
 
 
 def h100_cases() -> Iterator[Case]:

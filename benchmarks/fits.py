@@ -11,7 +11,7 @@ import numpy as np
 import jaxpca
 from benchmarks.peers import Peer, falling_on_host
 from benchmarks.timing import in_turns, print_table, progress, seconds, temporary_bytes
-from benchmarks.workloads import Truth, Workload, make_data, on_cpu
+from benchmarks.workloads import Truth, Workload, make_data
 
 # A peer counts only if each of its variances is this close to the truth.
 EXACT = 1e-3
@@ -20,6 +20,17 @@ EXACT = 1e-3
 def fitter(workload: Workload, **options: Any) -> Callable[[Any], jaxpca.PCAResult]:
     fit = jaxpca.fit_batch if workload.batched else jaxpca.fit
     return functools.partial(fit, n_components=workload.k, **options)
+
+
+def gradient(fit: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Of a loss on the components and variances from jaxpca, or on a peer's pair of them."""
+
+    def loss(x: jax.Array) -> jax.Array:
+        found = fit(x)
+        pair = found if isinstance(found, tuple) else (found.components, found.explained_variance)
+        return (pair[0] ** 3).sum() + pair[1].sum()
+
+    return jax.grad(loss)
 
 
 def measure_fit(
@@ -55,14 +66,13 @@ def measure_fit(
     promise = truth.promise(model)
     return {
         "workload": workload.name,
-        "shape, k": f"{'×'.join(map(str, workload.shape))}, {workload.k}",
+        "shape, k": workload.label,
         "ms": ms["jaxpca"],
         "error": errors["jaxpca"],
         "promise": "kept" if promise["kept"] else "BROKEN",
         "fastest peer": fastest,
         "peer ms": fastest and ms[fastest],
         "ratio": fastest and ms[fastest] / ms["jaxpca"],
-        "target": workload.cpu_target if on_cpu() else workload.gpu_target,
         "floor %": 100 * floor / ms["jaxpca"],
         "compile s": first_call - ms["jaxpca"] / 1e3,
         "temp %": 100 * temporary_bytes(fit, x) / x.nbytes,

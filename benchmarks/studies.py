@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxpca._select import product_variant
 
 import jaxpca
+from benchmarks.first_call import first_call
 from benchmarks.fits import fitter
 from benchmarks.peers import plain_jax
 from benchmarks.streaming import stream
@@ -198,7 +198,7 @@ def sweep(turns: int) -> Rows:
         jax.clear_caches()
         progress(f"{workload.shape}, k={workload.k}: {ms}")
         yield {
-            "shape, k": f"{'×'.join(map(str, workload.shape))}, {workload.k}",
+            "shape, k": workload.label,
             "auto ms": ms["auto"],
             "best other": best,
             "its ms": ms[best],
@@ -207,20 +207,35 @@ def sweep(turns: int) -> Rows:
         }
 
 
-def products(turns: int) -> Rows:
-    """Ways to multiply float32 for the covariance on an accelerator."""
-    variants = {"cpu": [], "gpu": ["split", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"]}
-    for workload in map(sized, ("tall", "images")):
-        x = make_data(workload.shape)
-        truth = Truth(np.asarray(x), workload.k)
-        for variant in ["highest", *variants.get(jax.default_backend(), ["BF16_BF16_F32_X6"])]:
-            with product_variant(variant):
-                ms = _race_on(x, {"fit": fitter(workload)}, turns)["fit"]
-                promise = truth.promise(fitter(workload)(x))
-            yield {"workload": workload.name, "product": variant, "ms": ms, **promise}
+def untidy(turns: int) -> Rows:
+    """Batches as they really come, beside the same workload on tidy data."""
+    rng, (batch8, normals) = np.random.default_rng(0), map(sized, ("batch8", "normals"))
+    low_rank = np.array(make_data(batch8.shape))
+    low_rank[::500] = low_rank[::500, :, :2] @ rng.normal(size=(2, 8))
+    tilts = np.linalg.qr(rng.normal(size=(normals.shape[0], 3, 3)))[0]
+    planes = (rng.normal(size=normals.shape) * [1, 1, 0.003]) @ tilts + 0.5
+    mask = jnp.asarray(rng.random(normals.shape[:-1]) >= 0.2)
+    for workload, fault, x, weights in (
+        (batch8, "one member in 500 of rank 2", low_rank, None),
+        (normals, "a fifth of the rows masked", make_data(normals.shape), mask),
+        (normals, "tilted planes, 0.003 thick", planes, None),
+    ):
+        fit, x = fitter(workload), jnp.asarray(x, jnp.float32)
+        calls = {
+            "tidy": functools.partial(fit, make_data(workload.shape)),
+            "untidy": functools.partial(fit, x, weights=weights),
+        }
+        ms = race(calls, turns)
+        yield {
+            "workload": f"{workload.name}, {fault}",
+            "ms": ms["untidy"],
+            "tidy ms": ms["tidy"],
+            "ratio": ms["untidy"] / ms["tidy"],
+            "converged": bool(calls["untidy"]().info.converged.all()),
+        }
 
 
 STUDIES = {
     study.__name__: study
-    for study in (gradients, ascent, noise, warm, scaling, huge, sweep, stream, products)
+    for study in (first_call, untidy, gradients, ascent, noise, warm, scaling, huge, sweep, stream)
 }

@@ -17,8 +17,10 @@ class Workload(NamedTuple):
     name: str
     shape: tuple[int, ...]
     k: int
-    cpu_target: float = 1
-    gpu_target: float = 1
+
+    @property
+    def label(self) -> str:
+        return f"{'×'.join(f'{side:,}' for side in self.shape)}, {self.k}"
 
     @property
     def batched(self) -> bool:
@@ -46,16 +48,16 @@ class Workload(NamedTuple):
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("small", (1_000, 32), 4, 1, 1),
-        Workload("skinny", (1_000_000, 32), 8, 2, 1.5),
-        Workload("tall", (200_000, 256), 16, 1, 1.5),
-        Workload("images", (60_000, 784), 50, 0.9, 1.5),
-        Workload("square", (8_192, 2_048), 32, 2, 5),
-        Workload("wide", (512, 32_768), 16, 2.5, 1),
-        Workload("normals", (200_000, 16, 3), 3, 12, 10),
-        Workload("batch8", (20_000, 64, 8), 4, 3, 3),
-        Workload("batch16", (4_096, 128, 16), 4, 2, 3),
-        Workload("batch64", (256, 512, 64), 8, 1.5, 1),
+        Workload("small", (1_000, 32), 4),
+        Workload("skinny", (1_000_000, 32), 8),
+        Workload("tall", (200_000, 256), 16),
+        Workload("images", (60_000, 784), 50),
+        Workload("square", (8_192, 2_048), 32),
+        Workload("wide", (512, 32_768), 16),
+        Workload("normals", (200_000, 16, 3), 3),
+        Workload("batch8", (20_000, 64, 8), 4),
+        Workload("batch16", (4_096, 128, 16), 4),
+        Workload("batch64", (256, 512, 64), 8),
     )
 }
 

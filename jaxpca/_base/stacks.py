@@ -4,6 +4,7 @@ Every kernel takes a stack, and a single fit is a stack of one. An array whose f
 shared by all members, so that many weightings of one data set do not copy the data.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from jaxpca._base.floats import standard_promotion
 
 T = TypeVar("T")
 U = TypeVar("U")
+Picker = Callable[[Array | None], T]  # `pick` from some stack
 
 
 def count_members(stack: Any) -> int:
@@ -43,27 +45,34 @@ def each_member(function: Callable[..., U], *stacks: Any) -> U:
     return jax.vmap(lambda *parts: function(*jax.tree.unflatten(structure, parts)), axes)(*leaves)
 
 
-def in_tiles(function: Callable[[T], U], stack: T, tile: int) -> U:
-    """Apply a function of stacks to `tile` members at a time. The last tile may overlap."""
+def pick(stack: T, chosen: Array | None, axis: int = 0) -> T:
+    """The chosen members, or all for None."""
+    if chosen is None:
+        return stack
+    take = functools.partial(jnp.take, indices=chosen, axis=axis, mode="clip")
+    return jax.tree.map(lambda a: a if a.shape[axis] == 1 else take(a), stack)
+
+
+def in_tiles(function: Callable[[Picker[T]], U], stack: T, tile: int) -> U:
+    """Apply a function to `tile` members at a time. The last tile may overlap.
+
+    The function picks from its tile. Given the tile itself, a loop inside it would force a copy.
+    """
     members = count_members(stack)
     if members <= tile:
-        return function(stack)
+        return function(functools.partial(pick, stack))
 
+    @jax.jit  # traced once, for its shapes and for the loop
     def run(start: Array) -> U:
-        def cut(leaf: Array) -> Array:
-            return leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, tile)
-
-        return function(jax.tree.map(cut, stack))
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=tile)
+        whole = jax.tree.map(lambda a: a if len(a) == 1 else cut(a), stack)
+        return function(lambda chosen: whole if chosen is None else pick(stack, start + chosen))
 
     def step(index: Array, results: U) -> U:
         start = jnp.minimum(index * tile, members - tile)
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            results,
-            run(start),
-        )
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, results, run(start))
 
-    run = jax.jit(run)  # traced once, for its shapes and for the loop
     shapes = jax.eval_shape(run, jnp.int32(0))
     empty = jax.tree.map(lambda a: jnp.zeros((members, *a.shape[1:]), a.dtype), shapes)
     return repeat(-(-members // tile), step, empty)

@@ -1,8 +1,7 @@
 """The one handover from the fast stage to the careful one."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,33 +10,27 @@ from jax import Array, lax
 from jaxpca._base.control import cond, while_loop
 
 T = TypeVar("T")
-# Applies to a tree with the members on the given axis, and keeps only those of one group.
-Take = Callable[[Any, int], Any]
 
 
-def repair(redo: Callable[[Take], T], answer: T, suspect: Array, group: int) -> T:
+def repair(redo: Callable[[Array | None], T], answer: T, suspect: Array, group: int) -> T:
     """Replace the suspect lanes of `answer` by those of `redo`, `group` members at a time.
 
-    With no suspect nothing runs, and no member's answer depends on which others were suspect.
+    `redo` gets the members' indices, or None for all. With no suspect nothing runs, and no
+    member's answer depends on which others were suspect.
     """
     members = len(suspect)
     answer = jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], members)), answer)
 
     def all_at_once() -> T:
-        better = redo(lambda tree, axis: tree)
+        better = redo(None)
         if members == 1:
             return better
         return jax.tree.map(lambda new, old: jnp.where(suspect, new, old), better, answer)
 
     def next_group(state: tuple[T, Array]) -> tuple[T, Array]:
         marks, chosen = lax.top_k(state[1], group)
-
-        def take(tree: Any, axis: int) -> Any:
-            gather = functools.partial(jnp.take, indices=chosen, axis=axis, mode="clip")
-            return jax.tree.map(lambda a: a if a.shape[axis] == 1 else gather(a), tree)
-
         places = jnp.where(marks > 0, chosen, members)  # those that fill up the group are dropped
-        done = redo(take), 0
+        done = redo(chosen), 0
         return jax.tree.map(lambda old, new: old.at[..., places].set(new, mode="drop"), state, done)
 
     if members <= group:

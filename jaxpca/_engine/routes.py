@@ -97,7 +97,8 @@ def _from_covariance(problem: Problem, options: Options, stage: Stage, measured:
     spectrum = pairs or _eigenpairs(problem, options, stage, Operator(matrix, factor))
     if not stage.careful or not stage.solver.relative:
         spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
-        return Solved(columns, spectrum, basis, matrix), floors.is_tiny(spectrum.values)[-1]
+        unchecked = None if stage.provisional else matrix  # such a solver measures its own residual
+        return Solved(columns, spectrum, basis, unchecked), floors.is_tiny(spectrum.values)[-1]
 
     def floor(spectrum: Spectrum) -> Array:
         sizes = floors.column_sizes(lanes.diagonal(matrix))

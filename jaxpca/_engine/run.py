@@ -11,27 +11,29 @@ from jaxpca._base.control import enclosed
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Platform, by_platform
 from jaxpca._base.results import Info
-from jaxpca._base.stacks import absorbs_vmap, count_members, in_tiles
+from jaxpca._base.stacks import Picker, absorbs_vmap, count_members, in_tiles, pick
 from jaxpca._engine.finish import finish
 from jaxpca._engine.plan import Plan, choose_plan
 from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
-from jaxpca._engine.repair import Take, repair
+from jaxpca._engine.repair import repair
 from jaxpca._engine.routes import Solved, carefully, quickly, with_residual
 from jaxpca._engine.sizes import Shape, choose_blocking, tile_size
 from jaxpca._kernels.covariance.scatter import Scatter, recentred
 from jaxpca._sources.rows import RowSource
 
 
-def solve(options: Options, plan: Plan, problem: Problem) -> Decomposition:
+def solve(options: Options, plan: Plan, read: Picker[Problem]) -> Decomposition:
     """One tile of members, from the source to the finished answer."""
+    problem = read(None)
     if plan.fast is None:
         return finish(carefully(problem, options, plan.careful, None), problem, options)
     solved, suspect, measured = quickly(problem, options, plan.fast)
 
-    def redo(take: Take) -> Solved:
-        if plan.fast and plan.fast.route != plan.careful.route:
-            return with_residual(carefully(take(problem, 0), options, plan.careful, None))
-        return carefully(take(problem, 0), options, plan.careful, take(measured, -1))
+    def redo(chosen: jax.Array | None) -> Solved:
+        same_route = plan.fast and plan.fast.route == plan.careful.route
+        earlier = pick(measured, chosen, axis=-1) if same_route else None
+        better = carefully(read(chosen), options, plan.careful, earlier)
+        return with_residual(better) if solved.matrix is None else better
 
     return finish(repair(redo, solved, suspect, plan.group), problem, options)
 
@@ -58,8 +60,8 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
 
         def on_platform(platform: Platform, problem: Problem) -> Decomposition:
             plan = choose_plan(shape, options, platform)
-            tile = partial(solve, options, plan)
-            return enclosed(tile, problem) if plan.enclosed else in_tiles(tile, problem, plan.tile)
+            run = partial(in_tiles, partial(solve, options, plan), tile=plan.tile)
+            return enclosed(run, problem) if plan.enclosed else run(problem)
 
         return by_platform(on_platform, problem, _decomposition_like(shape, options))
 
@@ -76,9 +78,9 @@ def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool = False) 
         def on_platform(platform: Platform, rows: RowSource) -> Scatter:
             blocking = choose_blocking(shape, platform, "covariance")
 
-            def tile(rows: RowSource) -> Scatter:
-                step = partial(rows.scatter, center, blocking, diagonal_only)
-                return lanes.from_lanes(recentred(step, rows.guess(center, blocking)))
+            def tile(read: Picker[RowSource]) -> Scatter:
+                step = partial(read(None).scatter, center, blocking, diagonal_only)
+                return lanes.from_lanes(recentred(step, read(None).guess(center, blocking)))
 
             return in_tiles(tile, rows, tile_size(shape, platform, calls_library=False))
 
