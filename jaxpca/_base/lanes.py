@@ -56,7 +56,7 @@ def stored(a: Array) -> Array:
     """`a`, computed once. XLA repeats cheap arithmetic in all that uses it, but not a division."""
     if a.shape[-1] == 1 or not jnp.issubdtype(a.dtype, jnp.floating):
         return a
-    return a / jnp.where(a == a, 1, a)
+    return a / lax.select(a == a, lax.full_like(a, 1), a)
 
 
 def fold(term: Callable[..., Array], *arrays: Array) -> Array:
@@ -100,19 +100,24 @@ def diagonal(a: Array) -> Array:
 
 def first_true(mask: Array, values: Array) -> Array:
     """The entry of `values` at the first true entry of `mask` along the first axis."""
+    mask, values = jnp.broadcast_arrays(mask, values)
     if _unrolls(mask):
-        found = values[-1]
-        for i in reversed(range(len(mask) - 1)):
-            found = jnp.where(mask[i], values[i], found)
+        *entries, found = values
+        for chosen, entry in reversed(list(zip(mask, entries, strict=False))):
+            found = lax.select(chosen, entry, found)
         return stored(found)
 
     def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return lax.min(a[0], b[0]), lax.select(a[0] < b[0], a[1], b[1])
 
-    mask, values = jnp.broadcast_arrays(mask, values)
     last = np.int32(len(mask))
     places = jnp.where(mask, lax.broadcasted_iota(jnp.int32, mask.shape, 0), last)
     return lax.reduce((places, values), (last, np.zeros((), values.dtype)), earlier, (0,))[1]
+
+
+def in_any(mask: Array) -> Array:
+    """Whether any lane is true, in one kernel where `any` takes four."""
+    return first_true(mask[:, None], mask[:, None])[0]
 
 
 def ranks(values: Array) -> Array:

@@ -79,7 +79,8 @@ def _solver(shape: Shape, options: Options, platform: Platform, eigh: Eigh) -> t
     many = shape.members >= (VECTOR if platform == "cpu" else 1024) and (shape.sharded or not lean)
     if many and work <= tuning.tridiagonal_up_to and Tridiagonal().supports(size, shape.dtype):
         return Tridiagonal(), "Bisection across a large batch finds only the pairs that are wanted."
-    if iterable and size >= tuning.topk_from and lanczos.width <= tuning.topk_share * size:
+    share = tuning.topk_share / (2 if lean else 1)  # it must also pay for its compilation
+    if iterable and size >= tuning.topk_from and lanczos.width <= share * size:
         return lanczos, f"Few components are wanted of a large matrix: {options.k} of {size:,}."
     return eigh, "No other solver would save enough to pay for its compilation."
 

@@ -58,7 +58,7 @@ def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tup
     if matrix is not None:  # idle lanes get an easy one: LAPACK can hang on inf, and ties are slow
         spread = 1 - jnp.arange(len(matrix), dtype=columns.unit.dtype) / (2 * len(matrix))
         easy = jnp.eye(len(matrix), dtype=matrix.dtype) * spread
-        matrix = lanes.stored(jnp.where(columns.idle, easy[..., None], matrix))
+        matrix = jnp.where(columns.idle, easy[..., None], matrix)
     return Measured(columns, matrix, factor), guess
 
 

@@ -75,7 +75,7 @@ def relative_floor(natural: Array) -> Array:
 def formed_floor(values: Array, natural: Array, matrix: Array) -> Array:
     """The same from a formed covariance, whose entries' errors add up where columns correlate."""
     inverse = divide(1, jnp.sqrt(lanes.diagonal(matrix)))
-    crowding = lanes.total(lanes.squared_norms(matrix * inverse[:, None] * inverse)) / len(matrix)
+    crowding = abs2(matrix * inverse[:, None] * inverse).sum((0, 1)) / len(matrix)
     return jnp.minimum(relative_floor(natural) * crowding, absolute_floor(values))
 
 

@@ -66,16 +66,18 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
     sure = n <= 4 * blocking.sample
     sample = n if sure and rows.weights is not None else blocking.sample
     pivot = each_member(functools.partial(heaviest_row, by_sum=blocking.sample == n), rows)
-    taken, terms = slice(n // sample // 2, n // sample * sample, n // sample), (jnp.positive, abs)
-    y, mass = rows.x[:, taken].astype(rows.dtype) - pivot[:, None], jnp.full(1, sample, count.dtype)
+    taken = slice(n // sample // 2, n // sample * sample, n // sample)
+    x = rows.x[:, taken].astype(rows.dtype)
+    terms, mass = [x - pivot[:, None], abs(x)], jnp.full(1, sample, count.dtype)
     if rows.weights is not None:
         weights = rows.weights[:, taken, None]
-        y, mass = jnp.where(weights == 0, 0, y * weights), weights.sum((1, 2)) + 1  # and the pivot
+        terms = [jnp.where(weights == 0, 0, term * weights) for term in terms]
+        mass = weights.sum((1, 2)) + 1  # the pivot counts too
     if blocking.entrywise:
-        both = jnp.stack(entrywise.sum_together([f(y[..., j]) for f in terms for j in range(d)]))
+        both = jnp.stack(entrywise.sum_together([t[..., j] for t in terms for j in range(d)]))
         sums, sizes = both[:d], both[d:].real
     else:
-        sums, sizes = (lanes.fold(f, y.swapaxes(0, 1)).T for f in terms)
+        sums, sizes = (each_member(lanes.summed, term).T for term in terms)
     shift = pivot.T + sums / mass if center else jnp.zeros_like(sums)
     unit = power_of_two(sizes / mass + abs(pivot.T))
     if rows.weights is not None:

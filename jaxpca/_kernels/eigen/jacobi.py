@@ -48,7 +48,7 @@ def _sweep_until_settled(sweep: Callable[..., tuple], a: Any, v: Any, unsettled:
         return a, v, state[2] + state[3], unsettled
 
     start = a, v, jnp.zeros(unsettled.shape, jnp.int32), unsettled
-    return while_loop(lambda state: (state[3] & (state[2] < _MAX_SWEEPS)).any(), step, start)
+    return while_loop(lambda state: lanes.in_any(state[3] & (state[2] < _MAX_SWEEPS)), step, start)
 
 
 def _unrolled(matrix: Array) -> tuple[Array, Array, Array, Array]:
@@ -101,10 +101,11 @@ def _round_robin(matrix: Array) -> tuple[Array, Array, Array, Array]:
         tangent = _tangent(off, own[:half], own[half:])
         moved = (tangent * off.conj()).real[pair]
         own = lanes.stored(own[source] - jnp.where(leads, moved, -moved))
+        # By the half angle, as the cosine of a small angle rounds to 1 and would stretch the rows.
         tangent = jnp.where(leads, tangent[pair], -tangent[pair].conj())
-        secant = jnp.sqrt(1 + abs2(tangent))
-        # 1 - cosine, because the cosine of a small angle rounds to 1 and would stretch the rows.
-        sine, versine = tangent / secant, abs2(tangent) / (secant * (1 + secant))
+        halved = tangent / (1 + jnp.sqrt(1 + abs2(tangent)))
+        sine = 2 * halved / (1 + abs2(halved))
+        versine = (sine * halved.conj()).real
 
         def turn(rows: Array) -> Array:
             return rows[source] - (sine[:, None] * rows[partner] + versine[:, None] * rows[source])
