@@ -54,10 +54,13 @@ def _sweep_until_settled(sweep: Callable[..., tuple], a: Any, v: Any, unsettled:
 def _unrolled(matrix: Array) -> tuple[Array, Array, Array, Array]:
     d = len(matrix)
     pairs = list(itertools.combinations(range(d), 2))
+    if not pairs:  # XLA crashes on a loop that changes nothing
+        none = jnp.zeros(matrix.shape[-1], bool)
+        return matrix[0].real, jnp.ones_like(matrix), none.astype(jnp.int32), none
 
     def unsettled(a: Entries) -> Array:
         masks = [~_negligible(a[p, q], a[p, p], a[q, q]) for p, q in pairs]
-        return jax.tree.reduce(jnp.logical_or, masks, jnp.zeros(matrix.shape[-1], bool))
+        return jax.tree.reduce(jnp.logical_or, masks)
 
     def sweep(a: Entries, v: list[Array]) -> tuple[Entries, list[Array], Array]:
         a, v = dict(a), list(v)
