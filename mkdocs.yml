@@ -29,6 +29,7 @@ plugins:
           options:
             docstring_style: numpy
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             members_order: source
             filters: ["!^_"]

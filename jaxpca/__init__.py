@@ -3,17 +3,10 @@
 from jaxpca._api.ascent import maximize_variance
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
-from jaxpca._api.fit import fit, fit_batch, fit_covariance
-from jaxpca._api.matrix_functions import projector, whitening_matrix
-from jaxpca._api.moments import (
-    fit_moments,
-    init_moments,
-    merge_moments,
-    psum_moments,
-    update_moments,
-)
+from jaxpca._api.fit import fit, fit_batch, fit_covariance, fit_moments
+from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
+from jaxpca._api.moments import init_moments, merge_moments, psum_moments, update_moments
 from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
-from jaxpca._api.statistics import center, covariance
 from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import components_for_variance, inverse_transform, transform
 from jaxpca._api.verify import verify

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import jaxpca
+from jaxpca._api.arguments import choice
 from jaxpca._base.extras import needs_extra
 
 with needs_extra("plot", "jaxpca.plot"):
@@ -60,9 +61,7 @@ def scree(model: jaxpca.PCAResult, /, *, cumulative: bool = True, ax: Axes | Non
     if len(shares) <= _LABELLED_BARS:
         ax.bar_label(bars, [f"{share:.1%}" for share in shares], padding=4, fontsize="x-small")
     if cumulative:
-        ax.plot(
-            numbers, shares.cumsum(), ".-", color="C1", label=f"Cumulative ({shares.sum():.1%})"
-        )
+        ax.plot(numbers, shares.cumsum(), "C1.-", label=f"Cumulative ({shares.sum():.1%})")
         ax.legend(loc="center right")
     ax.set(xlabel="Component", ylabel="Share of variance")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -169,15 +168,12 @@ def convergence(
     """
     if result.history is None:
         raise ValueError("This ascent has no history. Call maximize_variance with history=True.")
-    if quantity not in ("residual", "objective"):
-        raise ValueError(f"Unknown quantity {quantity!r}. Choose 'residual' or 'objective'.")
+    choice("quantity", quantity, ("residual", "objective"))
     shares = _shares(result)
     ax, lines = _axes(ax), np.asarray(getattr(result.history, quantity))
     for index, residuals in enumerate(np.asarray(result.history.residual)):
         steps = 1 + len(np.trim_zeros(np.diff(residuals), "b"))
-        ax.plot(
-            np.arange(1, steps + 1), lines[index, :steps], ".-", ms=3, label=_name(index, shares)
-        )
+        ax.plot(range(1, steps + 1), lines[index, :steps], ".-", ms=3, label=_name(index, shares))
     if quantity == "residual":
         ax.set(yscale="log", ylabel="Residual ‖Cu − λu‖ / λ₁")
     else:

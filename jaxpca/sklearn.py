@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-import numbers
+from numbers import Integral, Real
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 import jaxpca
+from jaxpca._api.arguments import choice
 from jaxpca._base.extras import needs_extra
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
@@ -186,21 +187,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         x = self._validated(X, reset=False)
         with _precision_of(x, self.components_):
             model, whiten = self._as_model(), bool(self.whiten)
-            return np.concatenate(
-                [
-                    jaxpca.transform(model, _dense(x[part]), whiten=whiten)
-                    for part in _dense_parts(x)
-                ]
-            )
+            parts = (_dense(x[part]) for part in _dense_parts(x))
+            return np.concatenate([jaxpca.transform(model, part, whiten=whiten) for part in parts])
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The samples `(n, d)` that have the scores `X` `(n, k)`."""
         check_is_fitted(self)
         scores = check_array(X, dtype=[np.float64, np.float32], ensure_min_features=0)
         with _precision_of(scores, self.components_):
-            return np.array(
-                jaxpca.inverse_transform(self._as_model(), scores, whiten=bool(self.whiten))
-            )
+            model, whiten = self._as_model(), bool(self.whiten)
+            return np.array(jaxpca.inverse_transform(model, scores, whiten=whiten))
 
     def get_covariance(self) -> np.ndarray:
         """The `(d, d)` covariance of the probabilistic PCA model."""
@@ -249,7 +245,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _weights(self, sample_weight: Any, x: Any) -> np.ndarray | None:
         if sample_weight is None:
             return None
-        if isinstance(sample_weight, numbers.Real):
+        if isinstance(sample_weight, Real):
             sample_weight = np.full(x.shape[0], sample_weight)
         weights = check_array(
             sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight"
@@ -259,14 +255,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return weights
 
     def _options(self) -> dict[str, Any]:
-        if self.svd_solver not in _SOLVERS:
-            raise ValueError(
-                f"Unknown svd_solver {self.svd_solver!r}. Choose from {list(_SOLVERS)}."
-            )
-        seed = (
-            0 if self.random_state is None else check_random_state(self.random_state).randint(2**31)
-        )
-        return {"solver": _SOLVERS[self.svd_solver], "key": jax.random.key(seed)}
+        solver, state = choice("svd_solver", self.svd_solver, list(_SOLVERS)), self.random_state
+        seed = 0 if state is None else check_random_state(state).randint(2**31)
+        return {"solver": _SOLVERS[solver], "key": jax.random.key(seed)}
 
     def _size(self, rows: int, count: float) -> int:
         """`min(n, d)`, where a row of weight 3 counts as three."""
@@ -274,12 +265,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _count_to_fit(self, size: int) -> int:
         wanted = self.n_components
-        if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
+        if isinstance(wanted, Integral) and not isinstance(wanted, bool):
             if 0 <= int(wanted) <= size:
                 return max(int(wanted), 1)
-        elif wanted in (None, "mle") or (
-            isinstance(wanted, numbers.Real) and 0 < float(wanted) < 1
-        ):
+        elif wanted in (None, "mle") or (isinstance(wanted, Real) and 0 < float(wanted) < 1):
             if wanted == "mle" and size < self.n_features_in_:
                 raise ValueError("n_components='mle' needs n_samples >= n_features.")
             return size
@@ -288,9 +277,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             f"{size}, a fraction between 0 and 1, 'mle' or None."
         )
 
-    def _absorb(
-        self, moments: jaxpca.Moments, x: Any, weights: np.ndarray | None
-    ) -> jaxpca.Moments:
+    def _absorb(self, moments: jaxpca.Moments, x: Any, weights: Any) -> jaxpca.Moments:
         for part in _dense_parts(x):
             share = None if weights is None else weights[part]
             moments = jaxpca.update_moments(moments, _dense(x[part]), weights=share)
@@ -313,7 +300,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             k = size
         elif isinstance(wanted, str):
             k = _most_likely_rank(model.explained_variance, count)
-        elif isinstance(wanted, numbers.Integral):
+        elif isinstance(wanted, Integral):
             k = int(wanted)
         else:
             k = min(size, 1 + int((model.explained_variance_ratio.cumsum() <= wanted).sum()))
@@ -324,9 +311,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.explained_variance_ = leading(model.explained_variance)
         self.explained_variance_ratio_ = leading(model.explained_variance_ratio)
         self.singular_values_ = leading(model.singular_values)
-        self.components_ = _completed(
-            model.components[: np.count_nonzero(self.explained_variance_)], k
-        )
+        rank = np.count_nonzero(self.explained_variance_)
+        self.components_ = _completed(model.components[:rank], k)
         self.mean_, self.n_components_, self.n_samples_ = model.mean, k, round(count)
         rest = max(model.total_variance - self.explained_variance_.sum(), 0)
         self.noise_variance_ = float(rest / (size - k)) if k < size else 0.0
@@ -334,10 +320,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self
 
     def _as_model(self) -> jaxpca.PCAResult:
-        fields = {
-            name: getattr(self, f"{name}_") for name in ("components", "explained_variance", "mean")
-        }
-        return dataclasses.replace(self._model, **fields)
+        names = "components", "explained_variance", "mean"
+        return dataclasses.replace(self._model, **{n: getattr(self, f"{n}_") for n in names})
 
     def _model_variances(self) -> tuple[np.ndarray, float]:
         """The probabilistic model's variances along the components, and everywhere else."""

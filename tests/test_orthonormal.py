@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpca._kernels.orthonormal import cholesky_qr, orthonormalise
+from jaxpca._kernels.directions import cholesky_qr, orthonormalise
 from tests.reference import normal
 
 
@@ -26,10 +26,10 @@ def test_rows_that_nearly_repeat_each_other_or_the_basis(dtype):
 def test_one_pass_is_a_qr_and_says_when_it_is_not():
     rows = normal((6, 400)) * np.logspace(0, -5, 6, dtype=np.float32)[:, None]
     q, r = np.linalg.qr(rows.T.astype(float))
-    found = jax.jit(cholesky_qr)(rows)
-    assert found.exact
-    np.testing.assert_allclose(found.rows, (q * np.sign(np.diag(r))).T, atol=1e-6)
-    np.testing.assert_allclose(found.lengths, abs(np.diag(r)), rtol=1e-5)
+    found, lengths, exact = jax.jit(cholesky_qr)(rows)
+    assert exact
+    np.testing.assert_allclose(found, (q * np.sign(np.diag(r))).T, atol=1e-6)
+    np.testing.assert_allclose(lengths, abs(np.diag(r)), rtol=1e-5)
     for last in 0, rows[0]:
         rows[-1] = last
-        assert not jax.jit(cholesky_qr)(rows).exact
+        assert not jax.jit(cholesky_qr)(rows)[2]

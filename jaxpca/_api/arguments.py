@@ -66,14 +66,10 @@ def static_number(name: str, value: Any) -> float:
 
 def number(name: str, value: Any, most: float = math.inf, positive: bool = False) -> Any:
     """A scalar from 0 to `most`, or None. The value of a JAX array is not looked at."""
-    if isinstance(value, jax.Array):
-        if value.ndim:
-            raise ValueError(
-                f"{name} must be a scalar, got shape {value.shape}. Use vmap for many."
-            )
+    if isinstance(value, jax.Array) and value.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {value.shape}. Use vmap for many.")
+    if value is None or isinstance(value, jax.Array):
         return value
-    if value is None:
-        return None
     value = static_number(name, value)
     if value > most or (positive and value == 0):
         bounds = ["above 0"] * positive + [f"at most {most}"] * (most < math.inf)

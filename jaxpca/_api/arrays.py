@@ -38,9 +38,8 @@ def warn(message: str) -> None:
 
 def _numbers_from_objects(name: str, a: np.ndarray, labels: Any) -> np.ndarray:
     def is_text(entry: Any) -> bool:
-        return isinstance(entry, str | bytes) or not hasattr(entry, "__complex__") | hasattr(
-            entry, "__float__"
-        )
+        numeric = hasattr(entry, "__complex__") or hasattr(entry, "__float__")
+        return isinstance(entry, str | bytes) or not numeric
 
     faults = np.vectorize(is_text, otypes=[bool])(a.reshape(a.shape or 1))
     if faults.any():
@@ -64,9 +63,8 @@ def as_array(name: str, value: Any) -> Any:
         )
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is sparse. Use fit_stream, or densify it with .toarray().")
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
-    ):
+    leaves = jax.tree.leaves(value) if isinstance(value, list | tuple) else []
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return jnp.asarray(value)
     try:
         a = np.asarray(value)

@@ -14,7 +14,7 @@ from jaxpca._autodiff.eigenpairs import decomposition_tangent, zero_tangent
 from jaxpca._base.floats import real_dtype, standard_promotion
 from jaxpca._base.results import AscentResult
 from jaxpca._base.stacks import from_stack
-from jaxpca._engine.ascent import Method, climb
+from jaxpca._engine.ascent import climb
 from jaxpca._engine.problem import Options
 from jaxpca._sources.rows import RowSource
 
@@ -23,19 +23,19 @@ _climb = jax.custom_jvp(standard_promotion()(climb), nondiff_argnums=(2, 3))
 
 @_climb.defjvp
 @standard_promotion()
-def _climb_jvp(options: Options, method: Method, primals: tuple, tangents: tuple) -> tuple:
-    answer, history = _climb(*primals, options, method)
+def _climb_jvp(options: Options, record: bool, primals: tuple, tangents: tuple) -> tuple:
+    answer, history = _climb(*primals, options, record)
     tangent = decomposition_tangent(options, primals[0].source, tangents[0].source, answer)
     return (answer, history), (tangent, zero_tangent(history))
 
 
 @program
 def _maximize(
-    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options, method: Method
+    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options, record: bool
 ) -> AscentResult:
     problem = pose(rows, hints, options)
     step_size = None if step_size is None else jnp.asarray(step_size, real_dtype(rows.dtype))
-    answer, history = _climb(problem, step_size, options, method)
+    answer, history = _climb(problem, step_size, options, record)
     return AscentResult(
         components=final_components(answer, problem)[0],
         explained_variance=answer.variances[0] * answer.unit * answer.unit,
@@ -88,25 +88,17 @@ def maximize_variance(
     center, weights, ddof
         As for `fit`.
 
-    Returns
-    -------
-    AscentResult
-
     Examples
     --------
     >>> ascent = jaxpca.maximize_variance(x, 2)
     >>> np.allclose(ascent.components, jaxpca.fit(x, 2).components, atol=1e-3)
     True
     """
-    how = Method(
-        check.choice("method", method, ("conjugate", "gradient")), check.flag("history", history)
-    )
+    check.choice("method", method, ("conjugate", "gradient"))
     step_size = check.number("step_size", step_size, positive=True)
     if step_size is not None and method == "conjugate":
-        raise ValueError(
-            'step_size needs method="gradient": "conjugate" searches its line exactly.'
-        )
-    options = as_options("topk", center, False, ddof, max_steps)
+        raise ValueError('step_size needs method="gradient": "conjugate" finds the best step.')
+    options = as_options("auto", center, False, ddof, max_steps)._replace(solver=method)
     rows = as_rows(x, weights, options.ddof)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
-    return _maximize(rows, step_size, hints, options=options, method=how)
+    return _maximize(rows, step_size, hints, options=options, record=check.flag("history", history))

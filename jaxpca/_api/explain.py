@@ -41,10 +41,6 @@ def explain(
     n_components, solver, center, scale, weights, ddof, init, key, tol, max_steps
         As for `fit`, so that a call can be copied as it is.
 
-    Returns
-    -------
-    Explanation
-
     Examples
     --------
     >>> jaxpca.explain(jax.ShapeDtypeStruct((8192, 2048), "float32"), 16, platform="cpu")

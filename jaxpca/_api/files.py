@@ -47,8 +47,7 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
     """
     if not isinstance(model_or_moments, PCAResult | Moments):
         raise TypeError(
-            "save takes a path and then a PCAResult or Moments, got "
-            f"{type(model_or_moments).__name__}."
+            f"save takes a path and a PCAResult or Moments, got {type(model_or_moments).__name__}."
         )
     kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
     names = (*_AXES[kind], *_STATIC[kind])

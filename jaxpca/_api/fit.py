@@ -1,4 +1,4 @@
-"""Fitting data, batches of data, and a given covariance."""
+"""Fitting data, batches of data, a given covariance, and moments."""
 
 from typing import Any
 
@@ -9,11 +9,13 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_optional, as_rows, cast, narrowed, require_finite
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
+from jaxpca._api.moments import require_moments
 from jaxpca._api.program import leading_axes, program, program_split_by
-from jaxpca._base.floats import real_dtype, working_dtype
-from jaxpca._base.numerics import hermitian_part
-from jaxpca._base.results import PCAResult
+from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.numerics import diagonal, hermitian_part, root
+from jaxpca._base.results import Moments, PCAResult
 from jaxpca._engine.problem import Options
+from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
 
@@ -185,10 +187,6 @@ def fit_covariance(
     n_components, solver, scale, ddof, init, key, tol, max_steps
         As for `fit`. With no data to decompose, "svd" is the same as "eigh".
 
-    Returns
-    -------
-    PCAResult
-
     Examples
     --------
     >>> jaxpca.fit_covariance([[2.0, 0.0], [0.0, 3.0]]).explained_variance.tolist()
@@ -217,3 +215,58 @@ def fit_covariance(
     mean = as_optional("mean", mean, (d,))
     hints, options = as_hints((d, d), n_components, options, init, key, tol)
     return _fit_covariance(cov, mean, count, hints, options=options)
+
+
+@program
+def solve_moments(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
+    """`fit_moments` without its checks."""
+    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
+    if not options.center:
+        unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
+        ratio, offset = moments._unit / unit, mean / unit
+        matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
+        mean = jnp.zeros_like(mean)
+    enough = count * (1 - count_slack(count.dtype, count.dtype)) > options.ddof
+    matrix *= count / jnp.where(enough, count - options.ddof, jnp.nan)
+    return fit_source(CovarianceSource(matrix, unit, mean, count), hints, options)
+
+
+def fit_moments(
+    moments: Moments,
+    /,
+    n_components: int | None = None,
+    *,
+    solver: str = "auto",
+    center: bool = True,
+    scale: bool = False,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """The model that `fit` would give for all the rows in `moments`.
+
+    Parameters
+    ----------
+    moments : Moments
+    n_components : int, optional
+        The default is all `d`.
+    solver, center, scale, ddof, init, key, tol, max_steps
+        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+
+    Returns
+    -------
+    PCAResult
+        NaN, with `info.converged` false, if the count is not above `ddof`.
+
+    Examples
+    --------
+    >>> moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
+    >>> round(float(jaxpca.fit_moments(moments, 2).explained_variance[0]), 3)
+    4.228
+    """
+    require_moments(moments)
+    options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
+    hints, options = as_hints((d, d), n_components, options, init, key, tol)
+    return solve_moments(moments, hints, options=options)

@@ -11,11 +11,12 @@ from jaxpca._api.arrays import as_optional, cast
 from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._base import lanes
 from jaxpca._base.floats import real_dtype
-from jaxpca._base.numerics import divide, root, seed_of
+from jaxpca._base.numerics import divide, root
 from jaxpca._base.results import PCAResult
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.finish import align, orient
 from jaxpca._engine.problem import Decomposition, Options, Problem, Source
+from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.eigen.solver import Start
 
 # `init`, `key` and `tol`, as the user gave them.

@@ -12,16 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows, cast
-from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
 from jaxpca._api.program import program
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum, working_dtype
 from jaxpca._base.numerics import adjoint, diagonal, divide, root
-from jaxpca._base.results import Moments, PCAResult
+from jaxpca._base.results import Moments
 from jaxpca._base.stacks import as_stack, from_stack
-from jaxpca._engine.problem import Options
-from jaxpca._kernels.floors import count_slack
-from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
 
 # An update and the final eigensolver hold about this many d×d arrays at once.
@@ -53,10 +49,6 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     dtype : dtype, optional
         What chunks are cast to. The default is JAX's default float.
 
-    Returns
-    -------
-    Moments
-
     Examples
     --------
     >>> jaxpca.init_moments(3)
@@ -77,7 +69,7 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     return _moments(count, mean, jnp.ones(d, real), matrix)
 
 
-def _require_moments(value: Any) -> None:
+def require_moments(value: Any) -> None:
     if not isinstance(value, Moments):
         raise TypeError(f"Expected Moments, as from init_moments, got {type(value).__name__}.")
     if value.mean.ndim != 1:
@@ -138,18 +130,14 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     a, b : Moments
         Of the same `d` features.
 
-    Returns
-    -------
-    Moments
-
     Examples
     --------
     >>> a, b = (jaxpca.update_moments(jaxpca.init_moments(4), part) for part in (x[:9], x[9:]))
     >>> float(jaxpca.merge_moments(a, b).count)
     150.0
     """
-    _require_moments(a)
-    _require_moments(b)
+    require_moments(a)
+    require_moments(b)
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
     return _merge(a, b)
@@ -176,7 +164,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     >>> jax.vmap(pooled, axis_name="parts")(x.reshape(3, 50, 4)).count.tolist()
     [150.0, 150.0, 150.0]
     """
-    _require_moments(moments)
+    require_moments(moments)
     return _combine(as_stack(moments), axis_name)
 
 
@@ -222,65 +210,10 @@ def update_moments(
     >>> jaxpca.update_moments(jaxpca.init_moments(4), x)
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
-    _require_moments(moments)
+    require_moments(moments)
     rows = as_rows(x, weights, None)
     if rows.x.shape[1] != len(moments.mean):
         raise ValueError(
             f"x has {rows.x.shape[1]} columns, but the moments have {len(moments.mean)} features."
         )
     return absorb(moments, rows, check.number("decay", decay, most=1))
-
-
-@program
-def solve_moments(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
-    """`fit_moments` without its checks."""
-    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
-    if not options.center:
-        unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
-        ratio, offset = moments._unit / unit, mean / unit
-        matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
-        mean = jnp.zeros_like(mean)
-    enough = count * (1 - count_slack(count.dtype, count.dtype)) > options.ddof
-    matrix *= count / jnp.where(enough, count - options.ddof, jnp.nan)
-    return fit_source(CovarianceSource(matrix, unit, mean, count), hints, options)
-
-
-def fit_moments(
-    moments: Moments,
-    /,
-    n_components: int | None = None,
-    *,
-    solver: str = "auto",
-    center: bool = True,
-    scale: bool = False,
-    ddof: float = 1,
-    init: Any = None,
-    key: Array | None = None,
-    tol: float | Array | None = None,
-    max_steps: int | None = None,
-) -> PCAResult:
-    """The model that `fit` would give for all the rows in `moments`.
-
-    Parameters
-    ----------
-    moments : Moments
-    n_components : int, optional
-        The default is all `d`.
-    solver, center, scale, ddof, init, key, tol, max_steps
-        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
-
-    Returns
-    -------
-    PCAResult
-        NaN, with `info.converged` false, if the count is not above `ddof`.
-
-    Examples
-    --------
-    >>> moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
-    >>> round(float(jaxpca.fit_moments(moments, 2).explained_variance[0]), 3)
-    4.228
-    """
-    _require_moments(moments)
-    options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
-    hints, options = as_hints((d, d), n_components, options, init, key, tol)
-    return solve_moments(moments, hints, options=options)

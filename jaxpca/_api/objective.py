@@ -12,7 +12,7 @@ from jaxpca._api.program import program
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.numerics import abs2, adjoint, matmul
 from jaxpca._kernels.covariance.plain import deviations
-from jaxpca._kernels.orthonormal import outside
+from jaxpca._kernels.directions import outside
 from jaxpca._sources.rows import RowSource
 
 
@@ -89,8 +89,7 @@ def reconstruction_error(
 def _less_constraints(variance: Array, directions: Array, multipliers: Array) -> Array:
     u = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, variance.dtype))
     excess = matmul(u, adjoint(u)) - jnp.eye(len(u), dtype=u.dtype)
-    if multipliers.ndim < 2:
-        excess = jnp.diagonal(excess)
+    excess = excess if multipliers.ndim == 2 else jnp.diagonal(excess)
     return variance - (multipliers * excess).sum().real
 
 

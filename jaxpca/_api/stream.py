@@ -12,8 +12,9 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_weights, require_enough
 from jaxpca._api.chunks import Parcel, is_sliceable, pack, read_chunks
+from jaxpca._api.fit import solve_moments
 from jaxpca._api.fitting import as_hints, as_options
-from jaxpca._api.moments import absorb, init_moments, solve_moments
+from jaxpca._api.moments import absorb, init_moments
 from jaxpca._base.extras import needs_extra
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.results import Moments, PCAResult
@@ -132,10 +133,6 @@ def fit_stream(
         One for each row of the whole source.
     solver, center, scale, ddof, init, key, tol, max_steps
         As for `fit`.
-
-    Returns
-    -------
-    PCAResult
 
     Raises
     ------

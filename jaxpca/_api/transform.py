@@ -18,9 +18,7 @@ from jaxpca._kernels.floors import noise_level
 
 def _require_model(model: Any) -> None:
     if not isinstance(model, PCAResult):
-        raise TypeError(
-            f"The first argument must be a PCAResult from fit, got {type(model).__name__}."
-        )
+        raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
 
 
 def _as_samples(name: str, value: Any, model: PCAResult, axis: int, weights: Any = None) -> Any:

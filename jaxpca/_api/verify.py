@@ -11,22 +11,11 @@ from jaxpca._api.arrays import as_directions, as_rows
 from jaxpca._api.program import program
 from jaxpca._base.control import repeat
 from jaxpca._base.floats import epsilon, power_of_two, working_dtype
-from jaxpca._base.numerics import (
-    abs2,
-    adjoint,
-    diagonal,
-    divide,
-    matmul,
-    norms,
-    random_rows,
-    seed_of,
-    sum_of_outer,
-    unit_rows,
-)
+from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
 from jaxpca._base.results import AscentResult, PCAResult, Verification
 from jaxpca._kernels.covariance.plain import deviations
+from jaxpca._kernels.directions import outside, random_rows, seed_of, unit_rows
 from jaxpca._kernels.floors import faint_level, noise_level
-from jaxpca._kernels.orthonormal import outside
 
 # The largest min(n, d) whose matrix is formed and factorised: a few seconds on two CPU cores.
 CERTIFIED_SIZE = 4096
@@ -167,10 +156,6 @@ def verify(
     center, ddof : optional
         The defaults are a `PCAResult`'s own, and otherwise True and 1.
     weights : (n,) array, optional
-
-    Returns
-    -------
-    Verification
 
     Examples
     --------

@@ -25,8 +25,8 @@ from jaxpca._engine.problem import Basis, Decomposition, Options, Problem, Sourc
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 from jaxpca._kernels.covariance.plain import Differentiable
+from jaxpca._kernels.directions import outside
 from jaxpca._kernels.floors import noise_level, tie_widths
-from jaxpca._kernels.orthonormal import outside
 
 Linear = Callable[[Array], Array]
 
@@ -47,8 +47,7 @@ def hermitian_solve(matvec: Linear, right: Array, solve: Linear) -> Array:
 
 
 def _inverse(gaps: Array, widths: Array) -> Array:
-    apart = abs(gaps) > widths
-    return jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
+    return divide(1, jnp.where(abs(gaps) > widths, gaps, 0))
 
 
 def _solve_in_basis(right: Array, values: Array, basis: Basis, covariance: Differentiable) -> Array:
@@ -101,11 +100,8 @@ def _leave_subspace(right: Array, answer: Decomposition, covariance: Differentia
     def solve(b: Array) -> Array:
         away = beyond(b)
         if answer.basis is not None:
-            solution = _solve_in_basis(away, values, answer.basis, covariance)
-        else:
-            solution = _solve_by_iteration(
-                beyond(away), values, lambda z: beyond(covariance.times(z))
-            )
+            return beyond(_solve_in_basis(away, values, answer.basis, covariance)) + (b - away)
+        solution = _solve_by_iteration(beyond(away), values, lambda z: beyond(covariance.times(z)))
         return beyond(solution) + (b - away)
 
     return beyond(hermitian_solve(matvec, beyond(right), solve))
@@ -116,9 +112,8 @@ def working_covariance(
 ) -> tuple[Differentiable, Array | None]:
     """One member's working covariance and its `scale`, as functions of a source near `answer`."""
     mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
-    raw = source.differentiable(
-        options.center, options.ddof, mean, unit if scale is None else scale
-    )
+    unit = unit if scale is None else scale
+    raw = source.differentiable(options.center, options.ddof, mean, unit)
     if scale is None:
         return raw, None
     varies = raw.variances > 0  # the set of constant columns is held fixed
@@ -169,9 +164,7 @@ def eigenpairs(problem: Problem, options: Options) -> Decomposition:
 
 @eigenpairs.defjvp
 @standard_promotion()
-def _eigenpairs_jvp(
-    options: Options, primals: tuple[Problem], tangents: tuple[Problem]
-) -> tuple[Decomposition, Decomposition]:
+def _eigenpairs_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     (problem,), (change,) = primals, tangents
     shape = Shape.of(problem.source, 1)
     want_basis = options.k < shape.d and affords_basis(shape, options)

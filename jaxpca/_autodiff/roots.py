@@ -11,7 +11,7 @@ from jaxpca._autodiff.eigenpairs import hermitian_solve, working_covariance, zer
 from jaxpca._base.floats import power_of_two, standard_promotion
 from jaxpca._base.numerics import adjoint, divide, matmul, root
 from jaxpca._base.stacks import from_stack
-from jaxpca._engine.problem import Decomposition, Options, Problem, Source
+from jaxpca._engine.problem import Options, Problem, Source
 from jaxpca._engine.run import decompose
 
 
@@ -23,31 +23,24 @@ class Roots(NamedTuple):
     null: Array  # N, the projector onto the null space
 
 
-class Eigenbasis(NamedTuple):
-    answer: Decomposition
-    roots: Array  # the eigenvalues of R
-    unit: Array
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 @standard_promotion()
-def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Roots, Eigenbasis]:
+def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Roots, Array, tuple]:
+    """The roots, their `unit`, and the eigenpairs from which the derivative rule solves."""
     answer = from_stack(decompose(problem, options))
     unit = jnp.maximum(answer.unit, jnp.where(ridge > 0, power_of_two(root(ridge)), 0))
     roots = root(answer.variances * (answer.unit / unit) ** 2 + ridge / unit / unit)
     vectors = answer.components
-    matrices = (
-        matmul(adjoint(vectors) * values, vectors)
-        for values in (roots, divide(1, roots), roots == 0)
-    )
-    return Roots(*matrices), Eigenbasis(answer, roots, unit)
+    spectra = roots, divide(1, roots), roots == 0
+    matrices = (matmul(adjoint(vectors) * values, vectors) for values in spectra)
+    return Roots(*matrices), unit, (answer, roots)
 
 
 @matrix_roots.defjvp
 @standard_promotion()
 def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
-    (r, w, null), basis = result = matrix_roots(*primals, options)
-    answer, roots, unit = lax.stop_gradient(basis)
+    result = matrix_roots(*primals, options)
+    (r, w, null), (unit, (answer, roots)) = result[0], lax.stop_gradient(result[1:])
     vectors = answer.components
     identity = jnp.eye(len(vectors), dtype=vectors.dtype)
 
@@ -72,4 +65,4 @@ def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     )
     out, back = between(w, dr, null), between(null, dr, w)
     dw = matmul(w, out) + matmul(back, w) - between(w, dr, w)
-    return result, (Roots(dr, dw, -(out + back)), zero_tangent(basis))
+    return result, (Roots(dr, dw, -(out + back)), *zero_tangent(result[1:]))

@@ -19,17 +19,13 @@ from jaxpca._sources.rows import RowSource
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def scatter_of(rows: RowSource, center: bool) -> Scatter:
     """The scatter of a stack, with the members first. `shift` and `unit` count as constants."""
-    return measure_scatter(rows, center)
+    return measure_scatter(rows, center, False)
 
 
 @scatter_of.defjvp
 @standard_promotion()
-def _scatter_jvp(
-    center: bool, primals: tuple[RowSource], tangents: tuple[RowSource]
-) -> tuple[Scatter, Scatter]:
-    def member(
-        rows: RowSource, change: RowSource, shift: Array, unit: Array
-    ) -> tuple[Array, Array, Array]:
+def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Scatter, Scatter]:
+    def member(rows: RowSource, change: RowSource, shift: Array, unit: Array) -> tuple:
         def observe(rows: RowSource) -> tuple[Array, Array, Array]:
             data = deviations(rows, center, shift, unit)
             return data.n_samples, data.offset * unit, divide(data.scatter(), data.n_samples)

@@ -15,9 +15,8 @@ T = TypeVar("T")
 
 
 def _varying_axes(tree: Any) -> frozenset[str]:
-    return frozenset().union(
-        *(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree))
-    )
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset(axis for kind in types for axis in kind.manual_axis_type.varying)
 
 
 def vary_like(tree: T, reference: Any) -> T:

@@ -1,17 +1,14 @@
 """Small numerical helpers, and the one matrix product with its precision."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterable
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array
+from jax.typing import ArrayLike
 
-from jaxpca._base.floats import real_dtype, working_dtype
+from jaxpca._base.floats import working_dtype
 
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 _PRECISION = "highest"
@@ -60,11 +57,6 @@ def norms(rows: Array) -> Array:
     return jnp.sqrt(abs2(rows).sum(-1))
 
 
-def unit_rows(rows: Array) -> Array:
-    """Each row over its length. A zero row stays zero."""
-    return rows * divide(1, norms(rows))[..., None]
-
-
 def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
@@ -77,26 +69,3 @@ def divide(a: ArrayLike, b: Array) -> Array:
 def root(a: Array) -> Array:
     """`sqrt(a)`, and 0 with a zero derivative where `a` is not positive. NaN stays NaN."""
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
-
-
-def seed_of(key: Array | None) -> Array:
-    """The 32 random bits that `random_rows` starts from."""
-    return jnp.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
-
-
-def random_rows(seed: Array, stream: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Random rows of about unit length, one independent set for each `stream`.
-
-    An integer hash of the position is ample for start vectors, and it compiles and runs in a
-    small fraction of the time of `jax.random`.
-    """
-
-    def scramble(bits: Array) -> Array:
-        for multiplier in (0x7FEB352D, 0x846CA68B):
-            bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
-        return bits ^ (bits >> 16)
-
-    salt = scramble(seed + scramble(jnp.asarray(stream).astype(jnp.uint32) + 1))
-    bits = scramble(scramble(lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)) ^ salt)
-    uniform = bits.astype(real_dtype(dtype)) / 2.0**31 - 1
-    return (uniform * math.sqrt(3 / shape[-1])).astype(dtype)

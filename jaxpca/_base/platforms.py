@@ -34,10 +34,8 @@ def _run(backend: str | None, *leaves: Any, run: Callable[..., Any], like: Any) 
 
 def _types(*inputs: Any, run: Any, like: tuple[jax.ShapeDtypeStruct, ...]) -> list[Any]:
     first = inputs[0]
-    sharding = first.sharding.update(spec=jax.P())
-    return [
-        first.update(shape=a.shape, dtype=a.dtype, weak_type=False, sharding=sharding) for a in like
-    ]
+    common = {"weak_type": False, "sharding": first.sharding.update(spec=jax.P())}
+    return [first.update(shape=a.shape, dtype=a.dtype, **common) for a in like]
 
 
 _planned = Primitive("jaxpca_planned")

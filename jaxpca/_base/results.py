@@ -20,10 +20,8 @@ def brief(value: Any) -> str:
     """A few entries of a concrete scalar or vector, or else the dtype and shape."""
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         return repr(value)
-    concrete = isinstance(value, np.ndarray | np.generic) or (
-        isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
-    )
-    if not concrete or len(value.shape) > 1:
+    is_array = isinstance(value, np.ndarray | np.generic | Array)
+    if not is_array or isinstance(value, jax.core.Tracer) or len(value.shape) > 1:
         return f"{value.dtype}[{','.join(map(str, value.shape))}]"
     entries = np.atleast_1d(np.asarray(value))
     shown = [f"{entry:.4g}" if entries.dtype.kind in "fc" else str(entry) for entry in entries[:4]]

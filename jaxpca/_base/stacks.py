@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxpca._base.control import repeat
 from jaxpca._base.floats import standard_promotion
@@ -78,12 +79,10 @@ def in_tiles(function: Callable[[Picker[T]], U], stack: T, tile: int) -> U:
     return repeat(-(-members // tile), step, empty)
 
 
-def absorbs_vmap(function: Callable[[T], U]) -> Callable[[T], U]:
-    """Make `vmap` of a function of stacks call it once, on a larger stack."""
-    absorbing = jax.custom_batching.custom_vmap(standard_promotion()(function))
+def absorbs_vmap(function: Callable[..., U]) -> Callable[..., U]:
+    """Make `vmap` of `function(stack, *static)` call it once, on a larger stack."""
 
-    @absorbing.def_vmap
-    def rule(size: int, batched: list[Any], stack: T) -> tuple[U, Any]:
+    def rule(static: tuple, size: int, batched: list[Any], stack: Any) -> tuple[U, Any]:
         def first_slice(leaf: Array, mapped: bool) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leaf.shape[mapped:], leaf.dtype)
 
@@ -95,10 +94,16 @@ def absorbs_vmap(function: Callable[[T], U]) -> Callable[[T], U]:
         slices = jax.tree.map(first_slice, stack, batched[0])
         batch = (size, count_members(slices))
         if size == 0:
-            shapes = jax.eval_shape(absorbing, slices)
+            shapes = jax.eval_shape(lambda empty: absorbing(empty, *static), slices)
             results = jax.tree.map(lambda a: jnp.zeros((0, *a.shape), a.dtype), shapes)
         else:
-            results = from_stack(absorbing(jax.tree.map(merge, stack, batched[0])), batch)
+            results = from_stack(absorbing(jax.tree.map(merge, stack, batched[0]), *static), batch)
         return results, jax.tree.map(lambda _: True, results)
+
+    @functools.wraps(function)
+    def absorbing(stack: Any, *static: Any) -> U:
+        bound = custom_vmap(standard_promotion()(lambda s: function(s, *static)))
+        bound.def_vmap(functools.partial(rule, static))
+        return bound(stack)
 
     return absorbing

@@ -1,12 +1,12 @@
 """One member's components by gradient ascent, in the form that the solvers give them."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base import lanes
-from jaxpca._base.numerics import abs2, divide, matmul, random_rows
+from jaxpca._base.numerics import abs2, matmul
 from jaxpca._base.results import History
 from jaxpca._engine.columns import describe
 from jaxpca._engine.finish import finish
@@ -14,6 +14,7 @@ from jaxpca._engine.problem import Decomposition, Options, Problem
 from jaxpca._engine.routes import Solved, denoised
 from jaxpca._engine.run import measure_scatter
 from jaxpca._engine.tuning import ASCENT_FORMS_UP_TO
+from jaxpca._kernels.directions import random_rows, unit_rows
 from jaxpca._kernels.eigen.solver import Spectrum, residual
 from jaxpca._kernels.floors import iterative_floor
 from jaxpca._kernels.sphere import ascend
@@ -25,27 +26,13 @@ _JOLT = 0.5
 _MAX_STEPS = 5000
 
 
-class Method(NamedTuple):
-    name: str
-    history: bool
-
-
-def _starts(problem: Problem, k: int, like: Array) -> Array:
-    random = random_rows(problem.start.seed[0], 0, (k, len(like)), like.dtype)
-    if problem.start.init is None:
-        return random
-    init = problem.start.init[0]
-    random /= jnp.linalg.norm(random, axis=1, keepdims=True)
-    return divide(init, jnp.linalg.norm(init, axis=1, keepdims=True)) + _JOLT * random
-
-
 def climb(
-    problem: Problem, step_size: Array | None, options: Options, method: Method
+    problem: Problem, step_size: Array | None, options: Options, record: bool
 ) -> tuple[Decomposition, History | None]:
     rows = cast(RowSource, problem.source)
     n, d = rows.sides
     formed = d <= min(n, ASCENT_FORMS_UP_TO * options.k)
-    scatter = lanes.to_lanes(measure_scatter(rows, options.center, diagonal_only=not formed))
+    scatter = lanes.to_lanes(measure_scatter(rows, options.center, not formed))
     columns, matrix = describe(rows, scatter, options)
     total, idle = columns.total[0], columns.idle[0]
     if matrix is None:
@@ -62,16 +49,12 @@ def climb(
 
     default_tol = jnp.asarray(1e-5 if total.dtype == jnp.float32 else 1e-10, total.dtype)
     tol = default_tol if problem.start.tol is None else problem.start.tol[0]
-    tops, steps, log = ascend(
-        objective,
-        jnp.where(idle, 0, columns.variances[:, 0] / total),
-        _starts(problem, options.k, columns.frame.shift[:, 0]),
-        method=method.name,
-        step_size=step_size,
-        tol=tol,
-        max_steps=options.max_steps or _MAX_STEPS,
-        record=method.history,
-    )
+    starts = random_rows(problem.start.seed[0], 0, (options.k, d), rows.dtype)
+    if problem.start.init is not None:
+        starts = unit_rows(problem.start.init[0]) + _JOLT * unit_rows(starts)
+    shares = jnp.where(idle, 0, columns.variances[:, 0] / total)
+    method, limit = options.solver, options.max_steps or _MAX_STEPS
+    tops, steps, log = ascend(objective, shares, starts, method, step_size, tol, limit, record)
 
     values, vectors = tops.value[:, None] * total, tops.u[..., None]
     error = residual(tops.gradient[..., None] * total / 2, values, vectors)

@@ -14,8 +14,8 @@ from jaxpca._engine.plan import Stage
 from jaxpca._engine.problem import Basis, Options, Problem, Source
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.scatter import Guess, recentred
+from jaxpca._kernels.directions import cholesky_qr
 from jaxpca._kernels.eigen.solver import Operator, Spectrum, checked
-from jaxpca._kernels.orthonormal import cholesky_qr
 from jaxpca._sources.rows import RowSource
 
 

@@ -42,52 +42,41 @@ def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
     return jax.ShapeDtypeStruct((shape.members, *axes), dtype)
 
 
-def _decomposition_like(shape: Shape, options: Options) -> Decomposition:
+def _run_plan(shape: Shape, options: Options, platform: Platform, problem: Problem) -> Any:
+    plan = choose_plan(shape, options, platform)
+    run = partial(in_tiles, partial(solve, options, plan), tile=plan.tile)
+    return enclosed(run, problem) if plan.enclosed else run(problem)
+
+
+@absorbs_vmap
+def decompose(problem: Problem, options: Options) -> Decomposition:
+    """The leading eigenpairs of each member's covariance."""
+    shape = Shape.of(problem.source, count_members(problem))
     own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
     k, d, size = options.k, shape.d, shape.size(options)
     info = Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real())
     basis = Basis(real(size), own(size, size)) if options.want_basis else None
     scale = real(d) if options.scale else None
-    return Decomposition(own(k, d), real(k), real(), real(), own(d), scale, real(), info, basis)
+    like = Decomposition(own(k, d), real(k), real(), real(), own(d), scale, real(), info, basis)
+    return by_platform(partial(_run_plan, shape, options), problem, like)
 
 
-def decompose(problem: Problem, options: Options) -> Decomposition:
-    """The leading eigenpairs of each member's covariance."""
-
-    @absorbs_vmap
-    def on_stack(problem: Problem) -> Decomposition:
-        shape = Shape.of(problem.source, count_members(problem))
-
-        def on_platform(platform: Platform, problem: Problem) -> Decomposition:
-            plan = choose_plan(shape, options, platform)
-            run = partial(in_tiles, partial(solve, options, plan), tile=plan.tile)
-            return enclosed(run, problem) if plan.enclosed else run(problem)
-
-        return by_platform(on_platform, problem, _decomposition_like(shape, options))
-
-    return on_stack(problem)
-
-
-def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool = False) -> Scatter:
+@absorbs_vmap
+def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool) -> Scatter:
     """Each member's mean and covariance, with the members first."""
+    shape = Shape.of(rows, count_members(rows))
 
-    @absorbs_vmap
-    def on_stack(rows: RowSource) -> Scatter:
-        shape = Shape.of(rows, count_members(rows))
+    def on_platform(platform: Platform, rows: RowSource) -> Scatter:
+        blocking = choose_blocking(shape, platform, "covariance")
 
-        def on_platform(platform: Platform, rows: RowSource) -> Scatter:
-            blocking = choose_blocking(shape, platform, "covariance")
+        def tile(read: Picker[RowSource]) -> Scatter:
+            step = partial(read(None).scatter, center, blocking, diagonal_only)
+            return lanes.from_lanes(recentred(step, read(None).guess(center, blocking)))
 
-            def tile(read: Picker[RowSource]) -> Scatter:
-                step = partial(read(None).scatter, center, blocking, diagonal_only)
-                return lanes.from_lanes(recentred(step, read(None).guess(center, blocking)))
+        return in_tiles(tile, rows, tile_size(shape, platform, calls_library=False))
 
-            return in_tiles(tile, rows, tile_size(shape, platform, calls_library=False))
-
-        d, real = shape.d, real_dtype(shape.dtype)
-        mean, own = _array(shape, shape.dtype, d), _array(shape, real, d)
-        matrix = None if diagonal_only else _array(shape, shape.dtype, d, d)
-        like = Scatter(_array(shape, real), mean, mean, own, own, matrix)
-        return by_platform(on_platform, rows, like)
-
-    return on_stack(rows)
+    d, real = shape.d, real_dtype(shape.dtype)
+    mean, own = _array(shape, shape.dtype, d), _array(shape, real, d)
+    matrix = None if diagonal_only else _array(shape, shape.dtype, d, d)
+    like = Scatter(_array(shape, real), mean, mean, own, own, matrix)
+    return by_platform(on_platform, rows, like)

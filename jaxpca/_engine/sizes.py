@@ -66,13 +66,14 @@ def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
     return even_size(shape.members, most, 1 if calls_library else VECTOR)
 
 
-def _panel_edges(side: int) -> tuple[int, ...]:
+def _panels(side: int) -> tuple[slice, ...]:
     """Nearly equal panels whose edges fall on whole vector registers."""
     count = min(max(round(side / _PANEL_WIDTH), 2), 4)
     edges = [-(-side * i // (VECTOR * count)) * VECTOR for i in range(count)]
     # Rows whose length is a multiple of 64 compete for the same cache sets, which costs a quarter.
     skew = VECTOR if edges[1] % 64 == 0 else 0
-    return (*(edge + i * skew for i, edge in enumerate(edges)), side)
+    edges = [edge + i * skew for i, edge in enumerate(edges)]
+    return tuple(map(slice, edges, [*edges[1:], side]))
 
 
 def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
@@ -82,14 +83,14 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     by_entry = shape.members > 1 and d <= tuning.entrywise_up_to and entrywise.supports(n)
     by_entry &= not lean or d <= 4  # its code grows as the square of `d`
     if shape.sharded:
-        return Blocking(by_entry, n, d, n, None, (0, side), False)
+        return Blocking(by_entry, n, d, n)
 
     split = formed and side >= tuning.split_from and size >= tuning.block_bytes
     split &= shape.dtype == np.float32
     strip = strip_length(side if formed else 0, side < 8, split)
     strips = strip if side < tuning.strips_below else None
     if lean:
-        return Blocking(by_entry, n, d, n, strips, (0, side), split)
+        return Blocking(by_entry, n, d, n, strips, split)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
@@ -101,7 +102,7 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     deep = even_size(length, deep, strips or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
-    panels = (0, side) if whole else _panel_edges(side)
+    panels = (slice(None),) if whole else _panels(side)
     outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(by_entry, rows, columns, sample, strips, panels, split, outer)
+    return Blocking(by_entry, rows, columns, sample, strips, split, panels, outer)

@@ -14,7 +14,7 @@ from jax import Array
 from jaxpca._base.control import scan, while_loop
 from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, divide, norms
-from jaxpca._kernels.orthonormal import outside
+from jaxpca._kernels.directions import outside
 
 Objective = Callable[[Array], Array]
 
@@ -82,7 +82,6 @@ def ascend(
     objective: Objective,
     variances: Array,
     starts: Array,
-    *,
     method: str,
     step_size: Array | None,
     tol: Array,
@@ -122,9 +121,8 @@ def ascend(
 
         point = _visit(objective, _retract(_retract(start, found), found), found)
         log = jnp.zeros((2, max_steps), variances.dtype) if record else None
-        point, _, steps, log = while_loop(
-            unfinished, step, Climb(point, point.slope, jnp.int32(0), log)
-        )
+        first = Climb(point, point.slope, jnp.int32(0), log)
+        point, _, steps, log = while_loop(unfinished, step, first)
         if log is not None:
             last = jnp.stack([point.value, residual(point)])[:, None]
             log = jnp.where(jnp.arange(max_steps) < steps, log, last)

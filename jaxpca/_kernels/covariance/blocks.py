@@ -1,6 +1,5 @@
 """Passes over one member's data that centre a block at a time, so that it is never copied whole."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -43,9 +42,9 @@ class Blocking(NamedTuple):
     rows: int  # rows centred at a time
     columns: int  # columns centred at a time, for the Gram matrix
     sample: int  # rows that give the first guess of the mean
-    strip: int | None  # terms that one product may sum before they are added pairwise
-    panels: tuple[int, ...]  # their edges: only the upper triangle of their products is formed
-    split: bool  # multiply float32 as bfloat16 terms
+    strip: int | None = None  # terms that one product may sum before they are added pairwise
+    split: bool = False  # multiply float32 as bfloat16 terms
+    panels: tuple[slice, ...] = (slice(None),)  # only the upper triangle of their products is made
     outer: bool = False  # sum outer products, which XLA fuses across a batch where a product is not
 
 
@@ -158,10 +157,6 @@ def cross(a: Array, b: Array, strip: int | None) -> Array:
     return sum_of_outer(strips(a), strips(b)).sum(0)
 
 
-def _panels(blocking: Blocking) -> list[slice]:
-    return [slice(*pair) for pair in itertools.pairwise(blocking.panels)]
-
-
 def _split_square(y: Array, strip: int | None) -> Array:
     """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
 
@@ -198,7 +193,7 @@ def sums_and_products(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Arr
 
     def term(start: Array, fresh: Array | None) -> tuple[list[Array], list[list[Array]]]:
         panel, weights = _row_block(rows, frame, start, fresh, blocking.rows)
-        panels = [panel(columns) for columns in _panels(blocking)]
+        panels = [panel(columns) for columns in blocking.panels]
         return [_weighted_sum(y, weights) for y in panels], _upper_products(panels, blocking)
 
     sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows)
@@ -266,8 +261,7 @@ def gram(rows: Rows, frame: Frame, blocking: Blocking) -> Array:
     """`Y Yᴴ`."""
 
     def term(start: Array, fresh: Array | None) -> list[list[Array]]:
-        parts = _panels(blocking)
-        panels = [_column_block(rows, frame, start, blocking.columns, part) for part in parts]
+        panels = [_column_block(rows, frame, start, blocking.columns, p) for p in blocking.panels]
         panels = [y if fresh is None else jnp.where(fresh, y, 0) for y in panels]
         return _upper_products([adjoint(y) for y in panels], blocking)
 

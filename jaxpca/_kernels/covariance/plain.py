@@ -123,8 +123,7 @@ def differentiable(
 ) -> Differentiable:
     """`mean` and `unit` are constants near the columns' own."""
     data = deviations(rows, center, mean, unit)
-    offset, divisor = data.offset, data.n_samples - ddof
-    y = data.raw - offset
+    y, divisor = data.y, data.n_samples - ddof
 
     def times(vectors: Array) -> Array:
         if y.shape[1] <= min(len(y), 2 * len(vectors)):
@@ -135,4 +134,4 @@ def differentiable(
         return lax.stop_gradient(y) * jnp.sqrt(lax.stop_gradient(data.shares(ddof)))
 
     variances = _weigh(abs2(y), data.weights).sum(0) / divisor
-    return Differentiable(times, variances, mean + offset * unit, data.n_samples, factor)
+    return Differentiable(times, variances, mean + data.offset * unit, data.n_samples, factor)

@@ -18,21 +18,12 @@ from jax.tree_util import Partial
 from jaxpca._base import lanes
 from jaxpca._base.control import while_loop
 from jaxpca._base.floats import epsilon, real_dtype
-from jaxpca._base.numerics import (
-    abs2,
-    adjoint,
-    divide,
-    hermitian_part,
-    matmul,
-    norms,
-    random_rows,
-    unit_rows,
-)
+from jaxpca._base.numerics import abs2, adjoint, divide, hermitian_part, matmul, norms
 from jaxpca._base.stacks import each_member
+from jaxpca._kernels.directions import orthonormalise, outside, random_rows, unit_rows
 from jaxpca._kernels.eigen.library import eigh
 from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start
 from jaxpca._kernels.floors import faint_level, residual_level
-from jaxpca._kernels.orthonormal import orthonormalise, outside
 
 # Products are carried through steps by linear combination. They are recomputed this often, and
 # before the solver stops, so that the residual it reports is the true one.

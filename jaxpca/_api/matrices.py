@@ -1,4 +1,4 @@
-"""Smooth functions of the covariance, whose derivatives never divide by a gap inside them."""
+"""The centred data, its covariance, and functions of that which stay smooth through ties."""
 
 from typing import Any
 
@@ -8,14 +8,72 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
 from jaxpca._api.fitting import Hints, as_hints, as_options, pose
-from jaxpca._api.program import program
+from jaxpca._api.program import leading_axes, program, program_split_by
 from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._autodiff.roots import matrix_roots
+from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import hermitian_part, matmul
-from jaxpca._base.stacks import from_stack
+from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.problem import Options
+from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._sources.rows import RowSource
+
+
+@program_split_by(lambda rows: leading_axes(rows.x, 2))
+def _center(rows: RowSource) -> Array:
+    data = deviations(rows.guarded(0), center=True)
+    return jnp.where(jnp.isfinite(data.offset).all(), data.counted, jnp.nan)
+
+
+def center(x: Any, /, *, weights: Any = None) -> Array:
+    """Subtract the mean of each column, accurately however far it is from zero.
+
+    Parameters
+    ----------
+    x : (n, d) array
+    weights : (n,) array, optional
+        As for `fit`. A row of weight 0 is returned as zeros.
+
+    Returns
+    -------
+    (n, d) array
+
+    Examples
+    --------
+    >>> jaxpca.center([[1.0, 10.0], [3.0, 30.0]]).tolist()
+    [[-1.0, -10.0], [1.0, 10.0]]
+    """
+    return _center(as_rows(x, weights, 0))
+
+
+@program
+def _covariance(rows: RowSource, *, center: bool, ddof: float) -> Array:
+    count, _, _, unit, _, matrix = from_stack(scatter_of(as_stack(rows.guarded(ddof)), center))
+    matrix = hermitian_part(matrix.conj() * (count / (count - ddof)) * unit[:, None] * unit)
+    return jnp.where((count > ddof) & jnp.isfinite(matrix).all(), matrix, jnp.nan)
+
+
+def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1) -> Array:
+    """The covariance of the columns, as `np.cov(x, rowvar=False)`, without copying `x`.
+
+    Parameters
+    ----------
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+
+    Returns
+    -------
+    (d, d) array
+
+    Examples
+    --------
+    >>> jaxpca.covariance([[1.0, 10.0], [3.0, 30.0]]).tolist()
+    [[2.0, 20.0], [20.0, 200.0]]
+    """
+    ddof = check.static_number("ddof", ddof)
+    return _covariance(as_rows(x, weights, ddof), center=check.flag("center", center), ddof=ddof)
 
 
 @program
@@ -75,8 +133,8 @@ def _whitening_matrix(rows: RowSource, ridge: Array, *, options: Options) -> Arr
         rows = RowSource(jnp.pad(rows.x, ((0, d - n), (0, 0))), jnp.pad(weights, (0, d - n)))
     ridge = jnp.asarray(ridge, real_dtype(rows.dtype))
     ridge = jnp.where(ridge >= 0, ridge, jnp.nan)
-    roots, basis = matrix_roots(pose(rows, (None, None, None), options), ridge, options)
-    return hermitian_part(roots.inverse).conj() / basis.unit
+    roots, unit, _ = matrix_roots(pose(rows, (None, None, None), options), ridge, options)
+    return hermitian_part(roots.inverse).conj() / unit
 
 
 def whitening_matrix(
