@@ -52,7 +52,7 @@ def fit(
     n_components : int, optional
         How many components, `k`. The default is all `min(n, d)`.
     solver : {"auto", "eigh", "svd", "jacobi", "topk"}
-        "auto" is the fastest way to full accuracy for this shape, dtype and platform.
+        "auto" chooses by shape, dtype and platform, and weighs compile time. See `explain`.
     center : bool
         Subtract the mean.
     scale : bool

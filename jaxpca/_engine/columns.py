@@ -41,7 +41,8 @@ def describe(source: Source, scatter: Scatter, options: Options) -> tuple[Column
     """The columns and, if `scatter` has a matrix, the working covariance."""
     count, divisor = source.divisors(scatter.n_samples, options.ddof)
     correction = jnp.where(divisor > 0, count / divisor, jnp.nan)
-    own = lanes.stored(jnp.maximum(scatter.variances, 0) * correction)
+    # NaN marks bad input, and XLA's `maximum` drops it in large arrays on a CPU.
+    own = lanes.stored(jnp.where(scatter.variances < 0, 0, scatter.variances) * correction)
     std = scatter.unit * jnp.sqrt(own)
     if options.scale:
         scale, unit = jnp.where(own > 0, std, 1), jnp.ones_like(std[0])

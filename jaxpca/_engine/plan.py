@@ -69,12 +69,12 @@ def _solver(shape: Shape, options: Options, platform: Platform, eigh: Eigh) -> t
     if options.solver != "auto":
         # A GPU's default SVD, by Jacobi rotations, only suits batches of small matrices.
         svd = Svd(by_qr=platform == "gpu" and (size > 32 or not batch))
-        named = {solver.name: solver for solver in (eigh, svd, Jacobi(), lanczos)}
+        named = {solver.name: solver for solver in (eigh, svd, Jacobi(shape.d), lanczos)}
         return named[options.solver], f"The solver {options.solver!r} was asked for."
 
     lean = shape.is_lean(platform)
     if batch and size <= (VECTOR if lean and shape.members >= VECTOR else UNROLLED_SIZE):
-        return Jacobi(), "Rotations across a batch of small matrices beat a library call for each."
+        return Jacobi(shape.d), "Rotations across small matrices beat a library call for each."
     work = size * max(size if options.want_basis else options.k, size / 8)
     many = shape.members >= (VECTOR if platform == "cpu" else 1024) and (shape.sharded or not lean)
     if many and work <= tuning.tridiagonal_up_to and Tridiagonal().supports(size, shape.dtype):
@@ -126,7 +126,7 @@ def choose_plan(shape: Shape, options: Options, platform: Platform) -> Plan:
         on_rows = relative and lean and shape.n is not None and not shape.sharded
         exact: Solver = Graded() if relative else eigh
         if in_lanes or isinstance(solver, Jacobi):
-            exact, on_rows = Jacobi(), False
+            exact, on_rows = Jacobi(shape.d), False
         elif on_rows and size <= _QUIET_SIZE:
             exact = Svd(by_qr=True)
         blocking = choose_blocking(shape, platform, formed)

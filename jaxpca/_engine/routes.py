@@ -129,7 +129,8 @@ def _from_gram(problem: Problem, options: Options, stage: Stage, measured: Measu
     spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
     spectrum = checked(cast(Array, gram), spectrum, floors.doubt_level(rows.dtype))
     images = rows.to_feature_space(columns.frame, stage.blocking, spectrum.vectors)
-    images = lanes.from_lanes(jnp.where(columns.idle, 0, images))
+    axes = jnp.eye(options.k, rows.sides[1], dtype=images.dtype)[..., None]
+    images = lanes.from_lanes(jnp.where(columns.idle, axes, images))
     # QR removes what the large components leak into the small ones. Cholesky does it several times
     # as fast, but only reflections complete null directions, which all `n` components include.
     if stage.careful or options.k == rows.sides[0]:

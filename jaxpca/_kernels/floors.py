@@ -36,6 +36,11 @@ def faint_level(dtype: DTypeLike) -> float:
     return 8 * noise_level(dtype)
 
 
+def score_level(dtype: DTypeLike, columns: int) -> float:
+    """The error of a score, as a share of the root of its natural size. Each column adds to it."""
+    return noise_level(dtype) * math.sqrt(max(columns, 4)) / 16
+
+
 def sign_tie_level(dtype: DTypeLike) -> float:
     """A component's squared entries are tied within this share of the largest."""
     return 32 * noise_level(dtype)

@@ -20,7 +20,7 @@ from jaxpca._base.numerics import adjoint, diagonal, divide, matmul, root
 from jaxpca._base.stacks import each_member
 from jaxpca._kernels.eigen.library import eigh
 from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct
-from jaxpca._kernels.floors import column_sizes, doubt_level, is_tiny, natural_sizes, noise_level
+from jaxpca._kernels.floors import column_sizes, doubt_level, is_tiny, natural_sizes, score_level
 
 # A round gains about three digits in float32, and eight in float64, so this spans all exponents.
 _MAX_ROUNDS = 64
@@ -54,8 +54,10 @@ def _count_settled(b: Array, natural: Array) -> Array:
     """A vector is right if it would hardly turn towards a later one, and holds no earlier one."""
     index, tol = jnp.arange(len(b), dtype=jnp.int32), doubt_level(b.dtype) / 8
     size, error = jnp.sqrt(jnp.stack([diagonal(b), natural]))
-    allowed = tol * size[:, None] * jnp.where(index > index[:, None], size[:, None], 16 * size)
-    allowed += noise_level(b.dtype) / 8 * (error[:, None] * size + size[:, None] * error)
+    noise = score_level(b.dtype, len(b)) * (error[:, None] * size + size[:, None] * error)
+    # With twice the noise, a pair that passes one way and is too far to rotate passes the other.
+    holding = 16 * tol * size[:, None] * size + 2 * noise
+    allowed = jnp.where(index > index[:, None], tol * size[:, None] ** 2 + noise, holding)
     wrong = (abs(b) > allowed) & (index != index[:, None])
     return jnp.where(wrong, index[:, None], len(b)).min()
 

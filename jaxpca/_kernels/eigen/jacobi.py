@@ -136,6 +136,7 @@ def _round_robin(matrix: Array) -> tuple[Array, Array, Array, Array]:
 class Jacobi(Solver):
     name = "jacobi"
     relative = True
+    trace: int  # about the most that it can be: for a Gram matrix, far more than its size
 
     def calls_library(self, size: int) -> bool:
         return False
@@ -144,7 +145,7 @@ class Jacobi(Solver):
         matrix = operator.matrix
         # The rotations square entries. Lifting them to near the root of the largest float lets the
         # smallest be squared too.
-        lift = 2.0 ** (jnp.finfo(matrix.dtype).maxexp // 2 - 4 - len(matrix).bit_length())
+        lift = 2.0 ** (jnp.finfo(matrix.dtype).maxexp // 2 - 4 - self.trace.bit_length())
         solve = _unrolled if len(matrix) <= UNROLLED_SIZE else _round_robin
         values, vectors, sweeps, left = solve(matrix * lift)
         return direct(values / lift, vectors, ~left)._replace(steps=sweeps)

@@ -20,7 +20,7 @@ class Start(NamedTuple):
 
 
 class Operator(NamedTuple):
-    """Hermitian matrices `S` with entries of at most about 1, in the forms that are at hand."""
+    """Hermitian matrices `S` with entries far from overflow, in the forms that are at hand."""
 
     matrix: Any  # (d, d, lanes); only an iterative solver is ever given None
     factor: Array | None = None  # (m, d, lanes), F with FᴴF = S
