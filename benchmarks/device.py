@@ -14,15 +14,10 @@ from xml.etree import ElementTree
 
 CHECKOUT = Path(__file__).parents[1]
 TESTS = [
-    "contract",
-    "values",
-    "bad_input",
-    "derivatives",
-    "topk",
-    "transform",
-    "moments",
-    "ascent",
-    "verify",
+    *(f"tests/{folder}" for folder in ("engine", "kernels", "autodiff")),
+    *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
+    *(f"tests/api/test_{name}.py" for name in ("ascent", "verify")),
+    "tests/test_default_flags.py",
 ]
 
 
@@ -49,8 +44,7 @@ def run_tests(backend: str, folder: Path) -> dict[str, Any]:
     report, start = folder / "tests.xml", time.perf_counter()
     shared = backend == "gpu" and importlib.util.find_spec("xdist")
     workers = ["-n", str(min(os.cpu_count() or 1, 16)), "--dist", "worksteal"] if shared else []
-    files = [f"tests/test_{name}.py" for name in TESTS]
-    status = python("-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *workers, *files)
+    status = python("-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *workers, *TESTS)
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     failed = [c.get("name") for c in cases if any(part.tag in ("failure", "error") for part in c)]
     skipped = sum(case.find("skipped") is not None for case in cases)

@@ -30,7 +30,7 @@ def _memory_maps() -> int:
     return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
-def _compile(function: Callable[[Any], Any], x: jax.Array) -> tuple[float, int, int]:
+def compile_cost(function: Callable[[Any], Any], x: jax.Array) -> tuple[float, int, int]:
     """Seconds from empty caches to a program, its fusions, and the memory maps that it holds."""
     jax.clear_caches()
     gc.collect()
@@ -48,7 +48,7 @@ def first_call(turns: int) -> Iterator[dict[str, Any]]:
         plain = functools.partial(plain_jax, k=workload.k)
         if workload.name.startswith("grad"):
             ours, plain = gradient(ours), gradient(plain)
-        samples = [(*_compile(ours, x), _compile(plain, x)[0]) for _ in range(turns)]
+        samples = [(*compile_cost(ours, x), compile_cost(plain, x)[0]) for _ in range(turns)]
         seconds, fusions, maps, base = map(statistics.median_low, zip(*samples, strict=True))
         yield {
             "call": workload.name,

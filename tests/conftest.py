@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import os
 import tempfile
@@ -5,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Nearly all of the suite's time is compilation. These flags shorten it and change no algorithm.
+# test_default_flags.py runs without them.
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_backend_optimization_level=0",
@@ -23,7 +26,9 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax
 import pytest
 
-from jaxpca._base.platforms import force_platform
+import jaxpca
+from tests.plans import fit_by, fit_in_a_batch, tuned
+from tests.reference import SOLVERS
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
@@ -57,11 +62,11 @@ def _free_compiled_programs():
         gc.collect()
 
 
-@pytest.fixture(autouse=True)
-def _one_platform(request):
-    """Trace only this device's plans, unless the choice between platforms is under test."""
-    if request.node.get_closest_marker("all_platforms"):
-        yield
-    else:
-        with force_platform(jax.default_backend()):
-            yield
+@pytest.fixture(params=[*SOLVERS, "batch", "large", "large batch"])
+def fit(request):
+    """Every way to fit one small data set. "large" gives it the plans of data that is not lean."""
+    if request.param in SOLVERS:
+        yield functools.partial(fit_by, request.param)
+        return
+    with tuned(lean_bytes=0) if "large" in request.param else contextlib.nullcontext():
+        yield fit_in_a_batch if "batch" in request.param else jaxpca.fit

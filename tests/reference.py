@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
 from sklearn import datasets
 
+ROOT = Path(__file__).parents[1]
 SOLVERS = ["auto", "eigh", "svd", "jacobi", "topk"]
 DATASETS = ["iris", "wine", "breast_cancer", "digits"]
 
@@ -50,6 +52,17 @@ def with_spectrum(n, d, variances=None, dtype=np.float32, seed=0, offset=0.5):
     return (
         scores @ np.linalg.qr(normal((d, len(variances)), wide, seed + 1))[0].T + offset
     ).astype(dtype)
+
+
+def awkward(shape, dtype=np.float32):
+    """Offset data with a constant column, and weights whose zeros hide NaN."""
+    rng = np.random.default_rng(1)
+    x = normal(shape, dtype) * f32(np.linspace(3, 0.5, shape[-1]) ** 2) + 100
+    x[..., 1] = 0.1
+    weights = f32(rng.uniform(0.5, 3, shape[:-1]) * (rng.random(shape[:-1]) < 0.8))
+    weights[..., 0], weights[..., 1:4] = 0, 1
+    x[weights == 0] = np.nan
+    return x, weights
 
 
 def centred(x, weights=None, center=True, scale=False, ddof=1):

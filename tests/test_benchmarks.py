@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from benchmarks.fits import measure_fit
 from benchmarks.peers import PEERS, Peer
 from benchmarks.workloads import Workload
+from tests.reference import ROOT
 
 
 def test_only_an_exact_peer_sets_the_ratio():
@@ -24,7 +24,7 @@ def test_only_an_exact_peer_sets_the_ratio():
 def test_the_device_command_refuses_a_cpu():
     run = subprocess.run(
         [sys.executable, "-m", "benchmarks.device"],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,

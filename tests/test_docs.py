@@ -16,9 +16,8 @@ import pytest
 import jaxpca
 import jaxpca.plot
 import jaxpca.sklearn
-from tests.reference import dataset, f32, pca
+from tests.reference import ROOT, dataset, f32, pca
 
-ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page
@@ -54,7 +53,6 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-@pytest.mark.all_platforms
 def test_demo(capsys):
     assert example("demo")["error"] == pytest.approx(pca(dataset("digits"))[0][10:].sum(), rel=1e-5)
     assert f"All converged: True\nDevice: {jax.devices()[0].device_kind}" in capsys.readouterr().out

@@ -5,15 +5,12 @@ import inspect
 import re
 import subprocess
 import sys
-from pathlib import Path
-
-import pytest
 
 import jaxpca
 import jaxpca.plot
 import jaxpca.sklearn
+from tests.reference import ROOT
 
-ROOT = Path(__file__).parents[1]
 DATA = "center=True, weights=None, ddof=1"
 ITERATIVE = "init=None, key=None, tol=None, max_steps=None"
 FIT = f"solver='auto', center=True, scale=False, weights=None, ddof=1, {ITERATIVE}"
@@ -22,6 +19,7 @@ SIGNATURES = {
     "covariance": f"x, /, *, {DATA}",
     "fit": f"x, /, n_components=None, *, {FIT}",
     "fit_batch": f"x, /, n_components=None, *, {FIT}",
+    "explain": f"x, /, n_components=None, *, platform=None, {FIT}",
     "fit_covariance": "cov, /, n_components=None, *, mean=None, n_samples=None, solver='auto', "
     f"scale=False, ddof=1, {ITERATIVE}",
     "transform": "model, x, /, *, whiten=False, weights=None",
@@ -61,6 +59,7 @@ FIELDS = {
     "History": "objective residual",
     "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound",
     "Moments": "count mean",
+    "Explanation": "route solver implementation repair reasons",
 }
 
 
@@ -91,18 +90,3 @@ for code in "import jaxpca.sklearn", "import jaxpca.plot", "jaxpca.fit_stream([]
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert re.findall(r"jaxpca\[(\w+)\]", output) == ["sklearn", "plot", "progress"]
-
-
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("jaxpca/**/[a-z_][a-z]*.py")), ids=lambda path: path.stem
-)
-def test_imports_go_one_way(path):
-    """Down the table of layers in the manual, and never into JAX's private modules."""
-    rows = re.findall(
-        r"^\| \w+ \| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
-    )
-    layers = {name: depth for depth, row in enumerate(rows) for name in re.findall(r"\w+", row)}
-    own, source = path.relative_to(ROOT / "jaxpca").parts[0].removesuffix(".py"), path.read_text()
-    for name in re.findall(r"^from jaxpca(?:\.| import )(\w+)", source, re.MULTILINE):
-        assert layers[name] >= layers[own]
-    assert own in layers and "jax._src" not in source

@@ -119,6 +119,36 @@ def test_faults_on_the_device_spoil_only_their_member(solver, n, d):
         assert_promise(member(model, i), x[i])
 
 
+def unreadable(a):
+    """A device array with a shape and no values. A transfer guard sees nothing on a CPU."""
+    with jax.ensure_compile_time_eval():
+        a = jnp.array(a)
+    a.delete()
+    return a
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: jaxpca.fit(x, 2, weights=w, solver="topk", init=unreadable(X[:2])),
+        lambda x, w: jaxpca.fit_batch(x, weights=w, tol=unreadable(1e-3)),
+        lambda x, w: jaxpca.fit_covariance(unreadable(X[:3]), n_samples=unreadable(9)),
+        lambda x, w: jaxpca.transform(jaxpca.fit(X), x, weights=w),
+        lambda x, w: jaxpca.covariance(x, weights=w),
+        lambda x, w: jaxpca.maximize_variance(x, weights=w),
+        lambda x, w: jaxpca.verify(unreadable(X[:2]), x, weights=w),
+        lambda x, w: jaxpca.whitening_matrix(x, weights=w, ridge=unreadable(0.1)),
+        lambda x, w: jaxpca.update_moments(jaxpca.init_moments(3), x, weights=w),
+    ],
+)
+def test_nothing_waits_for_the_device(call):
+    """The inputs are no tracers, so code that would read them does. The results are."""
+    x, weights = unreadable(X), unreadable(np.ones(10))
+    assert jax.tree.leaves(jax.eval_shape(lambda: call(x, weights)))
+    with pytest.raises(RuntimeError, match="deleted"):
+        jax.eval_shape(lambda: call(np.asarray(x), weights))
+
+
 def test_other_functions_give_nan_for_faults_on_the_device():
     x = jnp.asarray(changed(X, (1, 1), np.inf))
     for result in jaxpca.center(x), jaxpca.covariance(x), jaxpca.covariance(x[:1]):

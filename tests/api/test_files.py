@@ -2,17 +2,16 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxpca
-from tests.reference import assert_promise, axes, dataset, f32
+from tests.reference import ROOT, assert_promise, axes, dataset, f32, pca
 
 X = dataset("iris")
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def assert_same(a, b):
@@ -45,6 +44,24 @@ def test_version_1_files_open():
     assert_promise(jaxpca.fit_moments(jaxpca.update_moments(moments, 2 * x)), np.r_[x, 2 * x])
 
 
+def test_version_1_pickles_and_checkpoints_open():
+    """The first release wrote this from `axes(3, 2, 1) + 10`. It is never written again."""
+    x, old = f32(axes(3, 2, 1) + 10), pickle.loads((FIXTURES / "results-v1.pickle").read_bytes())
+    new = {"model": jaxpca.fit(x), "moments": jaxpca.update_moments(jaxpca.init_moments(3), x)}
+    for name, today in new.items():
+        restored = jax.tree.unflatten(jax.tree.structure(today), old["leaves"][name])
+        assert_same(restored, old[name])
+    assert_promise(old["model"], x)
+    assert_promise(old["on device"], x)
+    assert_promise(
+        jaxpca.fit_moments(jaxpca.update_moments(old["moments"], 2 * x)), np.r_[x, 2 * x]
+    )
+    assert old["report"].certified and jaxpca.verify(old["ascent"], x).ok
+    np.testing.assert_allclose(old["estimator"].transform(x), x[:, :2] - 10, atol=1e-5)
+    variances = old["estimator"].partial_fit(2 * x).explained_variance_
+    np.testing.assert_allclose(variances, pca(np.r_[x, 2 * x], 2)[0], rtol=1e-5)
+
+
 def test_finishing_in_a_new_process(tmp_path):
     x = X + 1000
     np.save(tmp_path / "rest.npy", x[75:])
@@ -54,7 +71,7 @@ def test_finishing_in_a_new_process(tmp_path):
         "moments = p.update_moments(p.load('half.npz'), np.load('rest.npy'));"
         "p.save('done.npz', p.fit_moments(moments))"
     )
-    environment = os.environ | {"PYTHONPATH": str(Path(jaxpca.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     assert_promise(jaxpca.load(tmp_path / "done.npz"), x)
 

@@ -59,7 +59,6 @@ def single_device_gradient():
     return jax.jit(jax.grad(loss))(X)
 
 
-@pytest.mark.all_platforms
 def test_eager_calls(mesh):
     (x,) = split(mesh, X)
     model = jaxpca.fit(x, 3, solver="eigh")
@@ -97,7 +96,6 @@ def test_batches(mesh, d, vmapped):
         assert_promise(member(models, i), x[i])
 
 
-@pytest.mark.all_platforms
 def test_inside_shard_map(mesh):
     @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=(P(), P("rows")))
     def fit(x, weights):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpca
+from tests.plans import fit_by
 from tests.reference import (
     SOLVERS,
     angles,
@@ -23,23 +24,6 @@ from tests.reference import (
 T = np.tile(axes(2, 1), (10, 1))
 A = np.random.default_rng(0).normal(size=(60, 2))
 G = np.random.default_rng(0).normal(size=(600, 100))
-
-
-@pytest.fixture(params=[*SOLVERS, "batch"])
-def fit(request):
-    if request.param != "batch":
-        return lambda x, k=None, **options: jaxpca.fit(x, k, solver=request.param, **options)
-
-    def in_a_batch(x, k=None, weights=None, **options):
-        copies = 2 if x.size > 10_000 else 32
-
-        def stack(a):
-            return (jnp if isinstance(a, jax.Array) else np).stack([a] * copies)
-
-        weights = None if weights is None else stack(weights)
-        return member(jaxpca.fit_batch(stack(x), k, weights=weights, **options), -1)
-
-    return in_a_batch
 
 
 def whitened_variances(model, x):
@@ -118,7 +102,7 @@ def test_weights(fit):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_flat_patch(solver):
     orders = list(itertools.permutations(range(3)))
-    model = jaxpca.fit_batch(f32([axes(2, 0, 1)[:, order] for order in orders]), solver=solver)
+    model = fit_by(solver, f32([axes(2, 0, 1)[:, order] for order in orders]))
     np.testing.assert_allclose(model.explained_variance, [[1.6, 0.4, 0]] * 6, rtol=1e-5)
     np.testing.assert_allclose(model.components[:, 2], np.equal(orders, 1), atol=1e-6)
 

@@ -8,6 +8,7 @@ from sklearn.decomposition import PCA
 
 import jaxpca
 from jaxpca._api import verify as _verify
+from tests.plans import fit_by
 from tests.reference import SOLVERS, axes, dataset, f32, lowered, normal, pca, with_spectrum
 
 X = dataset("digits")
@@ -16,7 +17,7 @@ VALUES, V = pca(X)
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_accepts_each_solver(solver):
-    report = jaxpca.verify(jaxpca.fit(X, 10, solver=solver), X)
+    report = jaxpca.verify(fit_by(solver, X, 10), X)
     assert report.ok and report.certified and report.angle_bound < 1e-3
 
 

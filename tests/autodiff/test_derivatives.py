@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpca
+from tests.plans import fit_by
 from tests.reference import (
     SOLVERS,
     assert_relative,
@@ -19,19 +20,6 @@ from tests.reference import (
     pca,
     with_spectrum,
 )
-
-
-@pytest.fixture(params=[*SOLVERS, "batch"])
-def fit(request):
-    if request.param != "batch":
-        return functools.partial(jaxpca.fit, solver=request.param)
-
-    def in_a_batch(x, k, weights=None):
-        weights = None if weights is None else jnp.stack([weights] * 16)
-        models = jaxpca.fit_batch(jnp.stack([x] * 16), k, weights=weights)
-        return jax.tree.map(lambda a: a[3], models)
-
-    return in_a_batch
 
 
 def test_discarded_ties_to_second_order_and_large_eigenvalues(fit):
@@ -118,9 +106,7 @@ def assert_derivatives(function, point, direction=None):
 def test_every_field_against_differences(x64, solver, shape, rank, dtype, options):
     x = with_spectrum(*shape, 1 / np.arange(1, rank + 1), dtype)
     weights = np.random.default_rng(0).uniform(0.5, 2, len(x))
-    assert_derivatives(
-        lambda x, w: jaxpca.fit(x, 3, weights=w, solver=solver, **options), (x, weights)
-    )
+    assert_derivatives(lambda x, w: fit_by(solver, x, 3, weights=w, **options), (x, weights))
 
 
 def test_fit_covariance_against_differences(x64):
@@ -223,7 +209,7 @@ def test_grad_of_vmap_is_vmap_of_grad_and_keeps_the_batch_kernel():
 @pytest.mark.parametrize("solver", ["auto", "topk"])
 def test_float32_gradients_at_any_scale(solver):
     x = with_spectrum(40, 18)
-    gradient = jax.jit(jax.grad(lambda x: mixed_loss(jaxpca.fit(x, 2, solver=solver))))
+    gradient = jax.jit(jax.grad(lambda x: mixed_loss(fit_by(solver, x, 2))))
     with jax.enable_x64(True):
         expected = np.asarray(gradient(x.astype(float)))
     for size in (1e-15, 1e-6, 1, 1e6, 1e15):
@@ -246,7 +232,6 @@ def test_a_zero_weight_has_its_one_sided_derivative(x64):
     assert not dx[0].any()
 
 
-@pytest.mark.all_platforms
 def test_valid_input_passes_debug_nans():
     def loss(x):
         model = jaxpca.fit(x, 3, scale=True)

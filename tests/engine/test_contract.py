@@ -3,7 +3,6 @@
 import functools
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,15 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
-from jaxpca._engine.tuning import TUNING
+from tests.plans import fit_by, tuned
 from tests.reference import (
     DATASETS,
+    ROOT,
     SOLVERS,
     angles,
     assert_promise,
     assert_signs,
+    awkward,
     centred,
     compilations,
     dataset,
@@ -31,7 +31,6 @@ from tests.reference import (
     with_spectrum,
 )
 
-ROOT = Path(__file__).parents[1]
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 SPECTRA = [
     1 / np.arange(1, 22),
@@ -46,7 +45,7 @@ SPECTRA = [
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_prescribed_spectra_under_every_transformation(solver, dtype):
     x = np.stack([with_spectrum(67, 21, s, dtype, seed) for seed, s in enumerate(SPECTRA)])
-    fit = functools.partial(jaxpca.fit, n_components=3, solver=solver)
+    fit = functools.partial(fit_by, solver, k=3)
     with precision_for(dtype):
         results = [jax.tree.map(lambda *a: np.stack(a), *map(fit, x))]
         # Each dtype meets one more transformation, and float32 meets them all.
@@ -69,7 +68,7 @@ def test_prescribed_spectra_under_every_transformation(solver, dtype):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_real_data(solver, name):
     x = dataset(name)
-    model = jaxpca.fit(x, 10 if name == "digits" else None, solver=solver)
+    model = fit_by(solver, x, 10 if name == "digits" else None)
     assert_promise(model, x)
     values, components = pca(x, len(model.components))
     np.testing.assert_allclose(model.explained_variance, values, rtol=1e-2)
@@ -86,21 +85,10 @@ def test_real_data(solver, name):
 @pytest.mark.parametrize("solver", ["auto", "svd", "jacobi"])
 def test_smallest_shapes(solver, n, d):
     x = normal((n, d))
-    model = jaxpca.fit(x, solver=solver)
+    model = fit_by(solver, x)
     assert model.components.shape == (min(n, d), d)
     assert_promise(model, x)
     assert n > d or model.explained_variance[-1] == 0
-
-
-def awkward(shape, dtype=np.float32):
-    """Offset data with a constant column, and weights whose zeros hide NaN."""
-    rng = np.random.default_rng(1)
-    x = normal(shape, dtype) * f32(np.linspace(3, 0.5, shape[-1]) ** 2) + 100
-    x[..., 1] = 0.1
-    weights = f32(rng.uniform(0.5, 3, shape[:-1]) * (rng.random(shape[:-1]) < 0.8))
-    weights[..., 0], weights[..., 1:4] = 0, 1
-    x[weights == 0] = np.nan
-    return x, weights
 
 
 @pytest.mark.parametrize(
@@ -114,87 +102,21 @@ def awkward(shape, dtype=np.float32):
 @pytest.mark.parametrize("solver", ["auto", "svd", "jacobi", "topk"])
 def test_options(solver, shape, dtype, options):
     x, weights = awkward(shape, dtype)
-    model = jaxpca.fit(x, 3, solver=solver, weights=weights, **options)
+    model = fit_by(solver, x, 3, weights=weights, **options)
     assert_promise(model, x, weights=weights, **options)
     np.testing.assert_allclose(model.n_samples, weights.sum(), rtol=1e-6)
     assert model.ddof == options.get("ddof", 1)
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """Thresholds so low that small data meets every loop, with sizes that divide into none."""
-    for platform, tuning in TUNING.items():
-        small = tuning._replace(
-            block_bytes=30_000,
-            lean_bytes=0,
-            tile_bytes=25_000,
-            max_tile=37,
-            topk_from=48,
-            topk_share=0.2,
-            matrix_free_from=5,
-        )
-        monkeypatch.setitem(TUNING, platform, small)
-
-
-@pytest.mark.parametrize(
-    ("shape", "solver"),
-    [
-        ((4099, 13), "auto"),
-        ((1031, 67), "auto"),
-        ((523, 131), "auto"),
-        ((37, 2053), "auto"),
-        ((1033, 11), "svd"),
-        ((211, 17, 3), "auto"),
-        ((101, 23, 7), "auto"),
-        ((43, 29, 14), "auto"),
-        ((19, 71, 35), "auto"),
-    ],
-)
-@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
-def test_every_platforms_plans(small_blocks, platform, shape, solver):
-    if jax.default_backend() == "tpu" and platform != "tpu":
-        pytest.skip("A TPU lacks routines that the other plans call.")
-    x, weights = awkward(shape)
-    with force_platform(platform):
-        model = jaxpca.fit_batch(x, 3, weights=weights, solver=solver)
-    for i in np.ndindex(shape[:-2]):
-        assert_promise(member(model, i), x[i], weights=weights[i])
-
-
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-def test_mixed_units_in_accelerator_plans(platform):
-    x = np.stack([dataset("breast_cancer"), dataset("breast_cancer")[:, ::-1]])
-    with force_platform(platform):
-        for values in jaxpca.fit(x[0]).explained_variance, *jaxpca.fit_batch(x).explained_variance:
-            np.testing.assert_allclose(values, pca(x[0])[0], rtol=1e-2)
-
-
-@pytest.mark.parametrize(
-    ("shape", "platform"),
-    [
-        ((5003, 250), "cpu"),
-        ((1031, 121), "cpu"),
-        ((210, 5003), "cpu"),
-        ((40_003, 130), "gpu"),
-        ((130, 40_003), "gpu"),
-    ],
-)
-def test_panels(shape, platform):
-    x = with_spectrum(*shape, offset=30)
-    with force_platform(platform):
-        assert_promise(jaxpca.fit(x, 30), x)
-
-
-def test_split_precision_products():
-    x = with_spectrum(88_001, 192, offset=30)
-    with force_platform("gpu"):
-        assert "bf16" in lowered(jaxpca.covariance, x, platform="cuda")
-        assert_promise(jaxpca.fit(x, 30), x)
+@pytest.fixture(params=["lean", "large"])
+def any_size(request):
+    with tuned(lean_bytes=0 if request.param == "large" else 2**30):
+        yield
 
 
 @pytest.mark.parametrize("d", [3, 8, 40])
-def test_hard_members_among_easy_ones(d):
-    """Ties, low rank, mixed units, extreme scales and constants, in one chunk."""
+def test_hard_members_among_easy_ones(any_size, d):
+    """Ties, low rank, mixed units, extreme scales and constants, in one tile."""
     n = 2 * d + 9
     x = np.stack([with_spectrum(n, d, seed=seed) for seed in range(40)])
     x[1] = with_spectrum(n, d, np.ones(d))
@@ -210,7 +132,7 @@ def test_hard_members_among_easy_ones(d):
 
 
 @pytest.mark.parametrize(("n", "d"), [(3000, 2), (200, 3), (500, 12), (400, 60)])
-def test_small_variances_up_to_a_correlation_condition_of_1e5(n, d):
+def test_small_variances_up_to_a_correlation_condition_of_1e5(any_size, n, d):
     rng = np.random.default_rng(d)
     x = np.stack([with_spectrum(n, d, np.logspace(0, -4.9, d), seed=seed) for seed in range(20)])
     x = f32(x * 10.0 ** rng.uniform(-4, 4, (20, 1, d)))
@@ -248,7 +170,6 @@ def test_a_second_call_does_not_compile():
 
 
 @pytest.mark.parametrize("d", [3, 8])
-@pytest.mark.all_platforms
 def test_vmap_reaches_the_batch_kernel(d):
     x = normal((5, 10, 20, d))
     nested = jax.vmap(jax.vmap(lambda a: jaxpca.fit(a, 2)))
@@ -274,13 +195,20 @@ def test_two_batched_fits_in_one_program_finish_on_two_cores():
     subprocess.run([sys.executable, "-c", TWO_FITS], cwd=ROOT, check=True, timeout=200)
 
 
-def test_wide_members_of_low_rank_among_others():
+def test_wide_members_of_low_rank_among_others(any_size):
     spectra = [None, [2, 1], np.logspace(0, -5, 8), [], np.ones(12)]
     x = np.stack([with_spectrum(20, 61, spectrum) for spectrum in spectra])
     model = jaxpca.fit_batch(x, 8)
     for i, a in enumerate(x):
         assert_promise(member(model, i), a)
     assert np.count_nonzero(model.explained_variance, axis=1).tolist() == [8, 2, 8, 0, 8]
+
+
+@pytest.mark.parametrize("n", [2, 4, 9])
+def test_a_gram_matrix_with_large_entries(n):
+    x = normal((16, n, 3000))
+    assert jaxpca.explain(x).solver == "jacobi"
+    assert_promise(member(jaxpca.fit_batch(x), 7), x[7])
 
 
 def test_vmap_over_weights_alone():

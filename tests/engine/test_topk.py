@@ -6,22 +6,20 @@ import pytest
 
 import jaxpca
 from jaxpca._base.platforms import force_platform
-from jaxpca._engine.tuning import TUNING
+from tests.plans import assert_plan, fit_by, tuned
 from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
 
 N, D, K = 260, 200, 4
-topk = functools.partial(jaxpca.fit, n_components=K, solver="topk")
+topk = functools.partial(fit_by, "topk", k=K)
 
 
-@pytest.fixture(params=["formed", "matrix-free"])
-def rows(request, monkeypatch):
-    """Each route gets its own number of rows, since compiled programs are cached by shape."""
-    if request.param == "formed":
-        return N
-    for platform, tuning in TUNING.items():
-        small = tuning._replace(matrix_free_from=1, lean_bytes=0, block_bytes=60_000, topk_from=1)
-        monkeypatch.setitem(TUNING, platform, small)
-    return N + 1
+@pytest.fixture(params=["covariance", "matrix-free"])
+def rows(request):
+    free = {"matrix_free_from": 1, "lean_bytes": 0, "block_bytes": 60_000}
+    with tuned(topk_from=1, topk_share=0.1, **free if request.param == "matrix-free" else {}):
+        assert_plan((N, D), K, "topk", request.param, asked="topk")
+        assert_plan((N + 300, 480), K, "topk", request.param)
+        yield N + (request.param == "matrix-free")  # which no block size divides
 
 
 def test_breakdowns_offsets_and_scales(rows):
@@ -68,12 +66,11 @@ def test_vmap_over_keys_alone(rows):
     assert_promise(member(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
 
 
-def test_wide_matrix_free_fits_and_their_fallback(monkeypatch):
-    for platform, tuning in TUNING.items():
-        small = tuning._replace(matrix_free_from=1, topk_from=1, topk_share=1)
-        monkeypatch.setitem(TUNING, platform, small)
+def test_wide_matrix_free_fits_and_their_fallback():
     x = normal((1025, 1700))
-    assert_promise(jaxpca.fit(x, K, max_steps=1), x)
+    with tuned(matrix_free_from=1, topk_from=1, topk_share=1):
+        assert_plan(x.shape, K, "topk", "matrix-free")
+        assert_promise(jaxpca.fit(x, K, max_steps=1), x)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -117,7 +114,8 @@ def test_a_warm_start_saves_steps_on_an_easy_spectrum():
     assert_promise(warm, moved)
 
 
-@pytest.mark.parametrize("k", [10, 30])
-def test_k_near_the_size(k):
+@pytest.mark.parametrize(("k", "solver"), [(10, "topk"), (30, "eigh")])
+def test_k_near_the_size(k, solver):
     x = with_spectrum(45, 37)
+    assert_plan(x.shape, k, solver, "covariance", asked="topk")
     assert_promise(jaxpca.fit(x, k, solver="topk"), x)

@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxpca
+from tests.reference import compilations, lowered, normal
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "route", "solver"),
+    [
+        ((150, 4), 2, "covariance", "eigh"),
+        ((512, 32_768), 100, "gram", "eigh"),
+        ((60_000, 784), 50, "covariance", "topk"),
+        ((8192, 4000), 16, "matrix-free", "topk"),
+        ((200_000, 16, 3), 3, "covariance", "jacobi"),
+        ((100, 200, 64, 8), 4, "covariance", "tridiagonal"),
+    ],
+)
+def test_it_tells_the_plan_that_is_lowered(shape, k, route, solver):
+    plan = jaxpca.explain(shaped(*shape), k, platform="cpu")
+    assert (plan.route, plan.solver, plan.implementation) == (route, solver, "xla")
+    text = lowered(lambda x: jaxpca.fit_batch(x, k), shaped(*shape), platform="cpu")
+    side = min(shape[-2:])
+    calls = [line for line in text.splitlines() if "custom_call @lapack" in line]
+    solves_whole = any("syev" in call and f"{side}x{side}xf32" in call for call in calls)
+    assert solves_whole == ("eigh" in f"{plan.solver} {plan.repair}")
+    assert bool(calls) == (solver in ("eigh", "topk"))
+
+
+def test_any_form_of_data_gives_one_plan_and_compiles_nothing():
+    x = normal((41, 23))
+    forms = x, x.astype(float), x.astype(int), x.tolist(), pd.DataFrame(x), jnp.asarray(x)
+    with compilations() as events:
+        plans = [jaxpca.explain(form, 2, weights=x[:, 0], init=x[:2]) for form in forms]
+        jax.eval_shape(lambda x: plans.append(jaxpca.explain(x, 2)), x)
+        assert not events
+    assert {repr(plan) for plan in plans} == {repr(jaxpca.explain(shaped(41, 23), 2))}
+
+
+def test_the_platform_need_not_be_present():
+    plans = [jaxpca.explain(shaped(60_000, 784), 10, platform=p) for p in ("cuda", "gpu", "tpu")]
+    assert [plan.solver for plan in plans] == ["eigh", "eigh", "topk"]
+
+
+def test_it_says_why_a_solver_is_replaced():
+    plan = jaxpca.explain(shaped(150, 4), 2, solver="topk")
+    assert plan.solver == "eigh" and "whole space" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "message"),
+    [
+        (shaped(5), {}, r"\(5,\)"),
+        (shaped(9, 3), {"n_components": 4}, "between 1 and .* 3, got 4"),
+        (shaped(9, 3), {"platform": "metal"}, "'metal'.*'tpu'"),
+        (shaped(9, 3), {"solver": "arpack"}, "'arpack'.*'topk'"),
+    ],
+)
+def test_it_refuses(x, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxpca.explain(x, **options)

@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxpca
+from jaxpca._engine.repair import repair
+from tests.plans import tuned
+from tests.reference import assert_promise, f32, member, normal, pca, with_spectrum
+
+
+@pytest.mark.parametrize(("members", "group"), [(1, 1), (9, 16), (50, 1), (50, 16)])
+def test_only_the_suspects_are_redone_and_in_the_fewest_groups(members, group):
+    calls, places = [], jnp.arange(members)
+
+    def redo(chosen):
+        jax.debug.callback(lambda: calls.append(1))
+        return -1 - (places if chosen is None else chosen)
+
+    run = jax.jit(lambda suspect: repair(redo, places, suspect, group))
+    for share in 0, 0.1, 0.5, 1:
+        suspect = np.random.default_rng(0).random(members) < share
+        calls.clear()
+        np.testing.assert_array_equal(run(suspect), np.where(suspect, -1 - places, places))
+        jax.effects_barrier()
+        assert len(calls) == -(-suspect.sum() // group)
+
+
+@pytest.mark.parametrize("lean_bytes", [0, 2**30])
+@pytest.mark.parametrize("d", [3, 8, 36])
+def test_no_member_depends_on_which_others_need_repair(d, lean_bytes):
+    """In several tiles, of which the last overlaps, unless the batch is lean."""
+    n, rng = 2 * d + 5, np.random.default_rng(d)
+    tidy = normal((150, n, d))
+    untidy = tidy * f32(np.logspace(3, -3, d))
+    untidy[::3] = [with_spectrum(n, d, [2, 1], seed=seed) for seed in range(50)]
+    with tuned(lean_bytes=lean_bytes, max_tile=64):
+        easy, hard = (jax.device_get(jaxpca.fit_batch(x)) for x in (tidy, untidy))
+        for share in 0.02, 0.6:
+            chosen = rng.random(150) < share
+            chosen[-1] = True
+            mixed = jaxpca.fit_batch(np.where(chosen[:, None, None], untidy, tidy))
+            for found, *pure in zip(*map(jax.tree.leaves, (mixed, easy, hard)), strict=True):
+                np.testing.assert_array_equal(found[~chosen], pure[0][~chosen])
+                np.testing.assert_array_equal(found[chosen], pure[1][chosen])
+    for i in 0, 1, 147, 149:
+        assert_promise(member(hard, i), untidy[i])
+    assert not hard.explained_variance[::3, 2:].any()
+    np.testing.assert_allclose(hard.explained_variance[149], pca(untidy[149])[0], rtol=1e-2)
+
+
+@pytest.mark.parametrize(("solver", "lean_bytes"), [("auto", 0), ("auto", 2**30), ("svd", 0)])
+@pytest.mark.parametrize("d", [130, 400])
+def test_a_large_null_space_settles(d, solver, lean_bytes):
+    with tuned(lean_bytes=lean_bytes):
+        for seed in range(8):
+            x = with_spectrum(2 * d + 40, d, np.ones(1 + seed // 4), seed=seed)
+            model = jaxpca.fit(x, 5, solver=solver)
+            assert_promise(model, x)
+            assert np.count_nonzero(model.explained_variance) == 1 + seed // 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("lean_bytes", [0, 2**30])
+@pytest.mark.parametrize("d", [6, 70])
+def test_any_rank_in_any_units(d, lean_bytes, dtype):
+    with tuned(lean_bytes=lean_bytes):
+        for seed in range(20):
+            rng = np.random.default_rng(seed)
+            rank, units = rng.integers(1, d + 1), 10.0 ** (rng.uniform(-3, 3, d) * (seed % 2))
+            exact = with_spectrum(300, d, np.ones(rank), np.result_type(dtype, float), seed, 0)
+            x = (exact * units).astype(dtype)
+            model = jaxpca.fit(x)
+            assert_promise(model, x)
+            values = np.asarray(model.explained_variance)
+            np.testing.assert_allclose(values[:rank], pca(exact * units, rank)[0], rtol=1e-2)
+            assert not values[rank:].any()

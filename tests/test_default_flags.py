@@ -1,0 +1,101 @@
+"""What users run: a new process with XLA's own flags, and no forced platform or threshold."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpca
+from benchmarks.first_call import compile_cost
+from tests.reference import (
+    assert_promise,
+    assert_relative,
+    central,
+    dataset,
+    f32,
+    member,
+    normal,
+    pca,
+    with_spectrum,
+)
+
+pytestmark = pytest.mark.skipif(jax.default_backend() == "tpu", reason="One process holds a TPU.")
+
+
+@pytest.fixture(scope="module")
+def run():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, XLA_FLAGS=""):
+            assert not pool.submit(os.getenv, "XLA_FLAGS").result()
+        yield lambda function, *args, **options: pool.submit(function, *args, **options).result()
+
+
+@pytest.mark.parametrize(
+    ("shape", "k"), [((150, 4), 2), ((140_003, 33), 8), ((6001, 785), 20), ((130, 33_001), 16)]
+)
+def test_fits_with_and_without_repair(run, shape, k):
+    for rank in k - 1, min(shape) // 2:
+        x = with_spectrum(*shape, 1 / np.arange(1, rank + 1), offset=30)
+        model = run(jaxpca.fit, x, k)
+        assert_promise(model, x)
+        assert np.count_nonzero(model.explained_variance) == min(k, rank)
+
+
+@pytest.mark.parametrize("shape", [(30_001, 16, 3), (500, 40, 8), (5001, 64, 8)])
+def test_untidy_batches(run, shape):
+    x, (_, n, d) = normal(shape), shape
+    x[1], x[2], x[3] = with_spectrum(n, d, [1]), x[2] * f32(np.logspace(4, -4, d)), x[3] + 1e5
+    x[4], x[-1] = 0.1, x[-1] * 1e15
+    model = run(jaxpca.fit_batch, x)
+    for i in (0, 1, 2, 3, 4, -1):
+        assert_promise(member(model, i), x[i])
+    assert not model.explained_variance[1, 1:].any()
+    np.testing.assert_allclose(model.explained_variance[2], pca(x[2])[0], rtol=1e-2)
+
+
+def converged_on_the_device(x, **options):
+    return jaxpca.fit_batch(jax.numpy.asarray(x), 2, **options).info.converged
+
+
+@pytest.mark.parametrize(("shape", "solver"), [((48, 300, 130), "svd"), ((64, 20, 200), "auto")])
+def test_one_nan_in_a_large_batch_is_seen(run, shape, solver):
+    """XLA hands large arrays to a library, whose maximum drops NaN."""
+    x = normal(shape)
+    x[0, 0, 0] = np.nan
+    converged = run(converged_on_the_device, x, solver=solver, center=False)
+    assert converged.tolist() == [False] + [True] * (len(x) - 1)
+
+
+def test_mixed_units_in_a_stream(run):
+    """A compiler that reordered sums would undo the compensated ones."""
+    x = dataset("wine") + np.float32(1e4)
+    model = run(jaxpca.fit_stream, x, chunk_rows=8)
+    assert_promise(model, x)
+    np.testing.assert_allclose(model.explained_variance, pca(x)[0], rtol=1e-2)
+
+
+def gradient(x):
+    return jax.grad(lambda x: (jaxpca.fit(x, 4).components ** 3).sum())(x)
+
+
+def test_a_gradient(run):
+    x, direction = with_spectrum(256, 32), normal((256, 32), float)
+    expected = central(lambda s: (pca(x + s * direction, 4)[1] ** 3).sum())
+    assert_relative((run(gradient, x) * direction).sum(), expected, 1e-3)
+
+
+def memory_maps():
+    """The least of three, as the first compilations also start threads."""
+    return min(compile_cost(lambda x: jaxpca.fit(x, 4), normal((1000, 32)))[2] for _ in range(3))
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or jax.default_backend() != "cpu", reason="It reads /proc."
+)
+def test_a_small_fit_holds_few_memory_maps(run):
+    assert 0 < run(memory_maps) <= 100
