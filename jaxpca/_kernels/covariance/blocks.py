@@ -140,11 +140,6 @@ def _column_block(rows: Rows, frame: Frame, start: Array, size: int, part: slice
     return standardise(_cut(rows.x, start, size, axis=1)[part], weights, frame)
 
 
-def _weighted_sum(y: Array, weights: Array | None) -> Array:
-    """`Σ w (x - shift) gain`, given that `y` already carries one root of the weights."""
-    return summed(y if weights is None else y * jnp.sqrt(weights)[:, None])
-
-
 def cross(a: Array, b: Array, strip: int | None) -> Array:
     """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
     if strip is None:
@@ -194,7 +189,9 @@ def sums_and_products(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Arr
     def term(start: Array, fresh: Array | None) -> tuple[list[Array], list[list[Array]]]:
         panel, weights = _row_block(rows, frame, start, fresh, blocking.rows)
         panels = [panel(columns) for columns in blocking.panels]
-        return [_weighted_sum(y, weights) for y in panels], _upper_products(panels, blocking)
+        # The panels already carry one root of the weights.
+        sums = [summed(y if weights is None else y * jnp.sqrt(weights)[:, None]) for y in panels]
+        return sums, _upper_products(panels, blocking)
 
     sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows)
     return jnp.concatenate(sums), _mirror(upper)
