@@ -1,7 +1,7 @@
-"""Loops and branches that also work inside `shard_map`.
+"""Loops and branches that also work inside `shard_map`, and under `disable_jit`.
 
-There JAX tracks which values differ between devices, and refuses a loop that starts from zeros
-and ends with data. These wrappers mark the start to match. Elsewhere they are `jax.lax`'s own.
+In the first, JAX tracks which values differ between devices, and refuses a loop that starts from
+zeros and ends with data, so these mark the start to match. Under the second it would unroll loops.
 """
 
 from collections.abc import Callable
@@ -41,9 +41,11 @@ def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], start: 
     return lax.while_loop(unfinished, lambda state: vary_like(step(state), start), start)
 
 
+@jax.disable_jit(False)
 def scan(
     step: Callable[[T, Any], tuple[T, Any]], start: T, xs: Any, *, reverse: bool = False
 ) -> tuple[T, Any]:
+    @jax.disable_jit()
     def marked(state: T, x: Any) -> tuple[T, Any]:
         state, y = step(state, x)
         return vary_like(state, start), y
@@ -52,12 +54,17 @@ def scan(
     return lax.scan(marked, start, xs, reverse=reverse)
 
 
+@jax.disable_jit(False)
 def repeat(times: int, step: Callable[[Array, T], T], start: T) -> T:
     """`lax.fori_loop` from 0 to a static count, with an int32 counter."""
     start = _matched(start, lambda state: step(jnp.int32(0), state))
-    return lax.fori_loop(
-        jnp.int32(0), jnp.int32(times), lambda i, state: vary_like(step(i, state), start), start
-    )
+    marked = jax.disable_jit()(lambda i, state: vary_like(step(i, state), start))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(times), marked, start)
+
+
+def traced_once(function: Callable[..., T]) -> Callable[..., T]:
+    """For a function that is called twice: for its shapes, and in a loop or branch."""
+    return jax.disable_jit(False)(jax.jit(jax.disable_jit()(function)))
 
 
 def zeros_for(function: Callable[..., T], *args: Any) -> T:
@@ -76,6 +83,5 @@ def enclosed(function: Callable[[Any], T], operand: Any) -> T:
     A batched LAPACK call holds one of XLA's threads while it waits for the others. As many at once
     as there are cores never finish. Branches reuse each other's memory, and so run in turn.
     """
-    function = jax.jit(function)  # traced once, for its shapes and for the branch
-    always = lax.optimization_barrier(True)
+    function, always = traced_once(function), lax.optimization_barrier(True)
     return cond(always, lambda: function(operand), zeros_for(function, operand))

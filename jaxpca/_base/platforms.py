@@ -54,6 +54,7 @@ def by_platform(function: Callable[[Platform, T], U], operand: T, like: U) -> U:
     forced, x64 = force_platform.value, jax.enable_x64.value
 
     @standard_promotion()
+    @jax.disable_jit()  # else each call of `jnp` is traced and lowered as a function of its own
     def run(backend: str, *leaves: Any) -> list[Any]:
         with force_platform(forced), jax.enable_x64(x64):  # as when the caller was traced
             answer = function(platform_of(backend), jax.tree.unflatten(structure, leaves))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxpca._base.control import repeat
+from jaxpca._base.control import repeat, traced_once
 from jaxpca._base.floats import standard_promotion
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def in_tiles(function: Callable[[Picker[T]], U], stack: T, tile: int) -> U:
     if members <= tile:
         return function(functools.partial(pick, stack))
 
-    @jax.jit  # traced once, for its shapes and for the loop
+    @traced_once
     def run(start: Array) -> U:
         cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=tile)
         whole = jax.tree.map(lambda a: a if len(a) == 1 else cut(a), stack)

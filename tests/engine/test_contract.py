@@ -246,6 +246,12 @@ def test_strict_promotion_and_low_default_precision():
     assert_promise(model, x, weights=weights)
 
 
+def test_with_jit_disabled():
+    x = with_spectrum(30, 5, [2, 1])
+    with jax.disable_jit():
+        assert_promise(jaxpca.fit(x), x)
+
+
 def test_init_sets_the_signs_for_a_direct_solver():
     x = dataset("iris")
     init = f32(pca(x, 2)[1] * [[-1], [1]])

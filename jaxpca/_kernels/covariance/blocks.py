@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpca._base.control import repeat, zeros_for
+from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import two_sum, working_dtype
 from jaxpca._base.lanes import fold, from_lanes, stored, summed, total
 from jaxpca._base.numerics import abs2, adjoint, matmul, sum_of_outer
@@ -98,7 +98,7 @@ def _span(index: Array, length: int, size: int) -> tuple[Array, Array | None]:
 def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
     """Sum `term(start, fresh)` over the blocks' spans."""
 
-    @jax.jit  # traced once, for its shapes and for the loop
+    @traced_once
     def part(index: Array) -> T:
         return term(*_span(index, length, size))
 

@@ -9,12 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base import lanes
-from jaxpca._base.control import while_loop, zeros_for
+from jaxpca._base.control import traced_once, while_loop, zeros_for
 from jaxpca._base.floats import power_of_two, real_dtype, reciprocal
 from jaxpca._base.numerics import abs2
 from jaxpca._base.stacks import count_members, each_member
@@ -112,7 +111,7 @@ def recentred(step: Callable[[Guess], tuple[T, Guess]], guess: Guess, result: T 
     """Iterate a measurement until its guess was good. `result` is that of an earlier `step`."""
     if guess.pending is None:
         return step(guess)[0] if result is None else result
-    step = jax.jit(step)  # traced once, for its shapes and for the loop
+    step = traced_once(step)
     start: Any = zeros_for(step, guess)[0] if result is None else result, guess, jnp.int32(0)
     return while_loop(
         lambda state: state[1].pending.any() & (state[2] < _MAX_PASSES),
