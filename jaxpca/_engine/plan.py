@@ -129,7 +129,7 @@ def choose_plan(shape: Shape, options: Options, platform: Platform) -> Plan:
             exact, on_rows = Jacobi(shape.d), False
         elif on_rows and size <= _QUIET_SIZE:
             exact = Svd(by_qr=True)
-        blocking = choose_blocking(shape, platform, formed)
+        blocking = choose_blocking(shape, platform, formed, repair=True)
         fast, careful = first, Stage(formed, exact, blocking, True, on_rows=on_rows)
         # Gathering would move sharded data, or cost more than a solver's own answer needs to mend.
         group = 1 if platform == "cpu" and exact.calls_library(size) else max(tile // 16, VECTOR)

@@ -76,7 +76,7 @@ def _panels(side: int) -> tuple[slice, ...]:
     return tuple(map(slice, edges, [*edges[1:], side]))
 
 
-def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
+def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool = False) -> Blocking:
     tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.member_bytes
     side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
     formed, lean = route != "matrix-free", shape.is_lean(platform)
@@ -95,7 +95,8 @@ def choose_blocking(shape: Shape, platform: Platform, route: str) -> Blocking:
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = -(-n // 4) if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
     whole = side < tuning.panels_from or length < 1024 or split or not formed
-    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks * (2 if split else 1))
+    # Split terms and the repair's scores need room beside the block.
+    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks * (1 + (split or repair)))
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
     deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
