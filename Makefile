@@ -6,7 +6,7 @@ OLDEST := 0.10.2
 # Extra requirements for $(VENV), such as jax==0.10.2.
 PIN ?=
 
-.PHONY: demo test lint docs benchmark compile-check wheel-check clean
+.PHONY: demo test lint docs benchmark compile-check compile-check-h100 compile-check-tpu wheel-check clean
 
 demo: $(VENV)/.sklearn
 	$(VENV)/bin/python examples/demo.py
@@ -30,9 +30,10 @@ OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
 h100_PACKAGES := jax-cuda12-plugin==$(OLDEST) jax-cuda12-pjrt==$(OLDEST) nvidia-cuda-nvcc-cu12
 tpu_PACKAGES := 'libtpu==0.0.42.*'
 
-compile-check: .venv-h100/.compiler .venv-tpu/.compiler
-	$(OFFLINE) .venv-h100/bin/python -m benchmarks.compile_check h100
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile_check tpu
+compile-check: compile-check-h100 compile-check-tpu
+
+compile-check-h100 compile-check-tpu: compile-check-%: .venv-%/.compiler
+	$(OFFLINE) .venv-$*/bin/python -m benchmarks.compile_check $*
 
 wheel-check:
 	PYTHON=$(PYTHON) bash .ci/wheel-check
