@@ -55,7 +55,7 @@ def _covariance(rows: RowSource, *, center: bool, ddof: float) -> Array:
 
 
 def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1) -> Array:
-    """The covariance of the columns, as `np.cov(x, rowvar=False)`, without copying `x`.
+    """The covariance of the columns, as `np.cov(x, rowvar=False)`. Large data is not copied.
 
     Parameters
     ----------
