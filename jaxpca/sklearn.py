@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
@@ -12,13 +13,22 @@ import numpy as np
 
 import jaxpca
 from jaxpca._api.arguments import choice
+from jaxpca._api.arrays import as_weights, inspect_values
+from jaxpca._api.fitting import as_hints
+from jaxpca._api.host import fit_host, moments_of
 from jaxpca._api.likelihood import left_out, most_likely_rank, orthonormal
+from jaxpca._api.moments import require_room
 from jaxpca._base.extras import needs_extra
+from jaxpca._base.platforms import platform_of
+from jaxpca._engine.problem import Options
+from jaxpca._host.rows import HostRows
+from jaxpca._host.tiles import eager_platform
+from jaxpca._sources.rows import RowSource
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
     from scipy import sparse
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-    from sklearn.utils import check_array, check_random_state, gen_batches
+    from sklearn.utils import assert_all_finite, check_array, check_random_state, gen_batches
     from sklearn.utils.validation import check_is_fitted, validate_data
 
 __all__ = ["PCA"]
@@ -29,6 +39,8 @@ _SOLVERS |= {name: name for name in ("auto", "eigh", "svd", "jacobi", "topk")}
 # Up to this many features, `fit` keeps the d×d moments that `partial_fit` continues from.
 _RESUMABLE_FEATURES = 1024
 _PART_ENTRIES = 2**23  # densified, or widened to float64, at a time
+_FORMATS: dict[str, Any] = {"dtype": [np.float64, np.float32], "accept_sparse": "csr"}
+_UNREAD = _FORMATS | {"ensure_all_finite": False}
 
 
 def _precision_of(*arrays: Any) -> contextlib.AbstractContextManager:
@@ -43,8 +55,29 @@ def _dense_parts(x: Any) -> list[slice]:
     return _parts(x) if sparse.issparse(x) else [slice(None)]
 
 
-def _dense(x: Any) -> np.ndarray:
+def _dense(x: Any) -> Any:
     return x.toarray() if sparse.issparse(x) else x
+
+
+def _size(rows: int, count: float, d: int) -> int:
+    """`min(n, d)`, where a row of weight 3 counts as three."""
+    return min(max(rows, round(count)), d)
+
+
+def _host_rows(x: Any, weights: Any, dtype: np.dtype) -> HostRows:
+    platform = eager_platform() or platform_of(jax.default_backend())
+    return HostRows(x, as_weights(weights, x.shape[:1]), dtype, True, platform)
+
+
+def _moments_of(x: Any, weights: Any, dtype: np.dtype) -> jaxpca.Moments:
+    def of_part(part: slice) -> jaxpca.Moments:
+        rows = RowSource(_dense(x[part]), None if weights is None else weights[part])
+        moments = moments_of(_host_rows(*rows, dtype))
+        inspect_values("x", rows, np.isfinite(moments.mean).all())
+        return moments
+
+    require_room(x.shape[1], dtype)
+    return functools.reduce(jaxpca.merge_moments, map(of_part, _dense_parts(x)))
 
 
 def _with_matrices(moments: Any, change: Callable[[np.ndarray], np.ndarray]) -> jaxpca.Moments:
@@ -146,7 +179,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit `X` `(n, d)`. `sample_weight` `(n,)` holds frequencies."""
-        x = self._validated(X, reset=True, ensure_min_samples=2)
+        x = check_array(X, estimator=self, input_name="X", ensure_min_samples=2, **_UNREAD)
         (n, d), weights = x.shape, self._weights(sample_weight, x)
         if weights is not None and weights.sum() <= 1 + 1e-6:
             raise ValueError(
@@ -154,18 +187,22 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 f"{weights.sum()}. They may not be all zero. Rescale probabilities to sum to n."
             )
         rows = n if weights is None else int(np.count_nonzero(weights))
-        size = self._size(rows, n if weights is None else weights.sum())
-        k = self._count_to_fit(size)
+        size = _size(rows, n if weights is None else weights.sum(), d)
+        k = self._count_to_fit(size, d)
         resumable = d <= min(_RESUMABLE_FEATURES, max(n, 64))
-        with _precision_of(x):
-            moments = model = None
-            if resumable or (sparse.issparse(x) and d <= n):
-                moments = self._absorb(jaxpca.init_moments(d, dtype=x.dtype), x, weights)
+        if sparse.issparse(x) or weights is not None:  # a row of weight 0 would hide a NaN
+            self._require_finite(x)
+        with _precision_of(x), self._naming_faults(x):
+            moments: jaxpca.Moments | None
+            if sparse.issparse(x) and (resumable or d <= n):
+                moments = _moments_of(x, weights, x.dtype)
                 model = jaxpca.fit_moments(moments, k, **self._options())
-            if model is None or (not sparse.issparse(x) and self._needs_the_data(model)):
-                model = jaxpca.fit(_dense(x), min(k, n), weights=weights, **self._options())
-            self._moments, self._rows = jax.device_get(moments) if resumable else None, rows
-            self._adopt(model, size)
+            else:
+                model, held = self._fit_dense(_dense(x), weights, min(k, n))
+                moments = moments_of(held) if resumable else None
+        validate_data(self, X, skip_check_array=True)
+        self._moments, self._rows = jax.device_get(moments) if resumable else None, rows
+        self._adopt(model, size)
         if self._noise_cancels(size):
             shares = np.ones(n) if weights is None else weights.astype(float)
 
@@ -180,20 +217,21 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Add the rows `X` `(m, d)`. The result is that of one `fit` of all rows so far."""
         first = not hasattr(self, "_moments")
         x = self._validated(X, reset=first)
-        weights, k = self._weights(sample_weight, x), self._count_to_fit(x.shape[1])
+        d = x.shape[1]
+        weights, k = self._weights(sample_weight, x), self._count_to_fit(d, d)
         if not first and self._moments is None:
             raise ValueError(
                 "fit keeps no moments to continue from for wide data or over "
                 f"{_RESUMABLE_FEATURES} features. Use partial_fit from the first chunk on."
             )
         with _precision_of(x if first else self._moments.mean):
-            moments = jaxpca.init_moments(x.shape[1], dtype=x.dtype) if first else self._moments
-            moments = self._absorb(moments, x, weights)
+            moments = _moments_of(x, weights, x.dtype if first else self._moments.mean.dtype)
+            moments = moments if first else jaxpca.merge_moments(self._moments, moments)
             rows = x.shape[0] if weights is None else int(np.count_nonzero(weights))
             self._moments, self._rows = jax.device_get(moments), rows + (0 if first else self._rows)
             if moments.count <= 1 + 1e-5:  # there is no variance yet
                 return self
-            size = self._size(self._rows, float(moments.count))
+            size = _size(self._rows, float(moments.count), d)
             self._adopt(jaxpca.fit_moments(moments, k, **self._options()), size)
             if self._noise_cancels(size):
                 variances = np.asarray(jaxpca.fit_moments(moments).explained_variance)
@@ -203,8 +241,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> np.ndarray:
         """The scores `(n, k)` of `X` `(n, d)`."""
         check_is_fitted(self)
-        x = self._validated(X, reset=False)
-        with _precision_of(x, self.components_):
+        x = validate_data(self, X, reset=False, **_UNREAD)
+        with _precision_of(x, self.components_), self._naming_faults(x):
             model, whiten = self._as_model(), self._whitens()
             parts = (_dense(x[part]) for part in _dense_parts(x))
             return np.concatenate([jaxpca.transform(model, part, whiten=whiten) for part in parts])
@@ -273,8 +311,19 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return len(self.components_)
 
     def _validated(self, X: Any, **options: Any) -> Any:
-        dtypes = [np.float64, np.float32]
-        return validate_data(self, X, dtype=dtypes, accept_sparse="csr", **options)
+        return validate_data(self, X, **_FORMATS, **options)
+
+    def _require_finite(self, x: Any) -> None:
+        assert_all_finite(x, estimator_name=type(self).__name__, input_name="X")
+
+    @contextlib.contextmanager
+    def _naming_faults(self, x: Any) -> Iterator[None]:
+        """jaxpca finds NaN and inf without a pass of its own. They get scikit-learn's message."""
+        try:
+            yield
+        except ValueError:
+            self._require_finite(x)
+            raise
 
     def _weights(self, sample_weight: Any, x: Any) -> np.ndarray | None:
         if sample_weight is None:
@@ -291,20 +340,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _options(self) -> dict[str, Any]:
         self._whitens()
         solver, state = choice("svd_solver", self.svd_solver, list(_SOLVERS)), self.random_state
-        seed = 0 if state is None else check_random_state(state).randint(2**31)
-        return {"solver": _SOLVERS[solver], "key": jax.random.key(seed)}
+        key = None if state is None else jax.random.key(check_random_state(state).randint(2**31))
+        return {"solver": _SOLVERS[solver], "key": key}
 
-    def _size(self, rows: int, count: float) -> int:
-        """`min(n, d)`, where a row of weight 3 counts as three."""
-        return min(max(rows, round(count)), self.n_features_in_)
-
-    def _count_to_fit(self, size: int) -> int:
+    def _count_to_fit(self, size: int, d: int) -> int:
         wanted = self.n_components
         if isinstance(wanted, Integral) and not isinstance(wanted, bool):
             if 0 <= int(wanted) <= size:
                 return max(int(wanted), 1)
         elif wanted in (None, "mle") or (isinstance(wanted, Real) and 0 < float(wanted) < 1):
-            if wanted == "mle" and size < self.n_features_in_:
+            if wanted == "mle" and size < d:
                 raise ValueError("n_components='mle' needs n_samples >= n_features.")
             return size
         raise ValueError(
@@ -312,17 +357,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             f"{size}, a fraction between 0 and 1, 'mle' or None."
         )
 
-    def _absorb(self, moments: jaxpca.Moments, x: Any, weights: Any) -> jaxpca.Moments:
-        for part in _dense_parts(x):
-            share = None if weights is None else weights[part]
-            moments = jaxpca.update_moments(moments, _dense(x[part]), weights=share)
-        return jax.block_until_ready(moments)
-
-    def _needs_the_data(self, model: jaxpca.PCAResult) -> bool:
-        """Whether the moments alone fall short: of the solver asked for, or for tiny variances."""
-        variances = np.asarray(model.explained_variance)
-        tiny = variances < math.sqrt(np.finfo(variances.dtype).eps) * variances[0]
-        return _SOLVERS[self.svd_solver] == "svd" or bool(variances[tiny].any())
+    def _fit_dense(self, x: np.ndarray, weights: Any, k: int) -> tuple[jaxpca.PCAResult, HostRows]:
+        given, rows = self._options(), _host_rows(x, weights, x.dtype)
+        options = Options(solver=given["solver"])
+        return fit_host(rows, *as_hints(x.shape, k, options, None, given["key"], None)), rows
 
     def _adopt(self, model: jaxpca.PCAResult, size: int) -> None:
         model = jax.tree.map(np.array, model)

@@ -13,10 +13,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
-from jaxpca._api.narrowing import narrowed, on_host
+from jaxpca._api.narrowing import narrowed, on_host, sampled_rows
 from jaxpca._base.floats import working_dtype
+from jaxpca._base.platforms import Platform
+from jaxpca._host.tiles import eager_platform
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.rows import RowSource
+
+ROW_HINT = " Remove or impute it, or give the row a weight of 0."
 
 
 def _numbers_from_objects(name: str, a: np.ndarray, labels: Any) -> np.ndarray:
@@ -137,8 +141,8 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> Any:
     return weights.astype(float) if weights.dtype.kind in "iu" else weights
 
 
-def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
-    """Checked data and weights. With `ddof=None`, data with no counted row is allowed."""
+def unread_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
+    """Checked in all but the data's values. With `ddof=None`, no row need count."""
     x = as_array("x", x)
     check.matrix(x, batched=batched, may_lack_rows=ddof is None)
     weights = as_weights(weights, x.shape[:-1])
@@ -147,8 +151,33 @@ def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) 
         require_enough(weights.sum(-1, dtype=float), ddof, share, "sum(weights)")
     elif ddof is not None and weights is None and on_host(x):
         require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
-    require_finite("x", x, weights, " Remove or impute it, or give the row a weight of 0.")
-    return RowSource(narrowed("x", x, weights), weights)
+    return RowSource(x, weights)
+
+
+def inspected(name: str, rows: RowSource, hint: str = "") -> RowSource:
+    """With the values of host data checked, and cast if JAX would cast them."""
+    require_finite(name, *rows, hint)
+    return rows._replace(x=narrowed(name, *rows))
+
+
+def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
+    return inspected("x", unread_rows(x, weights, ddof, batched=batched), ROW_HINT)
+
+
+def host_platform(rows: RowSource, *others: Any) -> Platform | None:
+    """Where these rows would go a tile at a time, or None if they cannot."""
+    held = on_host(rows.x) and rows.x.size and (rows.weights is None or on_host(rows.weights))
+    return eager_platform(others) if held else None
+
+
+def inspect_values(name: str, rows: RowSource, sound: Any, hint: str = "") -> None:
+    """Check host data after its use. If the result was `sound`, a sample of rows is enough."""
+    if not sound:
+        inspected(name, rows, hint)
+    elif rows.x.ndim == 2:
+        narrowed(name, *jax.tree.map(lambda a: a[sampled_rows(*rows.sides)], rows))
+    else:
+        narrowed(name, *rows)
 
 
 def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:

@@ -9,9 +9,9 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
 from jaxpca._api.fitting import Hints, as_hints, as_options, final_components, pose
-from jaxpca._api.program import program
 from jaxpca._autodiff.eigenpairs import decomposition_tangent, zero_tangent
 from jaxpca._base.floats import real_dtype, standard_promotion
+from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.ascent import climb

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpca._api.arrays import as_array
 from jaxpca._base.floats import working_dtype
+from jaxpca._host.tiles import aligned, round_up
 
 # Large enough to hide the cost of a call, and small enough that two in flight take little memory.
 _PARCEL_BYTES = 32 * 2**20
@@ -87,12 +88,6 @@ def read_chunks(source: Any, rows: int | None) -> Iterator[Any]:
         yield chunk
 
 
-def _aligned_zeros(rows: int, d: int, dtype: np.dtype) -> np.ndarray:
-    size = rows * d * dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(rows, d)
-
-
 def pack(
     chunks: Iterable[Any], d: int, dtype: np.dtype, rows: int | None, stable: bool
 ) -> Iterator[Parcel]:
@@ -102,7 +97,7 @@ def pack(
     Those that are `stable`, or JAX arrays, go as they are if they are as long as the first.
     """
     rows = rows or default_rows(d, dtype.itemsize)
-    buffer, pieces, filled = _aligned_zeros(rows, d, dtype), [], 0
+    buffer, pieces, filled = aligned((rows, d), dtype), [], 0
     start, usual = 0, 0
     for index, chunk in enumerate(chunks):
         usual, done = usual or len(chunk), 0
@@ -118,7 +113,7 @@ def pack(
             filled, done = filled + length, done + length
             if filled == rows:
                 yield Parcel(buffer, pieces)
-                buffer, pieces, filled = _aligned_zeros(rows, d, dtype), [], 0
+                buffer, pieces, filled = aligned((rows, d), dtype), [], 0
         start += len(chunk)
     if filled:
-        yield Parcel(buffer[: max(_SMALLEST_PARCEL, 1 << (filled - 1).bit_length())], pieces)
+        yield Parcel(buffer[: max(_SMALLEST_PARCEL, round_up(filled))], pieces)

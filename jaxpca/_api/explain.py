@@ -7,6 +7,7 @@ import jax
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array
 from jaxpca._api.fitting import as_hints, as_options
+from jaxpca._api.narrowing import on_host
 from jaxpca._base.platforms import Target, platform_of
 from jaxpca._base.results import Explanation
 from jaxpca._engine.plan import choose_plan
@@ -61,6 +62,7 @@ def explain(
         platform = next(iter(x.devices())).platform if placed else jax.default_backend()
     check.choice("platform", platform, ("cpu", "gpu", "cuda", "rocm", "tpu"))
     shape = Shape.of(RowSource(x, None), x.size // (x.shape[-2] * x.shape[-1]))
+    shape = shape._replace(on_host=on_host(x) and x.ndim == 2)
     plan = choose_plan(shape, options, Target(platform_of(platform), exported=False))
     first, careful = plan.fast or plan.careful, plan.careful
     return Explanation(

@@ -7,26 +7,32 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_optional, as_rows, cast, require_finite
-from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
+from jaxpca._api.arrays import (
+    ROW_HINT,
+    as_array,
+    as_optional,
+    as_rows,
+    cast,
+    host_platform,
+    inspected,
+    require_finite,
+    unread_rows,
+)
+from jaxpca._api.fitting import Hints, as_hints, as_options, fit_rows, fit_source
+from jaxpca._api.host import fit_host, on_device
 from jaxpca._api.moments import require_moments
 from jaxpca._api.narrowing import narrowed
-from jaxpca._api.program import leading_axes, program, program_split_by
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.numerics import diagonal, hermitian_part, root
+from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._engine.problem import Options
+from jaxpca._host.rows import HostRows
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.covariance import CovarianceSource
-from jaxpca._sources.rows import RowSource
 
 # An entry may exceed what its two variances allow by this share of the largest variance.
 _INDEFINITE_SLACK = 1e-2
-
-
-@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
-def _fit(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
-    return fit_source(rows, hints, options, rows.x.shape[:-2])
 
 
 def fit(
@@ -94,9 +100,12 @@ def fit(
     [0.925, 0.053]
     """
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
-    rows = as_rows(x, weights, options.ddof)
+    rows = unread_rows(x, weights, options.ddof)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
-    return _fit(rows, hints, options=options)
+    if implementation != "mosaic" and (platform := host_platform(rows, hints)):
+        held = HostRows(*rows, rows.dtype, options.center, platform)
+        return on_device(fit_host(held, hints, options))
+    return fit_rows(inspected("x", rows, ROW_HINT), hints, options=options)
 
 
 def fit_batch(
@@ -139,7 +148,7 @@ def fit_batch(
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
     rows = as_rows(x, weights, options.ddof, batched=True)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
-    return _fit(rows, hints, options=options)
+    return fit_rows(rows, hints, options=options)
 
 
 def _impossible_entries(cov: Any, xp: Any) -> Any:

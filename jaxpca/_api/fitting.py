@@ -12,12 +12,14 @@ from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._base import lanes
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import divide, root
+from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.finish import align, orient
 from jaxpca._engine.problem import Decomposition, Options, Problem, Source
 from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.eigen.solver import Start
+from jaxpca._sources.rows import RowSource
 
 # `init`, `key` and `tol`, as the user gave them.
 Hints = tuple[Array | None, Array | None, Array | None]
@@ -70,15 +72,11 @@ def final_components(answer: Decomposition, problem: Problem) -> Array:
     return components if problem.start.init is None else align(components, problem.start.init)
 
 
-def fit_source(
-    source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
-) -> PCAResult:
-    problem = pose(source, hints, options, batch)
-    answer = eigenpairs(problem, options)
+def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAResult:
     unit, count = answer.unit[:, None], answer.n_samples
     divisor = jnp.where(count == 0, 1, count - options.ddof)
     scale = jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale
-    result = PCAResult(
+    return PCAResult(
         components=final_components(answer, problem),
         explained_variance=answer.variances * unit * unit,
         explained_variance_ratio=answer.shares,
@@ -91,4 +89,15 @@ def fit_source(
         ddof=options.ddof,
         centered=options.center,
     )
-    return from_stack(result, batch)
+
+
+def fit_source(
+    source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
+) -> PCAResult:
+    problem = pose(source, hints, options, batch)
+    return from_stack(as_result(eigenpairs(problem, options), problem, options), batch)
+
+
+@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
+def fit_rows(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(rows, hints, options, rows.x.shape[:-2])

@@ -8,12 +8,12 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
 from jaxpca._api.fitting import Hints, as_hints, as_options, pose
-from jaxpca._api.program import leading_axes, program, program_split_by
 from jaxpca._autodiff.eigenpairs import eigenpairs
 from jaxpca._autodiff.roots import matrix_roots
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import hermitian_part, matmul
+from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.problem import Options
 from jaxpca._kernels.covariance.plain import deviations

@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows, cast
-from jaxpca._api.program import program
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum, working_dtype
 from jaxpca._base.numerics import adjoint, diagonal, divide, root
+from jaxpca._base.program import program
 from jaxpca._base.results import Moments
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._sources.rows import RowSource
@@ -34,7 +35,17 @@ def _memory_bytes() -> int | None:
     return None
 
 
-def _moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
+def require_room(d: int, dtype: np.dtype) -> None:
+    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, _memory_bytes()
+    if memory is not None and needed > memory:
+        raise ValueError(
+            f"Moments of {d} features need about {needed / 1e9:,.0f} GB for their {d}×{d} arrays, "
+            f"and the device has {memory / 1e9:,.0f} GB of memory. Use fewer features, or fit, "
+            "which forms no such array for wide data or with solver='topk'."
+        )
+
+
+def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
     errors = {"_count_error": count[1], "_mean_error": mean[1], "_matrix_error": matrix[1]}
     return Moments(count=count[0], mean=mean[0], _unit=unit, _matrix=matrix[0], **errors)
 
@@ -43,7 +54,7 @@ def _moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
 def _no_moments(*, d: int, dtype: DTypeLike) -> Moments:
     shapes = ((), real_dtype(dtype)), (d, dtype), ((d, d), dtype)
     count, mean, matrix = ((jnp.zeros(*shape), jnp.zeros(*shape)) for shape in shapes)
-    return _moments(count, mean, jnp.ones(d, real_dtype(dtype)), matrix)
+    return pack_moments(count, mean, jnp.ones(d, real_dtype(dtype)), matrix)
 
 
 def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
@@ -63,13 +74,7 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     """
     d = check.integer("n_features", n_features, 1)
     dtype = working_dtype(float if dtype is None else dtype)
-    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, _memory_bytes()
-    if memory is not None and needed > memory:
-        raise ValueError(
-            f"Moments of {d} features need about {needed / 1e9:,.0f} GB for their {d}×{d} arrays, "
-            f"and the device has {memory / 1e9:,.0f} GB of memory. Use fewer features, or fit, "
-            "which forms no such array for wide data or with solver='topk'."
-        )
+    require_room(d, dtype)
     return _no_moments(d=d, dtype=dtype)
 
 
@@ -118,7 +123,7 @@ def _combine(parts: Moments, axis: Hashable | None) -> Moments:
     base_matrix, base_error, between = base(matrix), base(error), ((apart - move) / unit)[:, None]
     within = (matrix - base_matrix) + (error - base_error)
     change = total(share[:, None] * within + share[:, None] * adjoint(between) * between)
-    return _moments(count, mean, unit, two_sum(base_matrix, change + base_error))
+    return pack_moments(count, mean, unit, two_sum(base_matrix, change + base_error))
 
 
 @program
@@ -186,7 +191,7 @@ def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
     scatter = scatter_of(as_stack(rows.guarded(None)), True)
     count, shift, offset, unit, _, matrix = from_stack(scatter)
     counted, formed = ((a, jnp.zeros_like(a)) for a in (count, matrix))
-    return _merge(moments, _moments(counted, two_sum(shift, offset), unit, formed))
+    return _merge(moments, pack_moments(counted, two_sum(shift, offset), unit, formed))
 
 
 def update_moments(

@@ -35,6 +35,11 @@ def _sample_rows(d: int) -> int:
     return max(64, _DAMAGE_SAMPLE // d)
 
 
+def sampled_rows(n: int, d: int) -> slice:
+    """Those by which the damage is judged."""
+    return slice(None, None, max(1, n // _sample_rows(d)))
+
+
 def narrowed(name: str, a: Any, weights: Any = None) -> Any:
     """Host data cast to 32 bits if JAX would do so, with a warning if that does visible damage."""
     if not _is_narrowed(a):
@@ -55,7 +60,7 @@ def _damaged(a: np.ndarray, cast: np.ndarray, weights: Any) -> bool:
         if (np.isfinite(a) & ~np.isfinite(cast) & counted).any():
             return True
     n, d = a.shape[-2:]
-    rows = slice(None, None, max(1, n // _sample_rows(d)))
+    rows = sampled_rows(n, d)
     members = slice(None, None, max(1, a.size // max(_DAMAGE_SAMPLE, n * d)))
     a, cast = (b.reshape(-1, n, d)[members, rows] for b in (a, cast))
     counted = np.isfinite(cast)

@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_directions, as_optional, as_rows, require_finite
-from jaxpca._api.program import program
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.numerics import abs2, adjoint, matmul
+from jaxpca._base.program import program
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._kernels.directions import outside
 from jaxpca._sources.rows import RowSource

@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_weights, require_finite
-from jaxpca._api.narrowing import narrowed
-from jaxpca._api.program import leading_axes, program_split_by
-from jaxpca._base.floats import working_dtype
-from jaxpca._base.numerics import adjoint, divide, matmul, root
+from jaxpca._api.arrays import as_array, as_weights
+from jaxpca._api.projection import Axes, samples_of, scores_of
+from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._kernels.floors import noise_level
+from jaxpca._sources.rows import RowSource
 
 
 def _require_model(model: Any) -> None:
@@ -22,7 +19,9 @@ def _require_model(model: Any) -> None:
         raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
 
 
-def _as_samples(name: str, value: Any, model: PCAResult, axis: int, weights: Any = None) -> Any:
+def _as_samples(
+    name: str, value: Any, model: PCAResult, axis: int, weights: Any = None
+) -> RowSource:
     """Samples whose last axis matches that axis of the components, and their weights."""
     _require_model(model)
     a, shape = as_array(name, value), model.components.shape
@@ -38,29 +37,7 @@ def _as_samples(name: str, value: Any, model: PCAResult, axis: int, weights: Any
             f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
             "of length 1 to share the same rows between members."
         )
-    weights = as_weights(weights, a.shape[:-1])
-    require_finite(name, a, weights)
-    return narrowed(name, a, weights), weights
-
-
-def _per_row(model: PCAResult, field: Array) -> Array:
-    """A field `(..., d)` with an axis for the rows, if the model is a batch."""
-    return field[..., None, :] if model.components.ndim > 2 else field
-
-
-def _result_spec(model: PCAResult, samples: Array, *_: Any) -> PartitionSpec:
-    spec = leading_axes(samples, samples.ndim - 1)
-    return spec if any(spec) else leading_axes(model.components, model.components.ndim - 2)
-
-
-@program_split_by(_result_spec)
-def _transform(model: PCAResult, x: Array, weights: Array | None, *, whiten: bool) -> Array:
-    y = x.astype(working_dtype(x.dtype, model.mean.dtype)) - _per_row(model, model.mean)
-    if weights is not None:
-        y = jnp.where(weights[..., None] == 0, 0, y)
-        y = jnp.where(weights[..., None] >= 0, y, jnp.nan)
-    scores = matmul(y / _per_row(model, model.scale), adjoint(model.components))
-    return divide(scores, _per_row(model, root(model.explained_variance))) if whiten else scores
+    return RowSource(a, as_weights(weights, a.shape[:-1]))
 
 
 def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any = None) -> Array:
@@ -86,17 +63,8 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     >>> scores.shape, round(float(scores[:, 0].var(ddof=1)), 3)
     ((150, 2), 1.0)
     """
-    x, weights = _as_samples("x", x, model, -1, weights)
-    return _transform(model, x, weights, whiten=check.flag("whiten", whiten))
-
-
-@program_split_by(_result_spec)
-def _inverse_transform(model: PCAResult, scores: Array, *, whiten: bool) -> Array:
-    scores = scores.astype(working_dtype(scores.dtype, model.mean.dtype))
-    if whiten:
-        scores = scores * _per_row(model, root(model.explained_variance))
-    y = matmul(scores, model.components)
-    return y * _per_row(model, model.scale) + _per_row(model, model.mean)
+    rows = _as_samples("x", x, model, -1, weights)
+    return scores_of(Axes.of(model), rows, check.flag("whiten", whiten))
 
 
 def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:
@@ -119,8 +87,8 @@ def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False)
     >>> np.allclose(jaxpca.inverse_transform(model, jaxpca.transform(model, x)), x, atol=1e-4)
     True
     """
-    scores, _ = _as_samples("scores", scores, model, -2)
-    return _inverse_transform(model, scores, whiten=check.flag("whiten", whiten))
+    rows = _as_samples("scores", scores, model, -2)
+    return samples_of(Axes.of(model), rows, check.flag("whiten", whiten))
 
 
 @program_split_by(lambda model, _: leading_axes(model.mean, model.mean.ndim - 1))

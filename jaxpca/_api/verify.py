@@ -8,11 +8,11 @@ from jax import Array, lax
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_directions, as_rows
-from jaxpca._api.program import program
 from jaxpca._base import linalg
 from jaxpca._base.control import repeat
 from jaxpca._base.floats import epsilon, power_of_two, working_dtype
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
+from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, PCAResult, Verification
 from jaxpca._kernels.covariance.plain import deviations, rough_mean
 from jaxpca._kernels.directions import outside, random_rows, seed_of, unit_rows

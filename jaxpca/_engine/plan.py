@@ -117,9 +117,11 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
         if provisional:  # it gives up after about a third of the exact solver's time
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
+        free_from = tuning.matrix_free_from * (solver.width + 16)
+        free_from *= 2 if shape.on_host and route == "covariance" else 1  # it would need a copy
         if proved := provisional and options.warm:
             reasons.append("A warm start could hide a larger variance, so the answer is proved.")
-        elif shape.n is not None and size >= tuning.matrix_free_from * (solver.width + 16):
+        elif shape.n is not None and size >= free_from:
             route = "matrix-free"
             reasons.append("Iterating on the data costs less than forming that matrix.")
     blocking, by_qr = choose_blocking(shape, platform, route), isinstance(solver, Svd)

@@ -15,8 +15,9 @@ from jaxpca._base.results import Info
 from jaxpca._kernels.eigen.solver import Start
 from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
+from jaxpca._sources.summary import Summary
 
-Source = RowSource | CovarianceSource
+Source = RowSource | CovarianceSource | Summary
 
 
 class Problem(NamedTuple):
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     scale: bool = False
     ddof: float = 1
     max_steps: int | None = None
+    only: str | None = None  # one stage, "fast" or "careful". A suspect then has -1 steps.
     warm: bool = False  # there is an `init`
     differentiated: bool = False  # resolve near ties as well as can be, and say how well that is
     want_basis: bool = False  # also return the whole spectrum, for the derivative rule

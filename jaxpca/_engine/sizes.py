@@ -25,6 +25,8 @@ class Shape(NamedTuple):
     d: int
     dtype: np.dtype
     sharded: bool  # over several devices, so that slicing blocks would gather the data
+    on_host: bool = False  # in NumPy, from where only the covariance route reads it without a copy
+    partial: bool = False  # one tile of many
 
     @classmethod
     def of(cls, source: Source, members: int) -> Self:
@@ -39,7 +41,8 @@ class Shape(NamedTuple):
     def is_lean(self, platform: Platform) -> bool:
         """Whether there is so little to do that compiling matters more than running."""
         solving = 64 * min(self.n or self.d, self.d) ** 2 if self.members > 1 else 0  # as bytes
-        return self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
+        small = self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
+        return small and not self.partial
 
     def size(self, options: Options) -> int:
         """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""
@@ -75,14 +78,13 @@ def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
     return even_size(shape.members, most, 1 if calls_library else VECTOR)
 
 
-def _panels(side: int) -> tuple[slice, ...]:
-    """Nearly equal panels whose edges fall on whole vector registers."""
+def _panel_edges(side: int) -> tuple[int, ...]:
+    """Between nearly equal panels, on whole vector registers."""
     count = min(max(round(side / _PANEL_WIDTH), 2), 4)
     edges = [-(-side * i // (VECTOR * count)) * VECTOR for i in range(count)]
     # Rows whose length is a multiple of 64 compete for the same cache sets, which costs a quarter.
     skew = VECTOR if edges[1] % 64 == 0 else 0
-    edges = [edge + i * skew for i, edge in enumerate(edges)]
-    return tuple(map(slice, edges, [*edges[1:], side]))
+    return tuple(edge + i * skew for i, edge in enumerate(edges))[1:]
 
 
 def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool = False) -> Blocking:
@@ -111,7 +113,7 @@ def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool =
     deep = even_size(length, deep, strips or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
-    panels = (slice(None),) if whole else _panels(side)
+    edges = () if whole else _panel_edges(side)
     outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(by_entry, rows, columns, sample, strips, split, panels, outer)
+    return Blocking(by_entry, rows, columns, sample, strips, split, edges, outer)

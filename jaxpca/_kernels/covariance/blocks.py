@@ -45,8 +45,12 @@ class Blocking(NamedTuple):
     sample: int  # rows that give the first guess of the mean
     strip: int | None = None  # terms that one product may sum before they are added pairwise
     split: bool = False  # multiply float32 as bfloat16 terms
-    panels: tuple[slice, ...] = (slice(None),)  # only the upper triangle of their products is made
+    edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
     outer: bool = False  # sum outer products, which XLA fuses across a batch where a product is not
+
+    @property
+    def panels(self) -> list[slice]:
+        return list(map(slice, (0, *self.edges), (*self.edges, None)))
 
 
 class Frame(NamedTuple):

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # The squared error of a guess, in variances, that is accepted. Rounding grows by one plus this.
 GUESS_TOLERANCE = 2.0
-_MAX_PASSES = 6  # one can overflow or underflow, the next finds the size, and the rest the mean
+MAX_PASSES = 6  # one can overflow or underflow, the next finds the size, and the rest the mean
 
 
 class Guess(NamedTuple):
@@ -76,8 +76,8 @@ def _shift(mean: Array, variance: Array, backgrounds: list[Array]) -> Array:
     return shift
 
 
-def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
-    """From `blocking.sample` evenly spaced rows."""
+def first_guess(rows: Rows, center: bool, blocking: Blocking, partial: bool = False) -> Guess:
+    """From `blocking.sample` evenly spaced rows. `partial` rows are a sample already."""
     (n, d), (rows, count, _), sample = rows.x.shape[1:], _normalised(rows), blocking.sample
     pivot = each_member(functools.partial(heaviest_row, by_sum=sample == n > 64), rows)
     taken = slice(n // sample // 2, n // sample * sample, n // sample)
@@ -99,12 +99,13 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
     variance = squares - abs2(offset)
     shift = _shift(pivot + offset, variance, [last.T, pivot, zero]) if center else zero
     # Beside a sample, the other rows may be of any size, and their plain sums must not overflow.
-    least = far**-1.25 if sample == n else far**-0.5
+    complete = sample == n and not partial
+    least = far**-1.25 if complete else far**-0.5
     peak = jnp.maximum(abs(pivot.real), abs(pivot.imag))
     unit = power_near_root(jnp.maximum(jnp.maximum(squares, least), peak * peak))
     if rows.weights is not None:
         shift, unit = jnp.where(count == 0, 0, shift), jnp.where(count == 0, 1, unit)
-    pending = None if sample == n else jnp.ones(len(count), bool)
+    pending = None if complete else jnp.ones(len(count), bool)
     # Copies of a sum may round differently, and so choose differently. The unit involves none.
     return Guess(lanes.once(shift), lanes.stored(unit), pending)
 
@@ -121,6 +122,14 @@ def measure(
         kernel = blocks.sums_and_squares if diagonal_only else blocks.sums_and_products
         member = functools.partial(kernel, blocking=blocking)
         sums, products = lanes.to_lanes(each_member(member, rows, frame.by_member()))
+    return summarise(sums, products, count, mass, guess, center)
+
+
+def summarise(
+    sums: Array, products: Array, count: Array, mass: Array, guess: Guess, center: bool
+) -> tuple[Scatter, Guess]:
+    """What a pass from `guess` shows. It summed with weights whose total is `mass`."""
+    diagonal_only = products.ndim == sums.ndim
     offset = sums / mass if center else jnp.zeros_like(sums)
     squares = (products if diagonal_only else lanes.diagonal(products)) / mass
     variances = squares - abs2(offset)
@@ -151,7 +160,7 @@ def recentred(step: Callable[[Guess], tuple[T, Guess]], guess: Guess, result: T 
     step = traced_once(step)
     start: Any = zeros_for(step, guess)[0] if result is None else result, guess, jnp.int32(0)
     return while_loop(
-        lambda state: state[1].pending.any() & (state[2] < _MAX_PASSES),
+        lambda state: state[1].pending.any() & (state[2] < MAX_PASSES),
         lambda state: (*step(state[1]), state[2] + 1),
         start,
     )[0]
