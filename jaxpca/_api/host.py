@@ -96,7 +96,7 @@ def _whole(rows: HostRows, hints: Hints, options: Options, skip_fast: bool) -> P
         length, spare = min(round_up(max(n, VECTOR), fine=n > 64), d - 1), round_up(max(k, VECTOR))
         spare = spare if spare < n else length
     plan, options = _plan(rows, rows.shape._replace(n=length, on_host=False), options, spare)
-    padded = rows.tiles._replace(length=length).read()
+    padded = rows.tiles._replace(length=length).first()
     if plan.fast and not skip_fast:
         model = fit_rows(padded, hints, options=options._replace(only="fast"))
         if not _needs_repair(model, np.asarray(model.info.steps) < 0, rows):

@@ -13,14 +13,16 @@ from jax.sharding import PartitionSpec
 from jaxpca._api.arrays import host_platform, inspect_values, inspected
 from jaxpca._base.floats import standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, divide, matmul, root
-from jaxpca._base.platforms import Platform
-from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.program import leading_axes, program
 from jaxpca._base.results import PCAResult
 from jaxpca._base.stacks import in_tiles, split_axes
 from jaxpca._engine.sizes import VECTOR
-from jaxpca._engine.tuning import TUNING
-from jaxpca._host.tiles import Tiles, aligned, round_up, tile_rows
+from jaxpca._engine.tuning import MB, TUNING
+from jaxpca._host.tiles import Tiles, aligned, tile_rows
 from jaxpca._sources.rows import RowSource
+
+# Small host data is projected on this many components, so that one program serves every smaller k.
+_SPARE = 64
 
 
 class Axes(NamedTuple):
@@ -34,6 +36,12 @@ class Axes(NamedTuple):
     @classmethod
     def of(cls, model: PCAResult) -> Self:
         return cls(model.components, model.explained_variance, model.mean, model.scale)
+
+    def padded(self, k: int) -> Self:
+        """In NumPy, with components of zeros up to `k`."""
+        components, variances = (np.zeros((k, *a.shape[1:]), a.dtype) for a in self[:2])
+        components[: len(self.components)], variances[: len(self.components)] = self[:2]
+        return self._replace(components=components, variances=variances)
 
     def per_row(self, field: Array) -> Array:
         """A field `(..., d)` with an axis for the rows, if the model is a batch."""
@@ -65,7 +73,6 @@ def _project_in_blocks(axes: Axes, rows: RowSource) -> Array:
 _project_in_blocks.defjvp(standard_promotion()(functools.partial(jax.jvp, _project)))
 
 
-@program_split_by(_result_spec)
 def _scores(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
     large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].lean_bytes
@@ -74,7 +81,6 @@ def _scores(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
     return divide(scores, axes.per_row(root(axes.variances))) if whiten else scores
 
 
-@program_split_by(_result_spec)
 def _samples(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
     scores = rows.x.astype(working_dtype(rows.x.dtype, axes.mean.dtype))
     if whiten:
@@ -82,44 +88,29 @@ def _samples(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
     return matmul(scores, axes.components) * axes.per_row(axes.scale) + axes.per_row(axes.mean)
 
 
-def _tiles(axes: Axes, rows: RowSource, platform: Platform) -> Tiles:
+_PROGRAMS = {function: program(function, _result_spec) for function in (_scores, _samples)}
+
+
+def _apply(function: Callable, name: str, axes: Axes, rows: RowSource, whiten: bool) -> Array:
+    platform = host_platform(rows, axes) if axes.components.ndim == 2 else None
+    if platform is None:
+        return _PROGRAMS[function](axes, inspected(name, rows), whiten=whiten)
+    (k, d), dtype = axes.components.shape, working_dtype(rows.x.dtype, axes.mean.dtype)
     x, weights = rows.x.reshape(-1, rows.x.shape[-1]), rows.weights
-    dtype = working_dtype(x.dtype, axes.mean.dtype)
-    length = tile_rows(len(x), len(axes.mean) * dtype.itemsize, platform)
-    return Tiles(x, None if weights is None else weights.ravel(), dtype, length, filler=0)
-
-
-def _by_tile(
-    name: str, program: Callable, rows: RowSource, tiles: Tiles, width: int, shows_faults: bool
-) -> Array:
-    """The first `width` columns of the results. A bad value in a row spoils the first of them."""
-    result, sound = aligned((len(tiles.x), width), tiles.dtype), shows_faults
-    for index, part in enumerate(tiles.map(program)):
-        place = result[index * tiles.length :][: tiles.length]
-        place[:] = part[: len(place), :width]
-        sound = sound and bool(np.isfinite(part[:, 0]).all())
+    length = tile_rows(len(x), d * dtype.itemsize, platform)
+    tiles = Tiles(x, None if weights is None else weights.ravel(), dtype, length, filler=0)
+    result, sound = aligned((len(x), k if function is _scores else d), dtype), True
+    if function is _scores:
+        if length * d * dtype.itemsize <= MB and k < min(d, _SPARE):
+            axes = axes.padded(min(d, _SPARE))
+        sound = k > 0 and (not whiten or bool(np.asarray(axes.variances)[0] > 0))
+    for index, part in enumerate(tiles.map(function, {"axes": axes}, whiten=whiten)):
+        place = result[index * length :][:length]
+        place[:] = part[: len(place), : result.shape[1]]
+        sound = sound and bool(np.isfinite(part[:, :1]).all())  # a bad value spoils its whole row
     inspect_values(name, rows, sound)
-    return jax.device_put(result.reshape(*rows.x.shape[:-1], width))
+    return jax.device_put(result.reshape(*rows.x.shape[:-1], result.shape[1]))
 
 
-def scores_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:
-    platform = host_platform(rows, axes) if axes.components.ndim == 2 else None
-    if platform is None:
-        return _scores(axes, inspected("x", rows), whiten=whiten)
-    tiles, (k, d) = _tiles(axes, rows, platform), axes.components.shape
-    # Components of zeros let one program serve many `k`. They cost little in small data.
-    least = VECTOR if len(tiles.x) > tiles.length else 4 * VECTOR
-    spare = max(min(round_up(max(k, least), fine=k > 4 * VECTOR), d), k)
-    components, variances = (aligned((spare, *a.shape[1:]), a.dtype) for a in axes[:2])
-    components[:k], variances[:k] = axes[:2]
-    padded = axes._replace(components=components, variances=variances)
-    program = functools.partial(_scores, padded, whiten=whiten)
-    return _by_tile("x", program, rows, tiles, k, not whiten or variances[0] > 0)
-
-
-def samples_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:
-    platform = host_platform(rows, axes) if axes.components.ndim == 2 else None
-    if platform is None:
-        return _samples(axes, inspected("scores", rows), whiten=whiten)
-    program = functools.partial(_samples, axes, whiten=whiten)
-    return _by_tile("scores", program, rows, _tiles(axes, rows, platform), len(axes.mean), True)
+scores_of = functools.partial(_apply, _scores, "x")
+samples_of = functools.partial(_apply, _samples, "scores")

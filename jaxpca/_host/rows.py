@@ -40,12 +40,6 @@ def _guess(sample: RowSource, *, center: bool) -> Guess:
 
 
 @program
-def _on_tile(*arrays: Any, kernel: Callable, blocking: Blocking) -> Any:
-    with jax.disable_jit():
-        return kernel(*arrays, blocking)
-
-
-@program
 def _summarise(totals: Any, guess: Guess, *, center: bool) -> tuple[Scatter, Guess]:
     with jax.disable_jit():
         sums, products, count, mass = lanes.to_lanes(as_stack(totals))
@@ -68,9 +62,9 @@ class HostRows:
         tile = self.shape._replace(n=length, partial=n > length)
         self._blocking = choose_blocking(tile, platform, "covariance")
 
-    def _total(self, kernel: Callable, tiles: Tiles, frame: Frame, *vectors: Array) -> Any:
-        run = functools.partial(_on_tile, *vectors, kernel=kernel, blocking=self._blocking)
-        parts = tiles.map(lambda tile: run(tile, frame))
+    def _total(self, kernel: Callable, tiles: Tiles, frame: Frame, **vectors: Array) -> Any:
+        blocking = self._blocking._replace(rows=tiles.length)  # a loop would copy the tile
+        parts = tiles.map(kernel, {"frame": frame, **vectors}, blocking=blocking)
         first = next(parts)
         with np.errstate(all="ignore"):  # a sum that overflows asks for a better guess
             total = jax.tree.map(lambda a: a.astype(np.result_type(a, float)), first)
@@ -86,12 +80,12 @@ class HostRows:
         if shares is not None:
             taken[0] = shares.argmax()
             shares = shares[taken]
-        return Tiles(self.x[taken], shares, self.shape.dtype, count).read()
+        return Tiles(self.x[taken], shares, self.shape.dtype, count).first()
 
     @functools.cached_property
     def scatter(self) -> Scatter:
         if len(self.x) <= self.tiles.length:
-            return _at_once(self.tiles.read(), center=self.center, blocking=self._blocking)
+            return _at_once(self.tiles.first(), center=self.center, blocking=self._blocking)
         shares, count, mass = None, len(self.x), len(self.x)
         if self.weights is not None:
             heaviest, count = float(self.weights.max()) or 1, self.weights.sum(dtype=float)
@@ -123,4 +117,4 @@ class HostRows:
         return Summary(self.scatter, strays)
 
     def remeasured(self, vectors: Array, frame: Frame) -> Any:
-        return self._total(blocks.variances_along, self.tiles, frame, vectors)
+        return self._total(blocks.variances_along, self.tiles, frame, vectors=vectors)

@@ -1,5 +1,6 @@
 """Cutting host rows into tiles of a few sizes, and sending them through a compiled program."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Platform, platform_of
+from jaxpca._base.program import program
 from jaxpca._engine.tuning import TUNING
 from jaxpca._sources.rows import RowSource
 
@@ -42,7 +45,7 @@ def round_up(count: int, fine: bool = False) -> int:
 
 def tile_rows(n: int, row_bytes: int, platform: Platform, deep: int = 1) -> int:
     """The length of the tiles for `n` rows. They grow to `deep` rows however large that is."""
-    usual = round_up(max(TUNING[platform].host_bytes // row_bytes, 1))
+    usual = round_up(TUNING[platform].host_bytes // (2 * row_bytes) + 1)
     rows = math.ceil(n / math.ceil(n / max(usual, round_up(deep))))
     return round_up(max(rows, min(_LEAST_BYTES // row_bytes, usual)), fine=rows > usual)
 
@@ -54,35 +57,78 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+class Window(NamedTuple):
+    """A tile inside slightly more memory, which begins at an aligned address."""
+
+    memory: Any  # (length + margin, d)
+    start: Any  # the entry at which the tile begins
+    weights: Any
+
+
+def _margin(d: int, dtype: np.dtype) -> int:
+    return -(-_ALIGNMENT // (d * dtype.itemsize))
+
+
+@program
+def _on_window(window: Window, arrays: dict, *, function: Callable, static: tuple) -> Any:
+    memory, start, weights = window
+    d = memory.shape[1]
+    size = memory.size - d * _margin(d, memory.dtype)
+    with jax.disable_jit():  # which traces more quickly
+        x = lax.dynamic_slice_in_dim(memory.ravel(), start, size).reshape(-1, d)
+        return function(rows=RowSource(x, weights), **arrays, **dict(static))
+
+
 class Tiles(NamedTuple):
     """Rows in any layout and dtype, read into tiles of one `length` and `dtype`."""
 
     x: Any  # (n, d)
-    weights: Any  # (n,)
+    weights: Any  # (n,) or None
     dtype: np.dtype
     length: int
     filler: Any = None  # a row that may fill up a tile unmasked, which saves time
 
-    def read(self, start: int = 0, buffer: np.ndarray | None = None) -> RowSource:
-        rows = slice(start, start + self.length)
-        count, d = self.x[rows].shape
-        x: Any = aligned((self.length, d), self.dtype) if buffer is None else buffer
-        with np.errstate(all="ignore"):  # what a cast loses is judged elsewhere
-            x[:count], x[count:] = self.x[rows], 0 if self.filler is None else self.filler
-            if self.weights is None and self.filler is not None:
-                return RowSource(x, None)
-            weights: Any = np.zeros(self.length, real_dtype(self.dtype))
-            weights[:count] = 1 if self.weights is None else self.weights[rows]
-        return RowSource(x, weights)
+    @np.errstate(all="ignore")  # what a cast loses is judged elsewhere
+    def _weights(self, start: int) -> Any:
+        if self.weights is None and self.filler is not None:
+            return None
+        weights = np.zeros(self.length, real_dtype(self.dtype))
+        count = min(self.length, len(self.x) - start)
+        weights[:count] = 1 if self.weights is None else self.weights[start : start + count]
+        return weights
 
-    def map(self, program: Callable[[RowSource], T]) -> Iterator[T]:
-        """Each tile's result, on the host. The next tile is read while the device works on one."""
-        running: list[tuple[T, Any]] = []
-        spare = None
-        for start in range(0, len(self.x), self.length):
-            tile = self.read(start, spare)
-            running.append((program(tile), tile.x))
-            if len(running) > 1:
-                result, spare = running.pop(0)
-                yield jax.tree.map(np.asarray, result)  # only now is its buffer free
-        yield jax.tree.map(np.asarray, running[0][0])
+    @np.errstate(all="ignore")
+    def _copy(self, start: int, buffer: np.ndarray) -> Any:
+        part = self.x[start : start + self.length]
+        buffer[: len(part)], buffer[len(part) :] = part, 0 if self.filler is None else self.filler
+        return buffer
+
+    def first(self) -> RowSource:
+        buffer = aligned((self.length, self.x.shape[1]), self.dtype)
+        return RowSource(self._copy(0, buffer), self._weights(0))
+
+    def _windows(self) -> Iterator[Window]:
+        """Where they lie if the device can take them so, and else in two buffers by turns."""
+        x, d, size = self.x, self.x.shape[1], self.dtype.itemsize
+        shape = self.length + _margin(d, self.dtype), d
+        buffers = itertools.cycle(aligned(shape, self.dtype) for _ in range(2))
+        usable = x.dtype == self.dtype and x.flags.c_contiguous and x.ctypes.data % size == 0
+        for start in range(0, len(x), self.length):
+            early = (x.ctypes.data + start * d * size) % _ALIGNMENT // size
+            if usable and early <= start * d and start <= len(x) - shape[0]:
+                memory = x.reshape(-1)[start * d - early :][: shape[0] * d].reshape(shape)
+            else:
+                memory, early = self._copy(start, next(buffers)), 0
+            yield Window(memory, np.int32(early), self._weights(start))
+
+    def map(self, function: Callable[..., T], arrays: dict[str, Any], **static: Any) -> Iterator[T]:
+        """`function(rows=tile, **arrays, **static)` of each tile, compiled once, in NumPy.
+
+        The next tile is read while the device works on one.
+        """
+        running: list[T] = []
+        for window in self._windows():
+            running.append(_on_window(window, arrays, function=function, static=(*static.items(),)))
+            if len(running) > 1:  # waiting frees the buffer that is filled next
+                yield jax.tree.map(np.asarray, running.pop(0))
+        yield jax.tree.map(np.asarray, running[0])

@@ -47,8 +47,8 @@ class Ritz(NamedTuple):
 
 
 def _times(matrix: Array, vectors: Array) -> Array:
-    """`V S`, with both operands read along their rows, which is twice as fast on a CPU."""
-    return matmul(vectors, adjoint(matrix))
+    """`V S`, with the large operand on the left, which is twice as fast on a CPU."""
+    return adjoint(lax.optimization_barrier(matmul(matrix, adjoint(vectors))))
 
 
 @dataclasses.dataclass(frozen=True)
