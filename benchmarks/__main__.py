@@ -15,11 +15,18 @@ from benchmarks.studies import STUDIES
 from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, on_cpu, sized
 
-TITLES = {"first_call": "The first call", "untidy": "Untidy batches"}
+TITLES = {"first_call": "The first call", "from_numpy": "From NumPy", "untidy": "Untidy batches"}
 
 
 def main() -> None:
-    default = [*WORKLOADS, "first_call", "untidy", *(["gradients", "ascent"] if on_cpu() else [])]
+    default = [
+        *WORKLOADS,
+        "first_call",
+        "from_numpy",
+        "transform",
+        "untidy",
+        *(["gradients", "ascent"] if on_cpu() else []),
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names",

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,10 @@ import jax
 import numpy as np
 
 import jaxpca
-from benchmarks.peers import Peer, falling_on_host
+from benchmarks.peers import Peer
 from benchmarks.timing import in_turns, print_table, progress, seconds, temporary_bytes
+from benchmarks.tuning import EXACT, judge, tuned
 from benchmarks.workloads import Truth, Workload, make_data
-
-# A peer counts only if each of its variances is this close to the truth.
-EXACT = 1e-3
 
 
 def fitter(workload: Workload, **options: Any) -> Callable[[Any], jaxpca.PCAResult]:
@@ -42,7 +41,13 @@ def contest(
 ) -> dict[str, dict[str, Any]]:
     """Each contender's time and error, or else a note on why it has none."""
     calls: dict[str, Callable[[], Any]] = {"jaxpca": fit}
-    errors, notes = {"jaxpca": truth.error(fit().explained_variance)}, {}
+    model, notes, kept_in = fit(), {}, []
+    verdicts = {
+        "jaxpca": {
+            "error": truth.error(model.explained_variance),
+            "promise": truth.promise(model)["kept"],
+        }
+    }
 
     def attempt(name: str, call: Callable[[], Any]) -> Any:
         try:
@@ -54,14 +59,24 @@ def contest(
 
     def enter(peer: Peer) -> None:
         call = peer.prepare(host, truth.variances.shape[-1])
-        errors[peer.name] = truth.error(falling_on_host(call()[1]))
+        verdicts[peer.name] = judge(call, truth)
+        if verdicts[peer.name]["promise"] and any(other.tunable for other in peers):
+            kept_in.append(seconds(call))
         calls[peer.name] = functools.partial(attempt, peer.name, call)
+
+    def enter_tuned(peer: Peer) -> None:
+        for setting in tuned(peer, host, truth, 1.25 * min(kept_in, default=math.inf)):
+            enter(setting)
 
     for peer in peers:
         attempt(peer.name, functools.partial(enter, peer))
+    for peer in peers:
+        if peer.tunable and peer.name not in notes:
+            attempt(f"{peer.name} tuned", functools.partial(enter_tuned, peer))
     ms = in_turns(calls, turns)
-    timed = {name: {"ms": ms[name], "error": errors[name], "note": ""} for name in ms}
-    return timed | {name: {"ms": None, "error": None, "note": note} for name, note in notes.items()}
+    timed = {name: {"ms": ms[name], **verdicts[name], "note": ""} for name in ms}
+    blank = dict.fromkeys(("ms", "error", "promise"))
+    return timed | {name: blank | {"note": note} for name, note in notes.items()}
 
 
 def measure_fit(
@@ -79,6 +94,9 @@ def measure_fit(
     ms, errors = ({name: row[key] for name, row in contenders.items()} for key in ("ms", "error"))
     exact = [name for name in ms if name != "jaxpca" and ms[name] and errors[name] <= EXACT]
     fastest = min(exact, key=ms.__getitem__, default=None)
+    strict = min(
+        (name for name in exact if contenders[name]["promise"]), key=ms.__getitem__, default=None
+    )
     floor = max(workload.flops / machine["gflops"], workload.nbytes / machine["gbytes"]) / 1e6
     promise = truth.promise(model)
     return {
@@ -90,10 +108,13 @@ def measure_fit(
         "fastest peer": fastest,
         "peer ms": fastest and ms[fastest],
         "ratio": fastest and ms[fastest] / ms["jaxpca"],
+        "fastest that keeps the promise": strict,
+        "its ratio": strict and ms[strict] / ms["jaxpca"],
         "floor %": 100 * floor / ms["jaxpca"],
-        "compile s": first_call - ms["jaxpca"] / 1e3,
+        "first call s": first_call,
         "temp %": 100 * temporary_bytes(fit, x) / x.nbytes,
-        "from NumPy ms": in_turns({"host": lambda: jax.block_until_ready(fit(host))}, 2)["host"],
+        "first from NumPy s": seconds(lambda: fit(host)),
+        "from NumPy ms": in_turns({"host": lambda: fit(host)}, 3)["host"],
         "accuracy": promise,
         "contenders": contenders,
     }

@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.workloads import Workload, on_cpu
 
-# From the host data and k to a call that returns the components and their variances.
-Prepare = Callable[[np.ndarray, int], Callable[[], tuple[Any, Any]]]
+# From the host data and k to a call that returns the components, as columns, and their variances.
+Prepare = Callable[..., Callable[[], tuple[Any, Any]]]
 # cuSOLVER's batched solver fails on more members than about this.
 _GPU_MEMBERS = 2**15
 
@@ -20,6 +20,7 @@ class Peer(NamedTuple):
     name: str
     prepare: Prepare
     suits: Callable[[Workload], bool] = lambda workload: True
+    tunable: bool = False  # `prepare` also takes a `width` and a number of `iterations`
 
 
 def by_eigh(x: Any, k: int, eigh: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -61,7 +62,7 @@ def _pcax(host: np.ndarray, k: int) -> Callable[[], Any]:
 
     def fit(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         state = pcax.fit(x, k)
-        return state.components, state.explained_variance
+        return state.components.T, state.explained_variance
 
     x, run = jnp.array(host), jax.jit(jax.vmap(fit) if host.ndim > 2 else fit)
     return lambda: jax.block_until_ready(run(x))
@@ -71,17 +72,23 @@ def _numpy(host: np.ndarray, k: int) -> Callable[[], Any]:
     return lambda: by_eigh(host, k, np.linalg.eigh)
 
 
-def _sklearn(solver: str, host: np.ndarray, k: int) -> Callable[[], Any]:
+def _sklearn(
+    solver: str, host: np.ndarray, k: int, width: int | None = None, iterations: Any = "auto"
+) -> Callable[[], Any]:
     from sklearn.decomposition import PCA
 
+    effort = {"n_oversamples": max((width or k + 10) - k, 1), "iterated_power": iterations}
+
     def run() -> Any:
-        model = PCA(k, svd_solver=solver, random_state=0).fit(host)
-        return model.components_, model.explained_variance_
+        model = PCA(k, svd_solver=solver, random_state=0, **effort).fit(host)
+        return model.components_.T, model.explained_variance_
 
     return run
 
 
-def _torch(lowrank: bool, host: np.ndarray, k: int) -> Callable[[], Any]:
+def _torch(
+    lowrank: bool, host: np.ndarray, k: int, width: int | None = None, iterations: int = 2
+) -> Callable[[], Any]:
     import torch
 
     torch.set_float32_matmul_precision("highest")
@@ -89,7 +96,9 @@ def _torch(lowrank: bool, host: np.ndarray, k: int) -> Callable[[], Any]:
 
     def run() -> Any:
         if lowrank:
-            _, singular, vectors = torch.pca_lowrank(x, q=min(k + 10, *x.shape[-2:]))
+            torch.manual_seed(0)  # so that what is timed is what was judged
+            q = min(width or k + 10, *x.shape[-2:])
+            _, singular, vectors = torch.pca_lowrank(x, q=q, niter=iterations)
             result = vectors[..., :k], singular[..., :k] ** 2 / (x.shape[-2] - 1)
         else:
             result = by_eigh(x, k, _in_pieces(torch.linalg.eigh, torch.cat))
@@ -110,7 +119,7 @@ def _cupy(use_cuml: bool, host: np.ndarray, k: int) -> Callable[[], Any]:
     def run() -> Any:
         if use_cuml:
             model = PCA(n_components=k).fit(x)
-            result = model.components_, model.explained_variance_
+            result = model.components_.T, model.explained_variance_
         else:
             result = by_eigh(x, k, _in_pieces(cupy.linalg.eigh, cupy.concatenate))
         cupy.cuda.Device().synchronize()
@@ -119,11 +128,16 @@ def _cupy(use_cuml: bool, host: np.ndarray, k: int) -> Callable[[], Any]:
     return run
 
 
-def falling_on_host(variances: Any) -> np.ndarray:
-    if hasattr(variances, "cpu"):
-        variances = variances.cpu().numpy()
-    variances = variances.get() if hasattr(variances, "get") else np.asarray(variances)
-    return -np.sort(-variances, axis=-1)
+def on_host(columns: Any, variances: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A peer's answer in NumPy, with the components as rows by falling variance."""
+
+    def fetch(a: Any) -> np.ndarray:
+        a = a.cpu().numpy() if hasattr(a, "cpu") else a
+        return a.get() if hasattr(a, "get") else np.asarray(a)
+
+    rows, variances = fetch(columns).mT, fetch(variances)
+    order = np.argsort(-variances, axis=-1)
+    return np.take_along_axis(rows, order[..., None], -2), np.take_along_axis(variances, order, -1)
 
 
 def _single(workload: Workload) -> bool:
@@ -142,7 +156,7 @@ def _gpu() -> bool:
 PEERS = [
     Peer("jax", _jax),
     Peer("torch eigh", functools.partial(_torch, False)),
-    Peer("torch lowrank", functools.partial(_torch, True), _single),
+    Peer("torch lowrank", functools.partial(_torch, True), _single, tunable=True),
     Peer("cupy", functools.partial(_cupy, False), lambda w: _gpu()),
     Peer("cuml", functools.partial(_cupy, True), lambda w: _gpu() and _single(w) and not w.wide),
     # On a GPU its SVD needs hundreds of times the memory of a batch.
@@ -153,6 +167,12 @@ PEERS = [
         "sklearn covariance_eigh",
         functools.partial(_sklearn, "covariance_eigh"),
         lambda w: _single(w) and _quick(w) and not w.wide,
+    ),
+    Peer(
+        "sklearn randomized",
+        functools.partial(_sklearn, "randomized"),
+        lambda w: on_cpu() and _single(w),
+        tunable=True,
     ),
     Peer("sklearn arpack", functools.partial(_sklearn, "arpack"), _single),
 ]

@@ -13,6 +13,7 @@ import numpy as np
 import jaxpca
 from benchmarks.first_call import first_call
 from benchmarks.fits import contest, fitter
+from benchmarks.from_numpy import from_numpy, transform
 from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
@@ -260,5 +261,18 @@ def batches(implementation: str, turns: int) -> Rows:
 
 STUDIES = {
     study.__name__: study
-    for study in (first_call, untidy, gradients, ascent, noise, warm, scaling, huge, sweep, stream)
+    for study in (
+        first_call,
+        from_numpy,
+        transform,
+        untidy,
+        gradients,
+        ascent,
+        noise,
+        warm,
+        scaling,
+        huge,
+        sweep,
+        stream,
+    )
 } | {name: functools.partial(batches, name) for name in ("xla", "mosaic")}

@@ -40,7 +40,7 @@ class Workload(NamedTuple):
         return math.prod(self.shape) * min(*self.shape[-2:], 32 * self.k)
 
     def for_accelerator(self) -> "Workload":
-        if self.name in ("square", "wide"):
+        if self.name in ("square", "wide", "odd"):
             return self._replace(shape=tuple(4 * side for side in self.shape))
         return self._replace(shape=(10 * self.shape[0], *self.shape[1:]))
 
@@ -54,6 +54,7 @@ WORKLOADS = {
         Workload("images", (60_000, 784), 50),
         Workload("square", (8_192, 2_048), 32),
         Workload("wide", (512, 32_768), 16),
+        Workload("odd", (500, 30_011), 16),
         Workload("normals", (200_000, 16, 3), 3),
         Workload("batch8", (20_000, 64, 8), 4),
         Workload("batch16", (4_096, 128, 16), 4),
@@ -114,9 +115,13 @@ class Truth:
         return float(abs(checked_members(variances, self.batched) / self.variances - 1).max())
 
     def promise(self, model: Any) -> dict[str, Any]:
+        figures = self.figures(model.components, model.explained_variance)
+        return figures | {"kept": figures["kept"] and bool(np.all(model.info.converged))}
+
+    def figures(self, components: Any, variances: Any) -> dict[str, Any]:
         """The three figures of the accuracy promise, and whether it is kept."""
-        values = checked_members(model.explained_variance, self.batched).astype(float)
-        v = checked_members(model.components, self.batched).astype(float)
+        values = checked_members(variances, self.batched).astype(float)
+        v = checked_members(components, self.batched).astype(float)
         products = self._host((self.xp.asarray(v) @ self.y.swapaxes(-1, -2)) @ self.y)
         top = self.variances[..., :1]
         variance = (abs(values - self.variances) / top).max()
@@ -127,5 +132,5 @@ class Truth:
             "variance": float(variance),
             "orthonormality": float(orthonormality),
             "residual": float(residual),
-            "kept": bool(kept and np.all(model.info.converged)),
+            "kept": bool(kept),
         }

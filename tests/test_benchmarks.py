@@ -25,7 +25,7 @@ def test_only_an_exact_peer_sets_the_ratio():
         return mock.Mock(side_effect=[numpy.prepare(host, k)(), MemoryError()])
 
     (numpy,) = (peer for peer in PEERS if peer.name == "numpy")
-    inexact = Peer("inexact", lambda host, k: lambda: (None, host[0, :k]))
+    inexact = Peer("inexact", lambda host, k: lambda: (host[:k].T, host[0, :k]))
     peers = [inexact, Peer("absent", absent), Peer("greedy", greedy), numpy]
     row = measure_fit(Workload("tiny", (150, 4), 2), peers, {"gflops": 1, "gbytes": 1}, turns=1)
     assert row["fastest peer"] == "numpy" and row["promise"] == "kept"
