@@ -28,7 +28,7 @@ import pytest
 
 import jaxpca
 from benchmarks.first_call import memory_maps
-from tests.plans import fit_by, fit_in_a_batch, tuned
+from tests.plans import fit_by, fit_in_a_batch, in_one_program, in_small_tiles, tuned
 from tests.reference import SOLVERS
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -70,14 +70,34 @@ def _free_compiled_programs():
         gc.collect()
 
 
-@pytest.fixture(params=["auto", "svd", "jacobi", "topk", "batch", "large", "large batch"])
+@pytest.fixture(
+    params=[
+        "auto",
+        "svd",
+        "jacobi",
+        "topk",
+        "tiles",
+        "device",
+        "large device",
+        "batch",
+        "large batch",
+    ]
+)
 def fit(request):
     """Every way to fit one small data set, for which "auto" is "eigh".
 
     "large" gives it the plans of data that is not lean.
     """
-    if request.param in SOLVERS:
-        yield functools.partial(fit_by, request.param)
-        return
-    with tuned(lean_bytes=0) if "large" in request.param else contextlib.nullcontext():
-        yield fit_in_a_batch if "batch" in request.param else jaxpca.fit
+    way = request.param
+    with contextlib.ExitStack() as stack:
+        for word, context in (
+            ("large", functools.partial(tuned, lean_bytes=0)),
+            ("device", in_one_program),
+            ("tiles", in_small_tiles),
+        ):
+            if word in way:
+                stack.enter_context(context())
+        if way in SOLVERS:
+            yield functools.partial(fit_by, way)
+        else:
+            yield fit_in_a_batch if "batch" in way else jaxpca.fit

@@ -22,6 +22,15 @@ def tuned(**changes):
         yield
 
 
+def in_one_program():
+    """Fit NumPy data by the program that JAX arrays get. Its bad values still raise."""
+    return mock.patch("jaxpca._api.fit.host_platform", return_value=None)
+
+
+def in_small_tiles():
+    return tuned(lean_bytes=0, host_bytes=4096, block_bytes=1024)
+
+
 def assert_plan(shape, k, solver, route, asked="auto", dtype=np.float32):
     plan = jaxpca.explain(jax.ShapeDtypeStruct(shape, dtype), k, solver=asked)
     assert (plan.solver, plan.route) == (solver, route)

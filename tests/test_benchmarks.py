@@ -1,19 +1,22 @@
 """The benchmark's plumbing. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from benchmarks import __main__ as benchmark
 from benchmarks import device
 from benchmarks.fits import measure_fit
-from benchmarks.peers import PEERS, Peer
-from benchmarks.workloads import Workload
-from tests.reference import ROOT
+from benchmarks.peers import PEERS, Peer, by_eigh
+from benchmarks.tuning import EXACT, judge, tuned
+from benchmarks.workloads import Truth, Workload
+from tests.reference import ROOT, normal, with_spectrum
 
 
 def test_only_an_exact_peer_sets_the_ratio():
@@ -70,3 +73,21 @@ def test_the_device_command_refuses_a_cpu():
         text=True,
     )
     assert run.returncode == 1 and "no GPU or TPU" in run.stderr
+
+
+def test_a_randomised_peer_is_tuned_for_both_accuracies():
+    def power_method(host, k, width=None, iterations=0):
+        y = (host - host.mean(0)).astype(float)
+        basis = normal((host.shape[1], width or k), float)
+        for _ in range(iterations + 1):
+            basis = np.linalg.qr(y.T @ (y @ basis))[0]
+        vectors, values = by_eigh(y @ basis, k, np.linalg.eigh)
+        return lambda: (basis @ vectors, values)
+
+    host = with_spectrum(200, 100)
+    truth = Truth(host, 3)
+    with mock.patch("benchmarks.tuning.seconds", side_effect=itertools.count()):  # the first wins
+        settings = tuned(Peer("power", power_method, tunable=True), host, truth, np.inf)
+        loose, strict = (judge(peer.prepare(host, 3), truth) for peer in settings)
+    assert judge(power_method(host, 3), truth)["error"] > EXACT >= loose["error"]
+    assert strict["promise"] and not loose["promise"]

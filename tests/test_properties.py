@@ -3,6 +3,7 @@
 Set JAXPCA_SEEDS for a longer hunt, which also takes in more plans.
 """
 
+import contextlib
 import functools
 import os
 
@@ -13,7 +14,7 @@ import pytest
 
 import jaxpca
 from jaxpca._base.platforms import force_platform
-from tests.plans import fit_in_a_batch, tuned
+from tests.plans import fit_in_a_batch, in_small_tiles, tuned
 from tests.reference import (
     assert_promise,
     assert_relative,
@@ -97,6 +98,17 @@ class Exact:
         return scores[:, :k] @ slopes @ v + scores @ slopes.T @ v[:k]
 
 
+def assert_values(model, x, weights, exact):
+    assert_promise(model, x, weights=weights)
+    if exact.promised:
+        expected = exact.values[: len(model.components)]
+        sound = expected > 1e-36
+        values = wide_dtype(model.explained_variance)[sound]
+        np.testing.assert_allclose(values, expected[sound], rtol=1e-2)
+        white = exact.y @ model.components[sound].T / np.sqrt(values)
+        np.testing.assert_allclose(white.T @ white, np.eye(len(values)), atol=1e-2)
+
+
 def loss(model, mix):
     return ((model.components * mix).sum(1) ** 2).sum() + jnp.log(model.explained_variance).sum()
 
@@ -143,16 +155,22 @@ def test_values_and_gradients(way, n, d, size):
             print("seed", seed)  # shown if it fails
             x, weights = draw(seed, n, d)
             exact, (gradient, model) = Exact(x, weights, k), jax.device_get(run(x, weights))
-            assert_promise(model, x, weights=weights)
-            if exact.promised:
-                sound = exact.values[:k] > 1e-36
-                values = wide_dtype(model.explained_variance)[sound]
-                np.testing.assert_allclose(values, exact.values[:k][sound], rtol=1e-2)
-                white = exact.y @ model.components[sound].T / np.sqrt(values)
-                np.testing.assert_allclose(white.T @ white, np.eye(len(values)), atol=1e-2)
+            assert_values(model, x, weights, exact)
             if exact.resolved:
                 # A loss that happens not to feel a turn has the error of one that does.
                 typical = np.linalg.norm(exact.gradient(x, weights, mix, np.tri(d, k).T))
                 assert_relative(gradient, exact.gradient(x, weights, mix), 5e-3, 5e-3 * typical)
                 checked += 1
     assert checked > SEEDS / 4
+
+
+@pytest.mark.parametrize(("n", "d", "tiled"), [(300, 20, False), (700, 40, True), (25, 200, False)])
+def test_values_from_numpy(n, d, tiled):
+    """With any number of rows and of components."""
+    with in_small_tiles() if tiled else contextlib.nullcontext():
+        for seed in range(SEEDS):
+            print("seed", seed)
+            (x, weights), k = draw(seed, n + seed % 7, d), 1 + seed % 15
+            given = None if (weights == 1).all() else weights
+            model = jax.device_get(jaxpca.fit(x, k, weights=given))
+            assert_values(model, x, weights, Exact(x, weights, k))

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from jaxpca.sklearn import PCA
-from tests.reference import dataset, f32, normal, with_spectrum
+from tests.reference import compilations, dataset, f32, normal, with_spectrum
 
 X = dataset("iris").astype(float)
 ATTRIBUTES = """components explained_variance explained_variance_ratio singular_values mean
@@ -165,3 +165,23 @@ def test_a_pickle_holds_one_triangle_and_resumes():
     resumed = pickle.loads(pickle.dumps(pickle.loads(data).partial_fit(2 * x))).partial_fit(x + 1)
     assert_same(resumed, decomposition.PCA(0.05).fit(np.r_[x, 2 * x, x + 1]))
     assert pca.partial_fit(x).n_samples_ == 400  # pickling left it as it was
+
+
+def test_row_counts_and_component_counts_share_programs():
+    x = normal((400, 11), float)
+    with compilations() as compiled:
+        for n in range(100, 400, 10):
+            pca = PCA(1 + n % 7).fit(x[:n])
+            assert pca.partial_fit(x[: n // 2]).transform(x[:n]).shape == (n, 1 + n % 7)
+    assert 0 < len(compiled) <= 20
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(150) != 7])
+def test_nan_gets_scikit_learns_error_and_leaves_the_fit(weights):
+    pca, bad = PCA(3).fit(X), X.copy()
+    bad[7, 1] = np.nan
+    with pytest.raises(ValueError, match="Input X contains NaN"):
+        pca.fit(bad[:, :3], sample_weight=weights)
+    with pytest.raises(ValueError, match="Input X contains NaN"):
+        pca.transform(bad)
+    assert_same(pca, decomposition.PCA(3).fit(X))

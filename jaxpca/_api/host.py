@@ -109,10 +109,10 @@ def _solve(rows: HostRows, hints: Hints, options: Options) -> PCAResult:
     plan, asked = _plan(rows, rows.shape, options, d)
     fast, careful = plan.fast, plan.careful._replace(blocking=_NO_PASS)
     first = fast or careful
-    if not isinstance(first.solver, Lanczos):
-        hints = hints[0], None, None
     if first.route != "covariance" or first.by_qr:
         return _whole(rows, hints, options, skip_fast=False)
+    if not isinstance(first.solver, Lanczos):
+        hints = hints[0], None, None  # a key would only be compiled for nothing
     summary = rows.summary(options.scale)
     if fast:
         model = _quickly(summary, hints, k, options=asked, stage=fast._replace(blocking=_NO_PASS))

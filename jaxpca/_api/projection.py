@@ -104,8 +104,9 @@ def _apply(function: Callable, name: str, axes: Axes, rows: RowSource, whiten: b
         if length * d * dtype.itemsize <= MB and k < min(d, _SPARE):
             axes = axes.padded(min(d, _SPARE))
         sound = k > 0 and (not whiten or bool(np.asarray(axes.variances)[0] > 0))
-    for index, part in enumerate(tiles.map(function, {"axes": axes}, whiten=whiten)):
-        place = result[index * length :][:length]
+    parts = tiles.map(function, {"axes": axes}, tiles.block(platform, 4 * VECTOR), whiten=whiten)
+    for index, blocks in enumerate(parts):
+        part, place = blocks.reshape(length, -1), result[index * length :][:length]
         place[:] = part[: len(place), : result.shape[1]]
         sound = sound and bool(np.isfinite(part[:, :1]).all())  # a bad value spoils its whole row
     inspect_values(name, rows, sound)

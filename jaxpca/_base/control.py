@@ -43,7 +43,12 @@ def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], start: 
 
 @jax.disable_jit(False)
 def scan(
-    step: Callable[[T, Any], tuple[T, Any]], start: T, xs: Any, *, reverse: bool = False
+    step: Callable[[T, Any], tuple[T, Any]],
+    start: T,
+    xs: Any,
+    length: int | None = None,
+    *,
+    reverse: bool = False,
 ) -> tuple[T, Any]:
     @jax.disable_jit()
     def marked(state: T, x: Any) -> tuple[T, Any]:
@@ -51,7 +56,7 @@ def scan(
         return vary_like(state, start), y
 
     start = _matched(start, lambda state: step(state, jax.tree.map(lambda a: a[0], xs)))
-    return lax.scan(marked, start, xs, reverse=reverse)
+    return lax.scan(marked, start, xs, length, reverse=reverse)
 
 
 @jax.disable_jit(False)

@@ -35,6 +35,8 @@ def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
 
 def summed(a: Array) -> Array:
     """Over the first axis, of an array that need not be in lanes."""
+    if len(a) <= SHORT and a.ndim == 2 and a.shape[1] >= _LIBRARY_SIZE:
+        return add_up(a)  # the library takes ten times as long over a few long rows
     return _reduce(jnp.sum, a, 0)
 
 

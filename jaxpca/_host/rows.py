@@ -63,13 +63,14 @@ class HostRows:
         self._blocking = choose_blocking(tile, platform, "covariance")
 
     def _total(self, kernel: Callable, tiles: Tiles, frame: Frame, **vectors: Array) -> Any:
-        blocking = self._blocking._replace(rows=tiles.length)  # a loop would copy the tile
-        parts = tiles.map(kernel, {"frame": frame, **vectors}, blocking=blocking)
+        block = tiles.block(self.platform, deep=max(1024, 2 * self.shape.d))
+        blocking = self._blocking._replace(rows=block)
+        parts = tiles.map(kernel, {"frame": frame, **vectors}, block, blocking=blocking)
         first = next(parts)
         with np.errstate(all="ignore"):  # a sum that overflows asks for a better guess
-            total = jax.tree.map(lambda a: a.astype(np.result_type(a, float)), first)
+            total = jax.tree.map(lambda a: a.sum(0, np.result_type(a, float)), first)
             for part in parts:
-                jax.tree.map(lambda a, b: np.add(a, b, out=a), total, part)
+                jax.tree.map(lambda a, b: [np.add(a, c, out=a) for c in b], total, part)
             return jax.tree.map(lambda a, like: a.astype(like.dtype), total, first)
 
     def _sample(self, shares: Any) -> RowSource:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxpca._base.control import scan
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Platform, platform_of
 from jaxpca._base.program import program
@@ -70,13 +71,18 @@ def _margin(d: int, dtype: np.dtype) -> int:
 
 
 @program
-def _on_window(window: Window, arrays: dict, *, function: Callable, static: tuple) -> Any:
+def _on_window(
+    window: Window, arrays: dict, *, function: Callable, block: int, static: tuple
+) -> Any:
     memory, start, weights = window
     d = memory.shape[1]
-    size = memory.size - d * _margin(d, memory.dtype)
-    with jax.disable_jit():  # which traces more quickly
-        x = lax.dynamic_slice_in_dim(memory.ravel(), start, size).reshape(-1, d)
-        return function(rows=RowSource(x, weights), **arrays, **dict(static))
+    count = (len(memory) - _margin(d, memory.dtype)) // block
+
+    def step(start: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+        x = lax.dynamic_slice_in_dim(memory.ravel(), start, block * d).reshape(block, d)
+        return start + block * d, function(rows=RowSource(x, weights), **arrays, **dict(static))
+
+    return scan(step, start, None if weights is None else weights.reshape(count, block), count)[1]
 
 
 class Tiles(NamedTuple):
@@ -103,6 +109,12 @@ class Tiles(NamedTuple):
         buffer[: len(part)], buffer[len(part) :] = part, 0 if self.filler is None else self.filler
         return buffer
 
+    def block(self, platform: Platform, deep: int = 1) -> int:
+        """The rows that are centred at a time: no fewer than `deep`, and a divisor of the tile."""
+        rows = TUNING[platform].block_bytes // (self.x.shape[1] * self.dtype.itemsize)
+        rows = round_up(max(rows, deep))
+        return self.length if self.length % rows else rows
+
     def first(self) -> RowSource:
         buffer = aligned((self.length, self.x.shape[1]), self.dtype)
         return RowSource(self._copy(0, buffer), self._weights(0))
@@ -121,14 +133,21 @@ class Tiles(NamedTuple):
                 memory, early = self._copy(start, next(buffers)), 0
             yield Window(memory, np.int32(early), self._weights(start))
 
-    def map(self, function: Callable[..., T], arrays: dict[str, Any], **static: Any) -> Iterator[T]:
-        """`function(rows=tile, **arrays, **static)` of each tile, compiled once, in NumPy.
+    def map(
+        self, function: Callable[..., T], arrays: dict[str, Any], block: int, **static: Any
+    ) -> Iterator[T]:
+        """`function(rows=tile, **arrays, **static)` of each tile, in NumPy.
 
+        It is called on `block` rows at a time, and the first axis of a result counts the blocks.
         The next tile is read while the device works on one.
         """
         running: list[T] = []
         for window in self._windows():
-            running.append(_on_window(window, arrays, function=function, static=(*static.items(),)))
+            running.append(
+                _on_window(
+                    window, arrays, function=function, block=block, static=(*static.items(),)
+                )
+            )
             if len(running) > 1:  # waiting frees the buffer that is filled next
                 yield jax.tree.map(np.asarray, running.pop(0))
         yield jax.tree.map(np.asarray, running[0])

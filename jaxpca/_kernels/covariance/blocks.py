@@ -220,9 +220,9 @@ def sums_and_squares(rows: Rows, frame: Frame, blocking: Blocking) -> tuple[Arra
         layers = 16 if len(y) % 16 == 0 else 1
         y = y.reshape(layers, -1, y.shape[1])
         if weights is None:
-            return total(y).sum(0), fold(abs2, y).sum(0)
+            return summed(total(y)), summed(fold(abs2, y))
         roots = jnp.sqrt(weights).reshape(layers, -1, 1)
-        return fold(jnp.multiply, y, roots).sum(0), fold(abs2, y).sum(0)
+        return summed(fold(jnp.multiply, y, roots)), summed(fold(abs2, y))
 
     return _sum_over_rows(term, rows, frame, blocking)
 
