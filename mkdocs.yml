@@ -5,6 +5,7 @@ nav:
   - index.md
   - fitting.md
   - solvers.md
+  - compiling.md
   - variance.md
   - derivatives.md
   - large-data.md
