@@ -1,6 +1,6 @@
 """Principal component analysis for JAX: fast, differentiable, and never silently wrong."""
 
-from jaxpca._api.ascent import maximize_variance
+from jaxpca._api.ascent import ascent_step, maximize_variance
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
 from jaxpca._api.fit import fit, fit_batch, fit_covariance, fit_moments
@@ -30,6 +30,7 @@ __all__ = [
     "Moments",
     "PCAResult",
     "Verification",
+    "ascent_step",
     "center",
     "components_for_variance",
     "covariance",

@@ -76,6 +76,7 @@ def _free_compiled_programs():
         "svd",
         "jacobi",
         "topk",
+        "ascent",
         "tiles",
         "device",
         "large device",

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from scipy.linalg import lapack
 from sklearn import datasets
 
 ROOT = Path(__file__).parents[1]
-SOLVERS = ["auto", "eigh", "svd", "jacobi", "topk"]
+SOLVERS = ["auto", "eigh", "svd", "jacobi", "topk", "ascent"]
 DATASETS = ["iris", "wine", "breast_cancer", "digits"]
 
 
@@ -63,6 +64,29 @@ def awkward(shape, dtype=np.float32):
     weights[..., 0], weights[..., 1:4] = 0, 1
     x[weights == 0] = np.nan
     return x, weights
+
+
+def in_mixed_units(seed, n, d):
+    """Columns over up to 12 orders of magnitude, whose correlations are within the promise.
+
+    Their sizes are spread out or in three clusters, and their variances are often tied.
+    """
+    rng = np.random.default_rng(seed)
+    while True:
+        depth, span = rng.uniform(0, 5.3), rng.choice([1, 3, 6])
+        exponents = np.linspace(0, 1, d), np.arange(d) > 0, np.arange(d) == 0, rng.random(d)
+        x = with_spectrum(n, d, 10 ** (-depth * exponents[seed % 4]), float, seed, seed % 5)
+        x = f32(
+            x * 10.0 ** (span * (rng.uniform(-1, 1, d) if seed % 3 else rng.integers(-1, 2, d)))
+        )
+        if np.linalg.cond(np.corrcoef(wide_dtype(x).T)) <= 1e5:
+            return x
+
+
+def graded_pca(x):
+    """Of tall real data by LAPACK's Jacobi SVD, which is accurate in any units."""
+    singular, _, columns, scaling, *_ = lapack.dgejsv(centred(x)[0], joba=0)
+    return (singular * scaling[0] / scaling[1]) ** 2, columns.T
 
 
 def centred(x, weights=None, center=True, scale=False, ddof=1):

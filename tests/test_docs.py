@@ -58,9 +58,12 @@ def test_demo(capsys):
     assert f"All converged: True\nDevice: {jax.devices()[0].device_kind}" in capsys.readouterr().out
 
 
-def test_digits_pictures():
-    example("digits_pictures")
-    assert Path("digits.png").read_bytes().startswith(b"\x89PNG")
+@pytest.mark.parametrize(
+    ("name", "file"), [("digits_pictures", "digits.png"), ("sphere_picture", "sphere.png")]
+)
+def test_pictures(name, file):
+    example(name)
+    assert Path(file).read_bytes().startswith(b"\x89PNG")
 
 
 def test_ascent():

@@ -30,9 +30,10 @@ SIGNATURES = {
     "reconstruction_error": f"directions, x, /, *, {DATA}",
     "lagrangian": f"directions, multipliers, x, /, *, {DATA}",
     "maximize_variance": "x, /, n_components=1, *, method='conjugate', step_size=None, "
-    f"{ITERATIVE}, history=False, {DATA}",
+    f"{ITERATIVE}, history=False, center=True, scale=False, weights=None, ddof=1",
+    "ascent_step": f"directions, x, /, step_size, *, {DATA}",
     "verify": "model_or_directions, x, /, *, tol=None, key=None, center=None, weights=None, "
-    "ddof=None",
+    "ddof=None, subspace=False",
     "projector": f"x, /, n_components, *, {FIT}",
     "whitening_matrix": "x, /, *, ridge=0.0, solver='auto', center=True, scale=False, "
     "weights=None, ddof=1",
@@ -56,7 +57,7 @@ FIELDS = {
     "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
     "scale total_variance n_samples info ddof centered",
     "Info": "converged steps residual",
-    "AscentResult": "components explained_variance explained_variance_ratio info history",
+    "AscentResult": "components explained_variance explained_variance_ratio info history scale",
     "History": "objective residual",
     "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound",
     "Moments": "count mean",

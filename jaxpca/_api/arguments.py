@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-SOLVERS = ("auto", "eigh", "svd", "jacobi", "topk")
+SOLVERS = ("auto", "eigh", "svd", "jacobi", "topk", "ascent")
 
 
 def _untraced(name: str, value: Any) -> Any:

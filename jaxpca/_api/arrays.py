@@ -190,14 +190,16 @@ def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
     return value.astype(float) if on_host(value) and value.dtype.kind in "iu" else value
 
 
-def as_directions(value: Any, d: int) -> Any:
-    """One direction or several, for data with `d` columns."""
+def as_directions(value: Any, d: int, *, orthonormal: bool = False) -> Any:
+    """One direction or several, for data with `d` columns. They may have to be `orthonormal`."""
     value = as_array("directions", value)
     if value.ndim not in (1, 2) or value.shape[-1] != d or not value.size:
         raise ValueError(
             f"directions must have shape ({d},) or (k, {d}), one to a row, got {value.shape}. "
             "Transpose eigenvectors that are columns, and use jax.vmap for a batch."
         )
+    if orthonormal and value.size > d * d:
+        raise ValueError(f"At most d = {d} directions can be orthonormal, got {len(value)}.")
     return value
 
 

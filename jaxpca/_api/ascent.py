@@ -2,46 +2,48 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_rows
-from jaxpca._api.fitting import Hints, as_hints, as_options, final_components, pose
-from jaxpca._autodiff.eigenpairs import decomposition_tangent, zero_tangent
-from jaxpca._base.floats import real_dtype, standard_promotion
+from jaxpca._api.arrays import as_directions, as_rows, require_finite
+from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, pose
+from jaxpca._api.narrowing import on_host
+from jaxpca._autodiff.eigenpairs import eigenpairs
+from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
-from jaxpca._base.results import AscentResult
+from jaxpca._base.results import AscentResult, History
 from jaxpca._base.stacks import from_stack
-from jaxpca._engine.ascent import climb
 from jaxpca._engine.problem import Options
+from jaxpca._kernels import sphere
+from jaxpca._kernels.covariance.plain import deviations
+from jaxpca._kernels.directions import are_independent
+from jaxpca._kernels.floors import noise_level
 from jaxpca._sources.rows import RowSource
-
-_climb = jax.custom_jvp(standard_promotion()(climb), nondiff_argnums=(2, 3))
-
-
-@_climb.defjvp
-@standard_promotion()
-def _climb_jvp(options: Options, record: bool, primals: tuple, tangents: tuple) -> tuple:
-    answer, history = _climb(*primals, options, record)
-    tangent = decomposition_tangent(options, primals[0].source, tangents[0].source, answer)
-    return (answer, history), (tangent, zero_tangent(history))
 
 
 @program
 def _maximize(
-    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options, record: bool
+    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options
 ) -> AscentResult:
     problem = pose(rows, hints, options)
-    step_size = None if step_size is None else jnp.asarray(step_size, real_dtype(rows.dtype))
-    answer, history = _climb(problem, step_size, options, record)
+    if step_size is not None:
+        step_size = jnp.full(1, step_size, real_dtype(rows.dtype))
+        problem = problem._replace(start=problem.start._replace(step_size=step_size))
+    answer = eigenpairs(problem, options)
+    model, history = from_stack(as_result(answer, problem, options)), None
+    if answer.log is not None:
+        variances, residuals = answer.log[0].swapaxes(0, 1)
+        history = History(objective=variances * answer.unit * answer.unit, residual=residuals)
     return AscentResult(
-        components=final_components(answer, problem)[0],
-        explained_variance=answer.variances[0] * answer.unit * answer.unit,
-        explained_variance_ratio=answer.shares[0],
-        info=from_stack(answer.info),
+        components=model.components,
+        explained_variance=model.explained_variance,
+        explained_variance_ratio=model.explained_variance_ratio,
+        info=model.info,
         history=history,
+        scale=model.scale if options.scale else None,
     )
 
 
@@ -58,12 +60,15 @@ def maximize_variance(
     max_steps: int | None = None,
     history: bool = False,
     center: bool = True,
+    scale: bool = False,
     weights: Any = None,
     ddof: float = 1,
 ) -> AscentResult:
     """Find principal components by gradient ascent on the unit sphere, with no eigensolver.
 
-    Each component maximises the projected variance orthogonally to the earlier ones.
+    Each component maximises the projected variance orthogonally to the earlier ones, and climbs
+    until its gradient is small beside its own variance. `fit(x, k, solver="ascent")` is the same
+    climb, and returns a whole model.
 
     Parameters
     ----------
@@ -80,12 +85,14 @@ def maximize_variance(
     key : JAX key, optional
         For the random directions. The default is one fixed key.
     tol : float, optional
-        The bound on `info.residual`. The default is 1e-5 in float32 and 1e-10 in float64.
+        The bound on `info.residual`. The default is 1e-5 in float32 and 1e-10 in float64, and
+        `info.converged` then also means that each variance is within 1% of itself, wherever `fit`
+        promises that.
     max_steps : int, optional
         For each component. The default is 5000.
     history : bool
         Record the objective and the residual at every step.
-    center, weights, ddof
+    center, scale, weights, ddof
         As for `fit`.
 
     Examples
@@ -98,7 +105,80 @@ def maximize_variance(
     step_size = check.number("step_size", step_size, positive=True)
     if step_size is not None and method == "conjugate":
         raise ValueError('step_size needs method="gradient": "conjugate" finds the best step.')
-    options = as_options("auto", center, False, ddof, max_steps)._replace(solver=method)
+    options = as_options("ascent", center, scale, ddof, max_steps)
+    options = options._replace(method=method, history=check.flag("history", history))
     rows = as_rows(x, weights, options.ddof)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
-    return _maximize(rows, step_size, hints, options=options, record=check.flag("history", history))
+    return _maximize(rows, step_size, hints, options=options)
+
+
+@program
+def _step(directions: Array, rows: RowSource, size: Array, *, center: bool, ddof: float) -> Array:
+    data = deviations(rows.guarded(ddof), center)
+    unit = power_of_two(abs(data.counted).max())
+    y, shares = data.y / unit, data.shares(ddof)
+    total = (shares * abs2(y)).sum()
+
+    def objective(u: Array) -> Array:
+        return (shares * abs2(matmul(y, adjoint(u)))).sum()
+
+    given = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype))
+    u = sphere.retract(given / power_of_two(abs(given).max(-1, keepdims=True)))
+    size = jnp.where(size >= 0, size, jnp.nan).astype(total.dtype)
+    moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, total))
+    sound = jnp.isfinite(moved).all() & are_independent(given, u).all()
+    return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)
+
+
+def ascent_step(
+    directions: Any,
+    x: Any,
+    /,
+    step_size: float | Array,
+    *,
+    center: bool = True,
+    weights: Any = None,
+    ddof: float = 1,
+) -> Array:
+    """One step up the projected variance of these rows, for minibatches and loops of your own.
+
+    Each direction moves along its gradient, less the parts along itself and the earlier directions.
+    Gram-Schmidt then makes them orthonormal again. Over minibatches, with a step size that falls,
+    they tend to the principal components in order.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+        Linearly independent, such as random ones. They are made orthonormal first.
+    x : (n, d) array
+    step_size : float
+        Multiplies the gradient divided by the total variance of `x`. It may be traced.
+    center, weights, ddof
+        As for `fit`. The mean is that of these rows.
+
+    Returns
+    -------
+    array of the shape of `directions`
+        Orthonormal rows, or all NaN if a JAX array held bad values.
+
+    Examples
+    --------
+    >>> u = np.eye(2, 4)
+    >>> for _ in range(300):
+    ...     u = jaxpca.ascent_step(u, x, 1.0)
+    >>> bool(jaxpca.verify(u, x).ok)
+    True
+    """
+    ddof = check.static_number("ddof", ddof)
+    rows = as_rows(x, weights, ddof)
+    directions = as_directions(directions, rows.x.shape[1], orthonormal=True)
+    require_finite("directions", directions)
+    if on_host(directions):
+        lines = np.atleast_2d(directions).astype(complex)
+        lines /= np.maximum(abs(lines).max(-1, keepdims=True), np.finfo(float).tiny)
+        if np.linalg.matrix_rank(lines, noise_level(working_dtype(directions.dtype))) < len(lines):
+            raise ValueError("directions must be linearly independent. Start from random ones.")
+    if step_size is None:
+        raise TypeError("step_size must be a number, got None.")
+    size = check.number("step_size", step_size)
+    return _step(directions, rows, size, center=check.flag("center", center), ddof=ddof)

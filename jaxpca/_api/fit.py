@@ -20,15 +20,14 @@ from jaxpca._api.arrays import (
 )
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_rows, fit_source
 from jaxpca._api.host import fit_host, on_device
-from jaxpca._api.moments import require_moments
+from jaxpca._api.moments import covariance_source, require_moments
 from jaxpca._api.narrowing import narrowed
-from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
-from jaxpca._base.numerics import diagonal, hermitian_part, root
+from jaxpca._base.floats import real_dtype, working_dtype
+from jaxpca._base.numerics import hermitian_part
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._engine.problem import Options
 from jaxpca._host.rows import HostRows
-from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.covariance import CovarianceSource
 
 # An entry may exceed what its two variances allow by this share of the largest variance.
@@ -59,8 +58,9 @@ def fit(
         Samples as rows, real or complex.
     n_components : int, optional
         How many components, `k`. The default is all `min(n, d)`.
-    solver : {"auto", "eigh", "svd", "jacobi", "topk"}
+    solver : {"auto", "eigh", "svd", "jacobi", "topk", "ascent"}
         "auto" chooses by shape, dtype and platform, and weighs compile time. See `explain`.
+        "ascent" is the climb of `maximize_variance`, and uses gradients alone.
     center : bool
         Subtract the mean.
     scale : bool
@@ -71,14 +71,15 @@ def fit(
         Variances are divided by `n - ddof`, where `n` is the sum of the weights. Probability,
         kernel and decayed weights want `ddof=0`.
     init : (k, d) array, optional
-        A warm start for "topk", after which "auto" proves its answer. With any solver, each
-        component points the way its row does.
+        A warm start for "topk" or "ascent". After one, "auto" proves its answer. With any solver,
+        each component points the way its row does.
     key : JAX key, optional
-        For the random directions of "topk". The default is one fixed key.
+        For the random directions of "topk" and "ascent". The default is one fixed key.
     tol : float, optional
-        The `info.residual` at which "topk" stops. The default is 64 machine epsilons.
+        The `info.residual` at which "topk" stops. The default is 64 machine epsilons. For
+        "ascent", see `maximize_variance`.
     max_steps : int, optional
-        The most steps that "topk" takes. The default is 1000.
+        The most steps that "topk" takes, by default 1000, or "ascent" for each component, 5000.
     implementation : {"auto", "xla", "mosaic"}
         "mosaic" runs a batch of real float32 with `d` up to 16 as one kernel on an NVIDIA GPU. It
         has been compiled and simulated, but has not run on a card, so "auto" is "xla".
@@ -237,15 +238,7 @@ def fit_covariance(
 @program
 def solve_moments(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
     """`fit_moments` without its checks."""
-    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
-    if not options.center:
-        unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
-        ratio, offset = moments._unit / unit, mean / unit
-        matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
-        mean = jnp.zeros_like(mean)
-    enough = count * (1 - count_slack(count.dtype, count.dtype)) > options.ddof
-    matrix *= count / jnp.where(enough, count - options.ddof, jnp.nan)
-    return fit_source(CovarianceSource(matrix, unit, mean, count), hints, options)
+    return fit_source(covariance_source(moments, options.center, options.ddof), hints, options)
 
 
 def fit_moments(

@@ -64,7 +64,7 @@ def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] 
     return Problem(stack, Start(init, seed_of(key)[None], tol))
 
 
-def final_components(answer: Decomposition, problem: Problem) -> Array:
+def _final_components(answer: Decomposition, problem: Problem) -> Array:
     components = answer.components
     if jnp.iscomplexobj(components):
         # Already oriented. Repeating it in plain JAX gives the phase its derivative.
@@ -77,7 +77,7 @@ def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAR
     divisor = jnp.where(count == 0, 1, count - options.ddof)
     scale = jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale
     return PCAResult(
-        components=final_components(answer, problem),
+        components=_final_components(answer, problem),
         explained_variance=answer.variances * unit * unit,
         explained_variance_ratio=answer.shares,
         singular_values=root(answer.variances) * (root(divisor)[:, None] * unit),

@@ -27,7 +27,6 @@ from jaxpca._host.rows import HostRows
 from jaxpca._host.tiles import round_up
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.blocks import Blocking
-from jaxpca._kernels.eigen.lanczos import Lanczos
 from jaxpca._kernels.eigen.solver import Spectrum
 from jaxpca._sources.rows import RowSource
 from jaxpca._sources.summary import Summary
@@ -53,9 +52,11 @@ def _quickly(summary: Summary, hints: Hints, k: Array, *, options: Options, stag
 
 
 @program
-def _find_pairs(summary: Summary, *, options: Options, stage: Stage) -> tuple[Spectrum, Any]:
+def _find_pairs(
+    summary: Summary, hints: Hints, *, options: Options, stage: Stage
+) -> tuple[Spectrum, Any]:
     with jax.disable_jit():
-        solved = carefully(pose(summary, (None,) * 3, options), options, stage, None)
+        solved = carefully(pose(summary, hints, options), options, stage, None)
         for_rows = solved.spectrum.vectors, solved.columns.frame
         return solved.spectrum, from_stack(lanes.from_lanes(for_rows))
 
@@ -75,7 +76,7 @@ def _plan(rows: HostRows, shape: Shape, options: Options, spare: int) -> tuple[P
     """A direct solver is asked for `spare` components, so that one program serves many `k`."""
     target = Target(rows.platform, exported=False)
     plan = choose_plan(shape, options, target)
-    if options.warm or isinstance((plan.fast or plan.careful).solver, Lanczos):
+    if options.warm or (plan.fast or plan.careful).solver.iterative:
         return plan, options
     options = options._replace(k=spare)
     return choose_plan(shape, options, target), options
@@ -111,7 +112,7 @@ def _solve(rows: HostRows, hints: Hints, options: Options) -> PCAResult:
     first = fast or careful
     if first.route != "covariance" or first.by_qr:
         return _whole(rows, hints, options, skip_fast=False)
-    if not isinstance(first.solver, Lanczos):
+    if not first.solver.iterative:
         hints = hints[0], None, None  # a key would only be compiled for nothing
     summary = rows.summary(options.scale)
     if fast:
@@ -127,8 +128,8 @@ def _solve(rows: HostRows, hints: Hints, options: Options) -> PCAResult:
     pairs = None
     if careful.solver.relative:  # the matrix has lost digits that the rows still have
         spare = min(round_up(max(options.k, lanes.SHORT)), d)
-        asked = options if options.warm else options._replace(k=spare)
-        pairs, (vectors, frame) = _find_pairs(summary, options=asked, stage=careful)
+        asked = options if options.warm or careful.solver.iterative else options._replace(k=spare)
+        pairs, (vectors, frame) = _find_pairs(summary, hints, options=asked, stage=careful)
         pairs = pairs._replace(values=rows.remeasured(vectors, frame)[:, None])
     return _carefully(summary, hints, k, pairs, options=asked, stage=careful)
 

@@ -133,8 +133,8 @@ def _whitening_matrix(rows: RowSource, ridge: Array, *, options: Options) -> Arr
         rows = RowSource(jnp.pad(rows.x, ((0, d - n), (0, 0))), jnp.pad(weights, (0, d - n)))
     ridge = jnp.asarray(ridge, real_dtype(rows.dtype))
     ridge = jnp.where(ridge >= 0, ridge, jnp.nan)
-    roots, unit, _ = matrix_roots(pose(rows, (None, None, None), options), ridge, options)
-    return hermitian_part(roots.inverse).conj() / unit
+    roots, unit, (answer, _) = matrix_roots(pose(rows, (None, None, None), options), ridge, options)
+    return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)
 
 
 def whitening_matrix(
@@ -164,6 +164,7 @@ def whitening_matrix(
     Returns
     -------
     (d, d) array
+        All NaN where `fit` would report `info.converged` false.
 
     Examples
     --------

@@ -19,6 +19,8 @@ from jaxpca._base.numerics import adjoint, diagonal, divide, root
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments
 from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._kernels.floors import count_slack
+from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
 
 # An update and the final eigensolver hold about this many d×d arrays at once.
@@ -78,11 +80,26 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     return _no_moments(d=d, dtype=dtype)
 
 
-def require_moments(value: Any) -> None:
+def require_moments(value: Any, weights: Any = None) -> None:
     if not isinstance(value, Moments):
         raise TypeError(f"Expected Moments, as from init_moments, got {type(value).__name__}.")
     if value.mean.ndim != 1:
         raise ValueError(f"This is a batch of Moments of shape {value.count.shape}. Use jax.vmap.")
+    if weights is not None:
+        raise ValueError("Moments have no rows to weigh. Give the weights to update_moments.")
+
+
+def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
+    """NaN if the count is not above `ddof`."""
+    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
+    if not center:
+        unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
+        ratio, offset = moments._unit / unit, mean / unit
+        matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
+        mean = jnp.zeros_like(mean)
+    enough = count * (1 - count_slack(count.dtype, count.dtype)) > ddof
+    matrix *= count / jnp.where(enough, count - ddof, jnp.nan)
+    return CovarianceSource(matrix, unit, mean, count)
 
 
 @standard_promotion()

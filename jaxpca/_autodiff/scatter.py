@@ -19,7 +19,7 @@ from jaxpca._sources.rows import RowSource
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def scatter_of(rows: RowSource, center: bool) -> Scatter:
     """The scatter of a stack, with the members first. `shift` and `unit` count as constants."""
-    return measure_scatter(rows, center, False)
+    return measure_scatter(rows, center)
 
 
 @scatter_of.defjvp

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -163,6 +164,8 @@ class AscentResult:
     info : Info
         `steps` is that of the component that took most.
     history : History or None
+    scale : (d,) array or None
+        What the columns were divided by, if they were.
 
     Examples
     --------
@@ -175,16 +178,35 @@ class AscentResult:
     explained_variance_ratio: Array
     info: Info
     history: History | None
+    scale: Array | None = None
+
+
+# For each condition, the sentence that says it failed: a mask of the components for which it did,
+# and then their figures. The sentence has a place for the component's number, and for each figure.
+Findings = OrderedDict[str, tuple[Array, ...]]
+
+
+def _in_words(findings: Findings) -> Iterator[str]:
+    for sentence, (failed, *figures) in jax.device_get(findings).items():
+        if failed.any():
+            first, *others = np.flatnonzero(failed)
+            named = [str(index + 1) for index in others[:8]] + ["..."] * (len(others) > 8)
+            likewise = f" Likewise {', '.join(named)}." if others else ""
+            yield sentence.format(first + 1, *(figure[first] for figure in figures)) + likewise
 
 
 @record()
 class Verification:
     """The report of `verify`. `U` holds the directions as rows.
 
+    Printed, it says which conditions failed and for which components, counted from 1. Those words
+    are no part of the tree, so a report that has been through `jit` or `vmap` has only its figures.
+
     Attributes
     ----------
     ok : bool array
-        The directions are the leading principal components, in order, to within `tol`.
+        The directions are the leading principal components, in order, to within `tol`. With the
+        default `tol`, each variance is also within 2% of the true one, wherever `fit` promises 1%.
     certified : bool array
         `ok`, and optimality was proved by a Cholesky factorisation, not estimated.
     orthonormality : float array
@@ -212,11 +234,17 @@ class Verification:
     decorrelation: Array
     optimality_gap: Array
     angle_bound: Array
+    _findings: ClassVar[Findings | None] = None  # `verify` sets it on the report that it returns
 
     def __repr__(self) -> str:
         names = [field.name for field in dataclasses.fields(self)]
         lines = (f"  {name:<15}{brief(getattr(self, name))}\n" for name in names)
-        return f"Verification(\n{''.join(lines)})"
+        figures = f"Verification(\n{''.join(lines)})"
+        if isinstance(self.ok, jax.core.Tracer) or np.all(self.ok):
+            return figures
+        if self._findings is None:
+            return f"{figures}\nTo learn what failed, call verify outside jit and vmap."
+        return "\n".join([figures, *_in_words(self._findings)])
 
 
 @record("count", "mean")
@@ -255,7 +283,7 @@ class Explanation:
     route : str
         "covariance", "gram" for the n×n matrix of wide data, or "matrix-free".
     solver : str
-        "eigh", "svd", "jacobi", "tridiagonal" or "topk".
+        "eigh", "svd", "jacobi", "tridiagonal", "topk" or "ascent".
     implementation : str
         What generates the fast stage's kernels: "xla" or "mosaic".
     repair : str or None

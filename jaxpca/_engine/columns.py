@@ -33,6 +33,10 @@ class Columns(NamedTuple):
         """The lanes with nothing to solve: bad input, or constant data."""
         return ~self.valid | (self.total == 0)
 
+    @property
+    def busy_variances(self) -> Array:
+        return jnp.where(self.idle, 0, self.variances)
+
     def natural_sizes(self, vectors: Array) -> Array:
         return floors.natural_sizes(vectors, floors.column_sizes(self.variances))
 

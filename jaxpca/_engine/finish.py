@@ -66,6 +66,7 @@ def finish(solved: Solved, problem: Problem, options: Options) -> Decomposition:
         info=Info(converged=converged, steps=spectrum.steps, residual=or_nan(residual)),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
         tie_widths=widths,
+        log=None if spectrum.log is None else or_nan(spectrum.log),
     )
     members, stack = count_members(problem), lanes.from_lanes(result)
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (members, *a.shape[1:])), stack)

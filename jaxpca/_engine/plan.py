@@ -6,8 +6,9 @@ from typing import NamedTuple
 from jaxpca._base.platforms import Platform, Target
 from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, even_size, tile_size
-from jaxpca._engine.tuning import BASIS_UP_TO, TUNING, Tuning
+from jaxpca._engine.tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, TUNING, Tuning
 from jaxpca._kernels.covariance.blocks import Blocking
+from jaxpca._kernels.eigen.ascent import MAX_STEPS, Ascent
 from jaxpca._kernels.eigen.graded import Graded, Svd
 from jaxpca._kernels.eigen.jacobi import Jacobi
 from jaxpca._kernels.eigen.lanczos import Lanczos
@@ -54,7 +55,7 @@ def affords_basis(shape: Shape, options: Options) -> bool:
     size = shape.size(options)
     if options.solver == "auto":
         return size <= BASIS_UP_TO or options.k > size * TUNING["cpu"].topk_share
-    return options.solver != "topk"
+    return options.solver not in ("topk", "ascent")
 
 
 def _lanczos(size: int, options: Options, tuning: Tuning) -> Lanczos:
@@ -128,9 +129,9 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
     return Stage(route, solver, blocking, False, provisional, proved, by_qr), reasons
 
 
-def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) -> Stage | None:
+def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platform) -> Stage | None:
     """None where the first stage can be careful by itself, or nothing better is affordable."""
-    platform, size, solver = target.platform, shape.size(options), first.solver
+    size, solver = shape.size(options), first.solver
     tuning, lean, wide = TUNING[platform], shape.is_lean(platform), size < shape.d
     relative = options.k > 1  # only small variances need a solver with relative accuracy
     in_lanes = (shape.members > 1 or platform == "tpu") and size <= tuning.jacobi_up_to
@@ -147,8 +148,6 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) 
     exact: Solver = Graded(polished=options.differentiated) if relative else _eigh(shape, platform)
     if in_lanes:
         exact = Jacobi(shape.d, platform)
-    elif on_rows and size <= _QUIET_SIZE and not target.exported:  # its routine does not export
-        exact = Svd(by_qr=True)
     route = "gram" if wide else "covariance"
     blocking = choose_blocking(shape, platform, route, repair=True)
     return Stage(route, exact, blocking, True, on_rows=on_rows)
@@ -178,14 +177,26 @@ def _fused_plan(shape: Shape, fusion: Fusion) -> Plan:
     return Plan(fast, fast._replace(careful=True), tile, group, (reason,), fusion)
 
 
+def _ascent_plan(shape: Shape, options: Options, platform: Platform) -> Plan:
+    """One stage, for the ascent resolves small variances by itself."""
+    formed = shape.n is None or shape.d <= min(shape.n, ASCENT_FORMS_UP_TO * options.k)
+    route = "covariance" if formed else "matrix-free"
+    solver = Ascent(options.method, options.max_steps or MAX_STEPS, options.history)
+    stage = Stage(route, solver, choose_blocking(shape, platform, route), careful=True)
+    tile = tile_size(shape, platform, calls_library=True)
+    return Plan(None, stage, tile, tile, ("The solver 'ascent' was asked for.",))
+
+
 def choose_plan(shape: Shape, options: Options, target: Target) -> Plan:
     if fusion := _fusion(shape, options, target):
         return _fused_plan(shape, fusion)
+    if options.solver == "ascent":
+        return _ascent_plan(shape, options, target.platform)
     platform, size = target.platform, shape.size(options)
     first, reasons = _first_stage(shape, options, platform)
     library = first.solver.calls_library(size) or first.route != "covariance"
     tile = tile_size(shape, platform, library)
-    careful = _repair_stage(first, shape, options, target)
+    careful = _repair_stage(first, shape, options, platform)
     if careful is None:
         return Plan(None, first._replace(careful=True), tile, tile, tuple(reasons))
     exact = careful.solver

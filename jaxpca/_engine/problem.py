@@ -35,6 +35,8 @@ class Options(NamedTuple):
     scale: bool = False
     ddof: float = 1
     max_steps: int | None = None
+    method: str = "conjugate"  # of the ascent,
+    history: bool = False  # and whether it keeps a log
     only: str | None = None  # one stage, "fast" or "careful". A suspect then has -1 steps.
     warm: bool = False  # there is an `init`
     differentiated: bool = False  # resolve near ties as well as can be, and say how well that is
@@ -62,6 +64,7 @@ class Decomposition(NamedTuple):
     info: Info
     basis: Basis | None = None
     tie_widths: Array | None = None  # (k,)
+    log: Array | None = None  # (k, 2, max_steps), of an ascent: variances and residuals
 
     @property
     def shares(self) -> Array:

@@ -99,7 +99,8 @@ def _from_covariance(problem: Problem, options: Options, stage: Stage, measured:
     if stage.on_rows:
         factor = cast(RowSource, source).factor(columns.frame, stage.blocking, wide=False)
         factor = jnp.where(jnp.isfinite(factor), factor, 0)
-    spectrum = pairs or run_solver(problem, options, stage, Operator(matrix, factor))
+    operator = Operator(matrix, factor, variances=columns.busy_variances)
+    spectrum = pairs or run_solver(problem, options, stage, operator)
     if stage.careful and isinstance(stage.solver, Lanczos) and options.k > 1:
         products = lanes.product(spectrum.vectors, matrix) * spectrum.vectors.conj()
         values = lanes.total(products.real.swapaxes(0, 1))
@@ -162,7 +163,18 @@ def _from_gram(problem: Problem, options: Options, stage: Stage, measured: Measu
     return Solved(columns, denoised(spectrum, floor, options)[0], basis), suspect
 
 
+def _on_centred_rows(problem: Problem, options: Options, stage: Stage, columns: Columns) -> Tried:
+    """For the ascent, which changes its copy of the rows as it goes."""
+    y = jnp.where(columns.idle, 0, cast(RowSource, problem.source).working_rows(columns.frame))
+    operator = Operator(None, y, variances=columns.busy_variances)
+    spectrum = run_solver(problem, options, stage, operator)
+    floor = floors.relative_floor(columns.natural_sizes(spectrum.vectors))
+    return Solved(columns, denoised(spectrum, floor, options)[0]), jnp.zeros_like(columns.idle)
+
+
 def _matrix_free(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
+    if stage.solver.relative:
+        return _on_centred_rows(problem, options, stage, measured.columns)
     rows, columns = cast(RowSource, problem.source), measured.columns
     (n, d), frame = rows.sides, columns.frame
     times = rows.times(frame, stage.blocking, columns.idle)

@@ -22,6 +22,7 @@ from jaxpca._engine.routes import Solved, with_residual
 from jaxpca._engine.sizes import Shape, choose_blocking, tile_size
 from jaxpca._engine.stages import carefully, quickly
 from jaxpca._kernels.covariance.scatter import Scatter, recentred
+from jaxpca._kernels.eigen.ascent import MAX_STEPS
 from jaxpca._sources.rows import RowSource
 
 
@@ -72,11 +73,14 @@ def decompose(problem: Problem, options: Options) -> Decomposition:
     scale = real(d) if options.scale else None
     like = Decomposition(own(k, d), real(k), real(), real(), own(d), scale, real(), info, basis)
     like = like._replace(tie_widths=real(k) if options.differentiated else None)
+    like = like._replace(
+        log=real(k, 2, options.max_steps or MAX_STEPS) if options.history else None
+    )
     return by_platform(partial(_run_plan, shape, options), problem, like)
 
 
 @absorbs_vmap
-def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool) -> Scatter:
+def measure_scatter(rows: RowSource, center: bool) -> Scatter:
     """Each member's mean and covariance, with the members first."""
     shape = Shape.of(rows, count_members(rows))
 
@@ -84,13 +88,13 @@ def measure_scatter(rows: RowSource, center: bool, diagonal_only: bool) -> Scatt
         blocking = choose_blocking(shape, target.platform, "covariance")
 
         def tile(read: Picker[RowSource]) -> Scatter:
-            step = partial(read(None).scatter, center, blocking, diagonal_only)
+            step = partial(read(None).scatter, center, blocking, False)
             return lanes.from_lanes(recentred(step, read(None).guess(center, blocking)))
 
         return in_tiles(tile, rows, tile_size(shape, target.platform, calls_library=False))
 
     d, real = shape.d, real_dtype(shape.dtype)
     mean, own = _array(shape, shape.dtype, d), _array(shape, real, d)
-    matrix = None if diagonal_only else _array(shape, shape.dtype, d, d)
+    matrix = _array(shape, shape.dtype, d, d)
     like = Scatter(_array(shape, real), mean, mean, own, own, matrix)
     return by_platform(on_platform, rows, like)

@@ -13,7 +13,6 @@ from jaxpca._engine.problem import Options, Problem, Source
 from jaxpca._engine.routes import ROUTES, Measured, Solved, Tried, run_solver
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.scatter import Guess, Scatter, recentred
-from jaxpca._kernels.eigen.graded import Graded
 from jaxpca._kernels.eigen.solver import Operator
 from jaxpca._sources.rows import RowSource
 
@@ -53,7 +52,7 @@ def _follow_route(problem: Problem, options: Options, stage: Stage, measured: Me
     solved = solved._replace(spectrum=solved.spectrum._replace(following=None))
     if not options.differentiated:
         return solved, suspect
-    refined = stage.route == "gram" and isinstance(stage.solver, Graded)
+    refined = stage.route != "covariance" and stage.solver.relative
     solved = solved._replace(
         by_scores=jnp.full_like(suspect, stage.by_qr or stage.on_rows or refined)
     )

@@ -12,6 +12,7 @@ from jaxpca._base import linalg
 from jaxpca._base.control import while_loop
 from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms
+from jaxpca._kernels.floors import noise_level
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 6
@@ -66,6 +67,11 @@ def cholesky_qr(rows: Array) -> tuple[Array, Array, Array]:
 def outside(rows: Array, basis: Array) -> Array:
     """`rows` without their parts along the orthonormal rows of `basis`."""
     return rows - matmul(matmul(rows, adjoint(basis)), basis)
+
+
+def are_independent(rows: Array, basis: Array) -> Array:
+    """Whether each row adds more than rounding to the earlier ones, given their QR `basis`."""
+    return abs((rows * basis.conj()).sum(-1)) > noise_level(rows.dtype) * abs(rows).max(-1)
 
 
 def orthonormalise(rows: Array, basis: Array) -> Array:

@@ -8,12 +8,18 @@ import pytest
 import jaxpca
 from tests.reference import (
     angles,
+    assert_promise,
+    assert_relative,
     assert_signs,
     axes,
+    central,
     centred,
     dataset,
     f32,
+    graded_pca,
+    in_mixed_units,
     lowered,
+    member,
     normal,
     pca,
     precision_for,
@@ -89,10 +95,81 @@ def test_ties_zero_variance_and_low_rank_under_vmap(method):
         assert_signs(v)
 
 
-def test_mixed_units_come_in_order():
+def a_total_beside_small_columns():
+    parts = normal((500, 2)) * 1e5
+    return f32(np.c_[parts, parts.sum(1), normal((500, 3), seed=1) * [10, 1, 0.1]])
+
+
+MIXED = {
+    "wine": (dataset("wine"), 13),
+    "breast cancer": (dataset("breast_cancer"), 30),
+    "three sizes": (normal((200, 3)) * f32([1e4, 1, 1e-3]), 3),
+    "a dependent column": (a_total_beside_small_columns(), 5),
+    "matrix-free": (normal((900, 801)) * f32(np.r_[1e7, 2, np.ones(799)]), 2),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", MIXED)
+def test_small_variances_are_resolved(name, method):
+    x, k = MIXED[name]
+    result = jaxpca.maximize_variance(x, k, method=method)
+    assert result.info.converged and jaxpca.verify(result, x).certified
+    np.testing.assert_allclose(result.explained_variance, pca(x, k)[0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_converged_means_within_one_percent(method):
+    x = np.stack([in_mixed_units(seed, 60, 12) for seed in range(40)])
+    exact = np.array([graded_pca(a)[0] for a in x])
+    for steps in 3, None:
+        result = jax.vmap(
+            lambda a, n=steps: jaxpca.maximize_variance(a, 12, method=method, max_steps=n)
+        )(x)
+        right = (abs(np.asarray(result.explained_variance) / exact - 1) <= 0.01).all(1)
+        assert right[np.asarray(result.info.converged)].all()
+        assert right.all() == (steps is None)
+    assert result.info.converged.mean() >= (
+        1 if method == "conjugate" else 0.7
+    )  # near ties are slow
+
+
+def test_a_given_tol_is_a_share_of_the_largest_variance():
+    x = with_spectrum(200, 20, np.r_[1e8, np.linspace(1, 0.9, 19)])
+    default, given = (jaxpca.maximize_variance(x, 2, max_steps=3, tol=tol) for tol in (None, 1e-5))
+    assert default.info.residual <= 1e-5
+    assert given.info.converged and not default.info.converged
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_noise_is_not_climbed(method):
+    result = jaxpca.maximize_variance(with_spectrum(400, 200, [4, 2, 1]), 30, method=method)
+    assert result.info.converged and result.info.steps < 100
+    np.testing.assert_allclose(result.explained_variance, np.r_[4, 2, 1, np.zeros(27)], rtol=1e-5)
+
+
+def test_scale():
     x = dataset("wine")
-    result = jaxpca.maximize_variance(x, 5)
-    np.testing.assert_allclose(result.explained_variance, pca(x, 5)[0], rtol=1e-3)
+    result = jaxpca.maximize_variance(x, 4, scale=True)
+    values, components = pca(x, 4, scale=True)
+    np.testing.assert_allclose(result.explained_variance, values, rtol=1e-5)
+    np.testing.assert_allclose(result.components, components, atol=1e-4)
+    np.testing.assert_allclose(result.scale, x.std(0, ddof=1), rtol=1e-5)
+    assert jaxpca.verify(result, x).certified
+
+
+def test_a_whole_model_from_every_source(tmp_path):
+    x, options = dataset("wine"), {"n_components": 4, "solver": "ascent"}
+    moments = jaxpca.update_moments(jaxpca.init_moments(13), x)
+    model = jaxpca.fit(x, **options)
+    jaxpca.save(tmp_path / "model", model)
+    others = jaxpca.load(tmp_path / "model"), jaxpca.fit_moments(moments, **options)
+    for other in *others, member(jaxpca.fit_batch(np.stack([2 * x, x]), **options), 1):
+        assert_promise(other, x)
+        assert other.info.steps > 0
+    expected = (x - x.mean(0, dtype=float)) @ pca(x, 4)[1].T
+    np.testing.assert_allclose(jaxpca.transform(model, x), expected, atol=1e-3)
+    assert not jaxpca.fit(x, **options, max_steps=1).info.converged
 
 
 def test_wide_complex_weighted_data_is_matrix_free():
@@ -128,10 +205,10 @@ def test_a_given_step_size_is_relative_to_the_total_variance():
 
 def test_the_trace_holds_no_eigensolver_and_does_not_grow_with_k():
     x = dataset("digits")
-    few, many = (
-        str(jax.make_jaxpr(lambda x, k=k: jaxpca.maximize_variance(x, k))(x)) for k in (2, 40)
-    )
-    assert "while" in few and not re.search(r"eigh|svd|qr\[|tridiagonal", few)
+    few, many = (lowered(lambda x, k=k: jaxpca.fit(x, k, solver="ascent"), x) for k in (40, 60))
+    solvers = r"lapack|solver_|Eigh"
+    assert "while" in few and not re.search(solvers, few)
+    assert re.search(solvers, lowered(jaxpca.fit, x))
     assert abs(few.count(" = ") - many.count(" = ")) <= 10
 
 
@@ -141,6 +218,58 @@ def test_the_trace_holds_no_eigensolver_and_does_not_grow_with_k():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=r"method|step_size"):
         jaxpca.maximize_variance(dataset("iris"), **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_step_follows_the_update_rule(x64, dtype):
+    x, weights = normal((30, 6), dtype) + 5, np.arange(30.0) % 3
+    x[0] = np.nan
+    y, u = centred(x, weights, ddof=0)[0], np.linalg.qr(normal((6, 3), dtype, 1))[0].T
+    gradient = 2 * u @ y.conj().T @ y / np.linalg.norm(y) ** 2
+    q, r = np.linalg.qr((u + 0.7 * (gradient - np.tril(gradient @ u.conj().T) @ u)).T)
+    expected = (q * np.diagonal(r) / abs(np.diagonal(r))).T
+
+    def step(u, x, size=0.7):
+        return jaxpca.ascent_step(u, x, size, weights=weights, ddof=0)
+
+    np.testing.assert_allclose(step(u, x), expected, atol=1e-12)
+    np.testing.assert_allclose(step(np.tri(3) @ u, x * 1e100), expected, atol=1e-12)
+    np.testing.assert_allclose(step(u[0], x), expected[0], atol=1e-12)
+    changes = normal(u.shape, dtype, 2), normal(x.shape, dtype, 3), 1.0
+    slope = central(lambda t: step(u + t * changes[0], x + t * changes[1], 0.7 + t))
+    assert_relative(jax.jvp(step, (u, x, 0.7), changes)[1], slope, 1e-7)
+
+
+def test_minibatches_of_digits_lead_to_the_components_in_order():
+    x, count = jnp.asarray(dataset("digits")), 4000
+
+    def step(u, task):
+        rows = jax.random.choice(task[0], len(x), (128,))
+        return jaxpca.ascent_step(u, x[rows], task[1]), None
+
+    tasks = keys(count), 2 / (1 + np.arange(count, dtype="float32") / 30)
+    ends = jax.vmap(lambda u: jax.lax.scan(step, u, tasks)[0])(normal((5, 4, 64)))
+    assert angles(ends, pca(x, 4)[1]).max() < 0.05
+    assert abs(ends @ ends.mT - np.eye(4)).max() < 1e-6
+
+
+def test_a_step_with_bad_input():
+    x, u = dataset("iris"), np.eye(2, 4, dtype="float32")
+    broken = x.copy()
+    broken[3, 1] = np.nan
+    cases = {
+        "independent": (u[[0, 0]], x, 1.0),
+        "linearly": (u * f32([[1], [0]]), x, 1.0),
+        "NaN in row 3": (u, broken, 1.0),
+        "step_size": (u, x, -1.0),
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(ValueError, match=message):
+            jaxpca.ascent_step(*arguments)
+        assert np.isnan(jaxpca.ascent_step(*map(jnp.asarray, arguments))).all()
+    with pytest.raises(ValueError, match="At most d = 4"):
+        jaxpca.ascent_step(normal((5, 4)), x, 1.0)
+    np.testing.assert_array_equal(jaxpca.ascent_step(u, np.ones_like(x), 1.0), u)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

@@ -16,6 +16,8 @@ from tests.reference import (
     axes,
     dataset,
     f32,
+    graded_pca,
+    in_mixed_units,
     lowered,
     member,
     pca,
@@ -154,3 +156,11 @@ def test_complex(fit):
 def test_huge_batch():
     model = jaxpca.fit_batch(jnp.broadcast_to(f32(axes(3, 2, 1)), (3_000_000, 6, 3)))
     assert abs(np.asarray(model.explained_variance) - f32([3.6, 1.6, 0.4])).max() < 1e-5
+
+
+def test_clusters_of_columns_in_very_different_units(fit):
+    """Below a cluster of large singular values, a library's SVD loses the small ones."""
+    for seed in range(0, 60, 3):
+        x = in_mixed_units(seed, 60, 12)
+        model = fit(x, 12)
+        np.testing.assert_allclose(model.explained_variance, graded_pca(x)[0], rtol=1e-2)

@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import jax
 import numpy as np
@@ -9,7 +10,18 @@ from sklearn.decomposition import PCA
 import jaxpca
 from jaxpca._api import verify as _verify
 from tests.plans import fit_by
-from tests.reference import SOLVERS, axes, dataset, f32, lowered, normal, pca, with_spectrum
+from tests.reference import (
+    SOLVERS,
+    axes,
+    dataset,
+    f32,
+    graded_pca,
+    in_mixed_units,
+    lowered,
+    normal,
+    pca,
+    with_spectrum,
+)
 
 X = dataset("digits")
 VALUES, V = pca(X)
@@ -68,7 +80,112 @@ def test_the_report_says_what_is_missing():
     report = jaxpca.verify(f32(V[[0, 2]]), X)
     assert report.residual < 1e-5 and report.angle_bound == pytest.approx(np.pi / 2)
     assert report.optimality_gap == pytest.approx((VALUES[1] - VALUES[2]) / VALUES.sum(), rel=1e-3)
-    assert "ok             False\n" in repr(report) and len(repr(report).splitlines()) == 9
+    assert "ok             False\n" in repr(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("swapped", "Component 2 is out of order"),
+        ("first and third", "Component 2 is not optimal"),
+        (
+            "first and third",
+            f"variance {VALUES[2]:.4g}, but the true one of its rank is {VALUES[1]:.4g}",
+        ),
+        ("turned", "Component 2 is not an eigenvector"),
+        ("rotated basis", "Component 2 is correlated"),
+        ("not unit", "Component 1 is not of unit length: its length is 1.01. Likewise 2."),
+        ("repeated", "Component 2 is not orthogonal"),
+        ("nan", "NaN"),
+    ],
+)
+def test_the_report_names_the_condition_and_the_component(name, words):
+    report = jaxpca.verify(f32(WRONG[name]), X)
+    assert words in str(report) and words in str(pickle.loads(pickle.dumps(report)))
+
+
+def test_the_words_are_no_part_of_the_tree():
+    assert str(jaxpca.verify(f32(V[:2]), X)).endswith("\n)")
+    report = jax.jit(jaxpca.verify)(f32(V[[0, 2]]), X)
+    assert len(jax.tree.leaves(report)) == 7 and "outside jit" in str(report)
+
+
+def moments_of(x, **options):
+    return jaxpca.update_moments(jaxpca.init_moments(x.shape[1]), x, **options)
+
+
+def test_the_least_components_of_wine_are_not_the_fifth_and_sixth():
+    x = dataset("wine")
+    wrong = f32(pca(x)[1])[[0, 1, 2, 3, 12, 11]]
+    for data in x, moments_of(x):
+        report = jaxpca.verify(wrong, data)
+        assert not report.ok and not report.certified
+        assert "Component 5 has the variance 0.0082" in str(report)
+    assert not jaxpca.verify(wrong, x, subspace=True).ok
+    assert jaxpca.verify(wrong, x, tol=3e-5).ok  # a share of λ₁, as asked
+    doubled = np.c_[x, x[:, 7]]  # beyond the promise, but only in the small columns
+    assert not jaxpca.verify(f32(pca(doubled)[1])[[0, 1, 2, 3, 12, 11]], doubled).ok
+    assert jaxpca.verify(jaxpca.fit(doubled), doubled).ok
+
+
+def test_a_small_variance_must_be_stated_rightly_and_be_its_own():
+    x = normal((200, 4)) * f32([1e6, 1, 1e-1, 1e-2])
+    (values, v), model = pca(x), jaxpca.fit(x, 2)
+    assert jaxpca.verify(model, x).ok
+    for factor in 0, 1.05:
+        stated = model.explained_variance * f32([1, factor])
+        assert not jaxpca.verify(dataclasses.replace(model, explained_variance=stated), x).ok
+    borrowed = v[2] + v[0] * np.sqrt((values[1] - values[2]) / values[0])
+    assert not jaxpca.verify(f32([v[0], borrowed]), x).ok
+
+
+@pytest.mark.parametrize(("n", "d", "k"), [(60, 12, 12), (300, 40, 25)])
+def test_in_mixed_units_right_answers_pass_and_swaps_fail(n, d, k):
+    for seed in range(40):
+        print("seed", seed)  # shown if it fails
+        x = in_mixed_units(seed, n, d)
+        (values, v), moments = graded_pca(x), moments_of(x)
+        mix = np.linalg.qr(normal((k, k), seed=seed))[0] * np.linspace(1, 2, k)
+        assert jaxpca.verify(jaxpca.fit(x, k), x).certified
+        assert jaxpca.verify(jaxpca.fit_moments(moments, k), moments).certified
+        assert jaxpca.verify(f32(mix @ v[:k]), x, subspace=True).certified
+        for data in x, moments:
+            assert jaxpca.verify(f32(v[:k]), data).certified
+        for i in range(seed % 4, k, 4):
+            for j in np.flatnonzero(values <= 0.95 * values[i])[:1]:
+                order = np.arange(d)
+                order[[i, j]] = j, i
+                assert not any(jaxpca.verify(f32(v[order[:k]]), data).ok for data in (x, moments))
+                assert jaxpca.verify(f32(mix @ v[order[:k]]), x, subspace=True).ok == (j < k)
+
+
+def test_a_subspace_is_judged_by_its_span_alone():
+    for name in "swapped", "rotated basis", "not unit":
+        assert jaxpca.verify(f32(WRONG[name]), X, subspace=True).certified
+    assert jaxpca.verify(f32([[1e20, 1e20], [0, 1e-20]] @ V[:2]), X, subspace=True).ok
+    for name in "first and third", "turned", "repeated", "zero", "nan":
+        assert not jaxpca.verify(f32(WRONG[name]), X, subspace=True).ok
+    report = jaxpca.verify(f32([[1, 1], [2, 2]]), X[:, 2:4], subspace=True)
+    assert not report.ok and "Direction 2 depends linearly" in str(report)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False, "ddof": 0}], ids=str)
+def test_a_streamed_fit_is_certified_against_its_moments(options):
+    turn = np.exp(1j * np.arange(64)).astype("complex64")
+    for x in X, X[:30], X * turn:  # with constant columns, singular, and complex
+        moments = jaxpca.update_moments(jaxpca.init_moments(64, dtype=x.dtype), x)
+        model = jaxpca.fit_moments(moments, 10, **options)
+        assert jaxpca.verify(model, moments).certified
+        assert not jaxpca.verify(model, jaxpca.update_moments(moments, x[:9])).ok
+
+
+def test_bad_moments():
+    u = f32(V[:2])
+    for moments in jaxpca.init_moments(64), moments_of(jax.numpy.asarray(X).at[0, 5].set(np.nan)):
+        report = jaxpca.verify(u, moments)
+        assert not report.ok and np.isnan(report.residual)
+    with pytest.raises(ValueError, match="weights to update_moments"):
+        jaxpca.verify(u, moments_of(X), weights=np.ones(len(X)))
 
 
 def test_ties_constants_and_extreme_scales_under_vmap():
@@ -104,3 +221,6 @@ def test_beyond_the_certified_size_optimality_is_estimated(monkeypatch):
     assert right.ok and not right.certified and right.angle_bound < 1e-3
     assert not wrong.ok and wrong.optimality_gap == pytest.approx(0.1 / 140.6, rel=1e-2)
     assert "601x601" not in lowered(jaxpca.verify, v[:2], x)
+    x = with_spectrum(400, 301, offset=0) * f32(np.r_[1e6, np.ones(300)])
+    v = f32(pca(x)[1])
+    assert jaxpca.verify(v[:3], x).ok and not jaxpca.verify(v[[0, 1, 3]], x).ok

@@ -42,7 +42,10 @@ SPECTRA = [
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_prescribed_spectra_under_every_transformation(solver, dtype):
     x = np.stack([with_spectrum(67, 21, s, dtype, seed) for seed, s in enumerate(SPECTRA)])
-    fit = functools.partial(fit_by, solver, k=3)
+    tol = (
+        64 * np.finfo(dtype).eps if solver == "ascent" else None
+    )  # its default is 1e-10 in float64
+    fit = functools.partial(fit_by, solver, k=3, tol=tol)
     with precision_for(dtype):
         # Each dtype meets one transformation, and float32 meets them all.
         runs = {

@@ -154,8 +154,8 @@ class Graded(Solver):
 class Svd(Graded):
     """From the library's SVD of a factor, which is never squared.
 
-    QR iteration keeps small singular values if the columns fall in size (Drmač, "Algorithm 977").
-    Divide and conquer is much faster for large matrices, but its answer needs refining.
+    Sorting the columns by size keeps most small singular values (Drmač, "Algorithm 977"), but not
+    below a cluster of large ones, so the answer is refined if it has any.
     """
 
     name = "svd"
@@ -164,15 +164,13 @@ class Svd(Graded):
     def _member(self, count: int, operator: Operator, sizes: Array) -> tuple:
         factor = operator.factor
         assert factor is not None
-        index, places = jnp.arange(len(sizes)), lanes.ranks(sizes[:, None]).astype(jnp.int32)
-        order = lanes.summed(jnp.where(places == index, index[:, None], 0))
+        index, order = jnp.arange(len(sizes)), lax.top_k(sizes, len(sizes))[1]
+        places = lanes.summed(jnp.where(order[:, None] == index, index[:, None], 0))
         triangle = linalg.qr(factor.take(order, 1, mode="clip"), mode="r")
         algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None
         # As left vectors, the small components keep the digits of their entries in large columns.
         left, singular, _ = linalg.svd(adjoint(triangle), algorithm=algorithm)
-        vectors = adjoint(left).take(places[:, 0], 1, mode="clip")
-        if self.by_qr:
-            return singular**2, vectors, jnp.bool(True)
+        vectors = adjoint(left).take(places, 1, mode="clip")
         start = _resume(singular**2, vectors, is_tiny(singular)[count - 1])
         identity = jnp.eye(len(sizes), dtype=factor.dtype)
         project = operator.project or functools.partial(_by_scores, factor)

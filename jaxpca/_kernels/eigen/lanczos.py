@@ -54,6 +54,7 @@ def _times(matrix: Array, vectors: Array) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Lanczos(Solver):
     name = "topk"
+    iterative = True
     indefinite = False
     width: int  # vectors in a block
     keep: int  # Ritz vectors that survive a step

@@ -18,6 +18,7 @@ class Start(NamedTuple):
     init: Array | None  # (members, k, d)
     seed: Array  # (members,)
     tol: Array | None  # (members,)
+    step_size: Array | None = None  # (members,), of steepest ascent
 
 
 class Operator(NamedTuple):
@@ -28,6 +29,7 @@ class Operator(NamedTuple):
     times: Any = None  # V ↦ V S, as a `Partial` whose arguments are stacks
     like: Array | None = None  # with `times`, any vectors (d, lanes) of the right dtype
     project: Any = None  # V ↦ V S Vᴴ from a factor too large to hold, as such a `Partial`
+    variances: Array | None = None  # (d, lanes), its diagonal, and 0 in lanes with nothing to solve
 
 
 class Spectrum(NamedTuple):
@@ -37,6 +39,7 @@ class Spectrum(NamedTuple):
     steps: Array  # (lanes,)
     residual: Array  # (lanes,): the largest `‖vS - λv‖` over the largest `|λ|`, or 0 if unmeasured
     following: Array | None = None  # (lanes,): about the next value, if the solver came by it
+    log: Array | None = None  # (m, 2, steps, lanes): each pair's value and residual, step by step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +47,10 @@ class Solver:
     """A method with its settings. Solvers order by signed value and never round a value to zero."""
 
     name: ClassVar[str]
-    # Whether small eigenvalues are accurate relative to themselves. Such a solver returns all
+    # Whether small eigenvalues are accurate relative to themselves. Such a solver returns its
     # eigenpairs in no order, for the caller must drop the noise before it can tell the largest.
     relative: ClassVar[bool] = False
+    iterative: ClassVar[bool] = False  # whether it heeds `start`, and pays for each pair it finds
     indefinite: ClassVar[bool] = True  # whether `S` may have negative eigenvalues
 
     def calls_library(self, size: int) -> bool:
@@ -56,7 +60,7 @@ class Solver:
         return True
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
-        """The `count` largest eigenpairs in falling order or, if `relative`, all."""
+        """The `count` largest eigenpairs in falling order, or all from a direct `relative` one."""
         raise NotImplementedError
 
 

@@ -1,0 +1,1 @@
+"""The checks behind `verify`. They share no solver and no tuned kernel with `fit`."""
