@@ -29,6 +29,7 @@ def use_a_model(model, x):
         jaxpca.lagrangian(u, model.explained_variance, x),
         jaxpca.verify(model, x),
         jaxpca.maximize_variance(x, history=True, max_steps=20),
+        jaxpca.ascent_step(u, x, 0.5),
     )
 
 

@@ -41,6 +41,7 @@ CALLS = {
     ),
     "maximize_variance": (lambda x: jaxpca.maximize_variance(x, 2), TALL),
     "maximize_variance wide": (lambda x: jaxpca.maximize_variance(x, 2), WIDE),
+    "ascent_step": (lambda x: jaxpca.ascent_step(x[:2], x, 0.5), TALL),
     "verify": (lambda x: jaxpca.verify(x[:2], x), TALL),
     "verify large": (lambda x: jaxpca.verify(x[:2], x), (5000, 5000)),
     "projector": (lambda x: jaxpca.projector(x, 2), TALL),
