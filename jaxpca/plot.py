@@ -1,5 +1,6 @@
 """Pictures of a fit, on matplotlib. Each function draws on `ax` or new axes, and returns them."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,19 +15,39 @@ with needs_extra("plot", "jaxpca.plot"):
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+    from jaxpca._labels import PLAIN, label_arrows
+
 __all__ = ["convergence", "scores", "scree"]
 
 _LEGEND_ENTRIES = 20  # more distinct numeric labels than this get a colour bar
 _LABELLED_BARS = 12
 _ARROWS = 8
+_CLASSES: weakref.WeakSet[Any] = weakref.WeakSet()  # the artists whose labels are plain text
 
 
 def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def _shares(result: jaxpca.PCAResult | jaxpca.AscentResult) -> np.ndarray:
-    shares = np.asarray(result.explained_variance_ratio)
+def _is_estimator(model: Any) -> bool:
+    """True for a fitted PCA estimator and False for a result. Anything else is refused."""
+    if isinstance(model, jaxpca.PCAResult | jaxpca.AscentResult):
+        return False
+    kind = type(model).__name__
+    if isinstance(model, type) or not (hasattr(model, "fit") and hasattr(model, "transform")):
+        raise TypeError(f"model must be a PCAResult or a fitted PCA estimator, got {kind}.")
+    if not (hasattr(model, "components_") and hasattr(model, "explained_variance_ratio_")):
+        raise ValueError(
+            f"This {kind} is not fitted, or is no PCA: it needs components_ and "
+            "explained_variance_ratio_. Call fit first, and of a pipeline pass only the PCA step."
+        )
+    return True
+
+
+def _shares(model: Any) -> np.ndarray:
+    shares = np.asarray(
+        model.explained_variance_ratio_ if _is_estimator(model) else model.explained_variance_ratio
+    )
     if shares.ndim != 1:
         raise ValueError(
             f"This is a batch of shape {shares.shape[:-1]}. Pick one member with "
@@ -39,12 +60,13 @@ def _name(index: int, shares: np.ndarray) -> str:
     return f"PC{index + 1} ({shares[index]:.1%})"
 
 
-def scree(model: jaxpca.PCAResult, /, *, cumulative: bool = True, ax: Axes | None = None) -> Axes:
+def scree(model: Any, /, *, cumulative: bool = True, ax: Axes | None = None) -> Axes:
     """A bar for each of the `k` components' share of the variance.
 
     Parameters
     ----------
-    model : PCAResult
+    model : PCAResult or fitted estimator
+        `jaxpca.sklearn.PCA`, or scikit-learn's own.
     cumulative : bool
         Also draw the running total.
     ax : Axes, optional
@@ -69,6 +91,16 @@ def scree(model: jaxpca.PCAResult, /, *, cumulative: bool = True, ax: Axes | Non
     return ax
 
 
+def _legend(ax: Axes) -> None:
+    handles = [artist for artist in ax.get_legend_handles_labels()[0] if artist not in _CLASSES]
+    handles += [artist for artist in ax.collections if artist in _CLASSES]
+    # The labels are set afterwards, or matplotlib would drop those that start with an underscore.
+    style = {"bbox_to_anchor": (1, 0.5), "frameon": False, "markerscale": 1.6}
+    legend = ax.legend(handles, [""] * len(handles), loc="center left", **style)
+    for handle, text in zip(handles, legend.get_texts(), strict=True):
+        text.set(text=handle.get_label(), **(PLAIN if handle in _CLASSES else {}))
+
+
 def _scatter(ax: Axes, points: np.ndarray, labels: Any) -> None:
     style: dict[str, Any] = {"s": 12, "alpha": 0.8, "linewidths": 0}
     if labels is None:
@@ -84,23 +116,27 @@ def _scatter(ax: Axes, points: np.ndarray, labels: Any) -> None:
     colours = plt.get_cmap("tab10" if len(groups) <= 10 else "tab20")
     for i, group in enumerate(groups):
         own = points[labels == group]
-        ax.scatter(own[:, 0], own[:, 1], color=colours(i % 20), label=str(group), **style)
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, markerscale=1.6)
+        dots = ax.scatter(own[:, 0], own[:, 1], color=colours(i % 20), **style)
+        dots.set_label(str(group))  # scatter would replace an empty one
+        _CLASSES.add(dots)
+    _legend(ax)
 
 
 def _arrows(ax: Axes, loadings: np.ndarray, names: Sequence[str], reach: float) -> None:
     lengths = np.linalg.norm(loadings, axis=1)
-    for i in np.argsort(-lengths)[:_ARROWS]:
-        tip = loadings[i] * reach / lengths.max()
-        ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "->", "color": "0.15"})
-        across, up = "left" if tip[0] >= 0 else "right", "bottom" if tip[1] >= 0 else "top"
-        ax.text(tip[0], tip[1], names[i], ha=across, va=up, fontsize="small")
-        ax.update_datalim([tuple(1.4 * tip)])
+    longest = np.argsort(-lengths)[:_ARROWS]
+    tips, colour = loadings[longest] * reach / lengths.max(), plt.rcParams["text.color"]
+    style = {"arrowstyle": "->", "color": colour, "shrinkA": 0, "shrinkB": 0}
+    heads = np.clip(50 * lengths[longest] / lengths.max(), 2, 10)  # or short arrows make a blot
+    for tip, head in zip(tips, heads, strict=True):
+        ax.annotate("", tuple(tip), (0, 0), arrowprops=style | {"mutation_scale": head}, **PLAIN)
+    ax.update_datalim([(0, 0), *(1.4 * tips)])
     ax.autoscale_view()
+    label_arrows(ax, tips, [names[i] for i in longest], colour)
 
 
 def scores(
-    model: jaxpca.PCAResult,
+    model: Any,
     x: Any,
     /,
     *,
@@ -114,16 +150,19 @@ def scores(
 
     Parameters
     ----------
-    model : PCAResult
+    model : PCAResult or fitted estimator
+        `jaxpca.sklearn.PCA`, or scikit-learn's own. Its `transform` gives the scores.
     x : (n, d) array
     labels : (n,) array, optional
         Classes get a legend, and numbers with many values a colour bar.
     components : pair of int
         Counted from 0.
     loadings : bool
-        Draw arrows for the eight features that weigh most in this plane.
+        Draw arrows for the eight features that weigh most in this plane. Their names are placed
+        anew at every draw so that none overlap, in a smaller font if there is no room.
     feature_names : (d,) strings, optional
-        For the arrows. The default is a DataFrame's columns, or numbers.
+        For the arrows. The default is an estimator's `feature_names_in_`, a DataFrame's columns,
+        or numbers. Like the labels, they are drawn as plain text.
     ax : Axes, optional
 
     Examples
@@ -132,17 +171,23 @@ def scores(
     >>> plot.scores(jaxpca.fit(x, 2), x, labels=np.arange(150) // 50).get_xlabel()
     'PC1 (92.5%)'
     """
-    shares, pair, d = _shares(model), list(components), model.components.shape[1]
+    shares, pair = _shares(model), list(components)
     if len(pair) != 2 or not all(0 <= index < len(shares) for index in pair):
         raise ValueError(f"components must be two of 0..{len(shares) - 1}, got {components}.")
-    names = getattr(x, "columns", range(d)) if feature_names is None else feature_names
+    if _is_estimator(model):
+        directions, projected = model.components_, model.transform(x)
+    else:
+        directions, projected = model.components, jaxpca.transform(model, x)
+    d = directions.shape[1]
+    known = getattr(model, "feature_names_in_", getattr(x, "columns", range(d)))
+    names = known if feature_names is None else feature_names
     if len(names) != d:
         raise ValueError(f"feature_names must have {d} entries, got {len(names)}.")
-    points = np.asarray(jaxpca.transform(model, x)).real.reshape(-1, len(shares))[:, pair]
+    points = np.asarray(projected).real.reshape(-1, len(shares))[:, pair]
     ax = _axes(ax)
     _scatter(ax, points, labels)
     if loadings:
-        weights = np.asarray(model.components).real[pair].T
+        weights = np.asarray(directions).real[pair].T
         _arrows(ax, weights, [str(name) for name in names], 0.8 * abs(points).max(0).min())
     ax.set(xlabel=_name(pair[0], shares), ylabel=_name(pair[1], shares))
     return ax

@@ -1,18 +1,61 @@
+import html
+import io
+import itertools
+import pickle
+
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.transforms import Bbox
+from sklearn import datasets, decomposition, pipeline, preprocessing
 
 import jaxpca
+import jaxpca.sklearn
 from jaxpca import plot
 from tests.reference import dataset
 
 X = dataset("iris")
+ESTIMATORS = jaxpca.sklearn.PCA, decomposition.PCA
+AWKWARD = ["$a_$", "_hidden", r"\$1 \undefined", "$x$ & 5%"]
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture
 def ax():
-    yield plt.subplots()[1]
-    plt.close("all")
+    return plt.subplots()[1]
+
+
+def names_on(ax):
+    return [text for text in ax.texts if text.get_text()]
+
+
+def biplot(name="breast_cancer", standardise=True, ax=None, suffix=""):
+    """The layout does not depend on who fitted the model, and scikit-learn compiles nothing."""
+    data = getattr(datasets, f"load_{name}")()
+    x = preprocessing.scale(data.data) if standardise else data.data
+    model, names = decomposition.PCA(2).fit(x), [name + suffix for name in data.feature_names]
+    return plot.scores(model, x, labels=data.target, loadings=True, feature_names=names, ax=ax)
+
+
+def assert_tidy(ax, renderer=None):
+    """The names are apart and inside, and each is at its arrow's tip or has a line to it."""
+    point = ax.figure.dpi / 72
+    boxes = [text.get_window_extent(renderer) for text in names_on(ax)]
+    assert len(boxes) >= 4
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert all(ax.bbox.contains(*box.min) and ax.bbox.contains(*box.max) for box in boxes)
+    tips = ax.transData.transform([text.xy for text in ax.texts if not text.get_text()])
+    leaders = ax.transData.transform(ax.lines[-1].get_xydata()).reshape(-1, 3, 2)
+    for tip, box in zip(tips, boxes, strict=True):
+        ends = [end for start, end, _ in leaders if np.allclose(start, tip)]
+        led = any(box.padded(point).contains(*end) for end in ends)
+        assert led or box.padded(7 * point).contains(*tip)
 
 
 def test_scree(ax):
@@ -52,3 +95,106 @@ def test_refusals():
         plot.scores(jaxpca.fit(X, 2), X, components=(0, 2))
     with pytest.raises(ValueError, match="batch"):
         plot.scree(jaxpca.fit_batch(X.reshape(3, 50, 4)))
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_estimators(estimator, ax):
+    frame = pd.DataFrame(X, columns=list("wxyz"))
+    model = estimator(2, whiten=True).set_output(transform="pandas").fit(frame)
+    assert [text.get_text() for text in plot.scree(model).texts] == ["92.5%", "5.3%"]
+    with pytest.warns(UserWarning, match="feature names"):
+        plot.scores(model, X, components=(1, 0), loadings=True, ax=ax)
+    points = ax.collections[0].get_offsets()
+    np.testing.assert_allclose(points, model.transform(frame).to_numpy()[:, ::-1], atol=1e-5)
+    np.testing.assert_allclose(points.std(0, ddof=1), 1, rtol=1e-4)
+    order = ["wxyz".index(text.get_text()) for text in names_on(ax)]
+    tips, weights = np.array([text.xy for text in ax.texts[:4]]), model.components_[::-1].T[order]
+    np.testing.assert_allclose(tips / abs(tips).max(), weights / abs(weights).max(), rtol=1e-5)
+    renamed = plot.scores(model, frame, loadings=True, feature_names="abcd")
+    assert {text.get_text() for text in names_on(renamed)} == set("abcd")
+
+
+@pytest.mark.parametrize("draw", [plot.scree, lambda model: plot.scores(model, X)])
+def test_what_is_no_fitted_pca_is_refused(draw):
+    for estimator in ESTIMATORS:
+        with pytest.raises(ValueError, match="This PCA is not fitted"):
+            draw(estimator())
+    with pytest.raises(ValueError, match="only the PCA step"):
+        draw(pipeline.make_pipeline(decomposition.PCA(2)).fit(X))
+    for other in X, None, decomposition.PCA:
+        with pytest.raises(TypeError, match="PCAResult or a fitted PCA estimator"):
+            draw(other)
+    assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("standardise", [False, True])
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
+def test_names_are_tidy_at_any_size(name, standardise):
+    ax = biplot(name, standardise)
+    assert_tidy(ax)
+    sizes = []
+    for inches in (6.4, 4.8), (2.6, 2.6), (6.4, 4.8):
+        ax.figure.set_size_inches(inches)
+        ax.figure.canvas.draw()
+        assert_tidy(ax)
+        sizes.append({text.get_fontsize() for text in names_on(ax)})
+    assert sizes[0] == sizes[2] == {plt.rcParams["font.size"] * 0.833}
+
+
+def test_long_names_on_a_users_small_axes():
+    ax = plt.figure(figsize=(4, 3)).subfigures(1, 2)[1].add_axes((0.2, 0.2, 0.7, 0.3))
+    biplot(ax=ax, suffix=" as measured on the second visit")
+    ax.invert_xaxis()
+    ax.figure.canvas.draw()
+    assert_tidy(ax)
+    assert not any(text.get_in_layout() for text in names_on(ax))
+
+
+@pytest.mark.parametrize(
+    "options", [{"dpi": 40}, {"dpi": 250, "bbox_inches": "tight"}, {"format": "svg"}]
+)
+def test_names_are_tidy_in_a_saved_file(options):
+    ax, checked = biplot(), []
+    ax.figure.canvas.mpl_connect(
+        "draw_event", lambda event: checked.append(assert_tidy(ax, event.renderer))
+    )
+    ax.figure.savefig(io.BytesIO(), **options)
+    assert checked
+
+
+def test_two_biplots_share_the_axes_and_survive_pickling(ax):
+    biplot("iris", ax=biplot("iris", ax=ax))
+    copy = pickle.loads(pickle.dumps(ax))
+    copy.set_aspect("equal")
+    copy.figure.canvas.draw()
+    assert len(names_on(copy)) == 8
+    assert_tidy(copy)
+
+
+def test_names_follow_the_users_changes(ax):
+    texts = {text.get_text(): text for text in names_on(biplot("iris", ax=ax))}
+    texts.pop("sepal length (cm)").remove()
+    texts["petal width (cm)"].set_fontsize(12)
+    ax.set(xlim=(-1, 4), ylim=(-1, 1))
+    ax.figure.canvas.draw()
+    assert texts["petal width (cm)"].get_fontsize() == 12
+    seen = {name for name in texts if Bbox.intersection(texts[name].get_window_extent(), ax.bbox)}
+    assert seen == {"petal length (cm)", "petal width (cm)"}
+
+
+@pytest.mark.parametrize("usetex", [False, True])
+def test_names_are_plain_text(usetex, ax):
+    ax.plot([0], [0], label="$own$")
+    model, labels = jaxpca.fit(X, 2), np.resize(AWKWARD, 150)
+    with plt.rc_context({"text.usetex": usetex}):
+        plot.scores(model, X, labels=labels, ax=ax)
+        plot.scores(model, X, labels=labels, loadings=True, feature_names=AWKWARD, ax=ax)
+    own, *classes = ax.get_legend().get_texts()
+    assert (own.get_text(), own.get_parse_math(), own.get_usetex()) == ("$own$", True, usetex)
+    assert [text.get_text() for text in classes] == 2 * sorted(AWKWARD)
+    assert {text.get_text() for text in names_on(ax)} == set(AWKWARD)
+    assert not any(text.get_usetex() or text.get_parse_math() for text in classes + names_on(ax))
+    own.set_usetex(False)  # LaTeX may not be installed
+    with plt.rc_context({"svg.fonttype": "none"}):
+        ax.figure.savefig(svg := io.StringIO(), format="svg")
+    assert all(svg.getvalue().count(f">{html.escape(name)}</text>") == 3 for name in AWKWARD)
