@@ -22,6 +22,8 @@ def main() -> None:
     default = [
         *WORKLOADS,
         "first_call",
+        "first_use",
+        "eigenpairs",
         "from_numpy",
         "transform",
         "untidy",

@@ -61,7 +61,7 @@ def parts(backend: str, folder: Path, options: list[str]) -> dict[str, list[Step
         "mosaic": [kernel] if gpu else [],
         "tests": [Step("tests", [*pytest, *TESTS])],
         "fits": benchmarks(*WORKLOADS),
-        "studies": benchmarks("untidy", "first_call", "transform", "from_numpy"),
+        "studies": benchmarks("untidy", "eigenpairs", "first_call", "transform", "from_numpy"),
     }
 
 

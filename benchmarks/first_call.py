@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+import jaxpca
 from benchmarks.fits import fitter, gradient
 from benchmarks.peers import plain_jax
 from benchmarks.workloads import Workload, make_data
@@ -30,12 +31,12 @@ def memory_maps() -> int:
     return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
-def compile_cost(function: Callable[[Any], Any], x: jax.Array) -> tuple[float, int, int]:
+def compile_cost(function: Callable[..., Any], *arguments: Any) -> tuple[float, int, int]:
     """Seconds from empty caches to a program, its fusions, and the memory maps that it holds."""
     jax.clear_caches()
     gc.collect()
     maps, start = memory_maps(), time.perf_counter()
-    program = jax.jit(function).lower(x).compile()
+    program = jax.jit(function).lower(*arguments).compile()
     seconds = time.perf_counter() - start
     return seconds, program.as_text().count(" fusion("), memory_maps() - maps
 
@@ -59,3 +60,27 @@ def first_call(turns: int) -> Iterator[dict[str, Any]]:
             "fusions": fusions,
             "memory maps": maps,
         }
+
+
+def first_use(turns: int) -> Iterator[dict[str, Any]]:
+    """The same for the functions around a fit, on 150×4 rows or their covariance, with k = 2."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    x = make_data((150, 4))
+    model, cov = jaxpca.fit(x, 2), jaxpca.covariance(x)
+    moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
+    calls: dict[str, tuple] = {
+        "eigenpairs": (lambda a: jaxpca.eigenpairs(a, 2), cov),
+        "fit_covariance": (lambda a: jaxpca.fit_covariance(a, 2), cov),
+        "whitening_matrix of moments": (jaxpca.whitening_matrix, moments),
+        "truncate": (lambda model: jaxpca.truncate(model, 1), model),
+        "summary": (jaxpca.summary, model),
+        "hotelling_t2": (jaxpca.hotelling_t2, model, x),
+        "q_residual": (jaxpca.q_residual, model, x),
+        "noise_variance": (jaxpca.noise_variance, model, x),
+        "log_likelihood": (jaxpca.log_likelihood, model, x, cov[0, 0]),
+    }
+    plain = functools.partial(plain_jax, k=2)
+    for name, call in calls.items():
+        samples = [(compile_cost(*call)[0], compile_cost(plain, x)[0]) for _ in range(turns)]
+        seconds, base = map(statistics.median_low, zip(*samples, strict=True))
+        yield {"call": name, "s": seconds, "plain JAX s": base, "ratio": seconds / base}

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpca
-from benchmarks.first_call import first_call
+from benchmarks.first_call import first_call, first_use
 from benchmarks.fits import contest, fitter
 from benchmarks.from_numpy import from_numpy, transform
+from benchmarks.given import eigenpairs
 from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
@@ -263,10 +264,12 @@ STUDIES = {
     study.__name__: study
     for study in (
         first_call,
+        first_use,
         from_numpy,
         transform,
         untidy,
         gradients,
+        eigenpairs,
         ascent,
         noise,
         warm,

@@ -1,22 +1,27 @@
 """Principal component analysis for JAX: fast, differentiable, and never silently wrong."""
 
 from jaxpca._api.ascent import ascent_step, maximize_variance
+from jaxpca._api.distances import hotelling_t2, log_likelihood, noise_variance, q_residual
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
-from jaxpca._api.fit import fit, fit_batch, fit_covariance, fit_moments
+from jaxpca._api.fit import fit, fit_batch, fit_moments
+from jaxpca._api.given import eigenpairs, fit_covariance
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
+from jaxpca._api.model import components_for_variance, summary, truncate
 from jaxpca._api.moments import init_moments, merge_moments, psum_moments, update_moments
 from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
 from jaxpca._api.stream import fit_stream
-from jaxpca._api.transform import components_for_variance, inverse_transform, transform
+from jaxpca._api.transform import inverse_transform, transform
 from jaxpca._api.verify import verify
 from jaxpca._base.results import (
     AscentResult,
+    Eigenpairs,
     Explanation,
     History,
     Info,
     Moments,
     PCAResult,
+    Summary,
     Verification,
 )
 
@@ -24,34 +29,43 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AscentResult",
+    "Eigenpairs",
     "Explanation",
     "History",
     "Info",
     "Moments",
     "PCAResult",
+    "Summary",
     "Verification",
     "ascent_step",
     "center",
     "components_for_variance",
     "covariance",
+    "eigenpairs",
     "explain",
     "fit",
     "fit_batch",
     "fit_covariance",
     "fit_moments",
     "fit_stream",
+    "hotelling_t2",
     "init_moments",
     "inverse_transform",
     "lagrangian",
     "load",
+    "log_likelihood",
     "maximize_variance",
     "merge_moments",
+    "noise_variance",
     "projection_variance",
     "projector",
     "psum_moments",
+    "q_residual",
     "reconstruction_error",
     "save",
+    "summary",
     "transform",
+    "truncate",
     "update_moments",
     "verify",
     "whitening_matrix",

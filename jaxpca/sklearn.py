@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -267,18 +266,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-likelihood `(n,)` of each row under the probabilistic PCA model."""
         kept, noise = self._invertible_variances()
-        x, basis = self._validated(X, reset=False), orthonormal(self.components_)
-
-        def distances(part: slice) -> np.ndarray:
-            y = _dense(x[part]) - self.mean_.astype(float)
-            scores = y @ basis.T
-            outside = ((y - scores @ basis) ** 2).sum(1) if len(basis) < len(self.mean_) else 0
-            return (scores**2 / kept).sum(1) + outside / noise
-
-        d = self.n_features_in_
-        constant = np.log(kept).sum() + (d - len(kept)) * np.log(noise) + d * math.log(2 * math.pi)
-        twice = np.concatenate([distances(part) for part in _parts(x)]) + constant
-        return (-twice / 2).astype(np.result_type(x.dtype, self.mean_.dtype))
+        x = self._validated(X, reset=False)
+        model = dataclasses.replace(
+            self._model,
+            components=orthonormal(self.components_),
+            explained_variance=kept.astype(float),
+            mean=self.mean_.astype(float),
+        )
+        floor = noise if len(kept) < self.n_features_in_ else 0
+        with jax.enable_x64(True):
+            parts = [jaxpca.log_likelihood(model, _dense(x[p]), floor) for p in _dense_parts(x)]
+        return np.concatenate(parts, dtype=np.result_type(x.dtype, self.mean_.dtype))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""

@@ -55,6 +55,14 @@ def with_spectrum(n, d, variances=None, dtype=np.float32, seed=0, offset=0.5):
     ).astype(dtype)
 
 
+def with_eigenvalues(values, dtype=np.float32, seed=0):
+    """Hermitian matrices with the spectra `(..., d)`, along random axes."""
+    values = np.asarray(values, float)
+    shape = (*values.shape, values.shape[-1])
+    turns = np.linalg.qr(normal(shape, np.result_type(dtype, float), seed))[0]
+    return (turns * values[..., None, :] @ turns.mT.conj()).astype(dtype)
+
+
 def awkward(shape, dtype=np.float32):
     """Offset data with a constant column, and weights whose zeros hide NaN."""
     rng = np.random.default_rng(1)
@@ -129,6 +137,23 @@ def assert_promise(model, x, **options):
     np.testing.assert_allclose(model.scale, scale, rtol=tol)
     spread = np.linalg.norm(y, axis=0) * scale
     assert (abs(model.mean - mean) <= tol * (spread + abs(mean) / 10)).all()
+
+
+def assert_eigenpairs(found, a, which="largest"):
+    """The promise of `eigenpairs`, for a whole batch."""
+    a, values, v = wide_dtype(a), wide_dtype(found.values), wide_dtype(found.vectors)
+    a, k = (a + a.mT.conj()) / 2, values.shape[-1]
+    exact = np.linalg.eigvalsh(a)[..., :: -1 if which == "largest" else 1]
+    tol = 1e-5 * np.finfo(found.values.dtype).eps / np.finfo(np.float32).eps
+    top = abs(exact).max(-1, keepdims=True)
+    residuals = np.linalg.norm(v @ a.mT - values[..., None] * v, axis=-1)
+    assert np.all(found.info.converged)
+    assert (np.diff(values) * (1 if which == "largest" else -1) <= 0).all()
+    assert (abs(values - exact[..., :k]) <= tol * top).all()
+    assert (residuals <= 2 * tol * top).all()
+    assert (residuals <= (np.asarray(found.info.residual)[..., None] + tol / 10) * top).all()
+    assert abs(v @ v.mT.conj() - np.eye(k)).max() <= tol
+    assert_signs(np.reshape(found.vectors, (-1, a.shape[-1]))[:200])
 
 
 def assert_signs(components):

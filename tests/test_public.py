@@ -26,6 +26,13 @@ SIGNATURES = {
     "transform": "model, x, /, *, whiten=False, weights=None",
     "inverse_transform": "model, scores, /, *, whiten=False",
     "components_for_variance": "model, fraction, /",
+    "eigenpairs": f"a, /, k=None, *, which='largest', solver='auto', {ITERATIVE}, {FUSED}",
+    "truncate": "model, n_components, /",
+    "summary": "model, /",
+    "hotelling_t2": "model, x, /",
+    "q_residual": "model, x, /",
+    "noise_variance": "model, x, /, *, weights=None",
+    "log_likelihood": "model, x, noise_variance, /",
     "projection_variance": f"directions, x, /, *, {DATA}",
     "reconstruction_error": f"directions, x, /, *, {DATA}",
     "lagrangian": f"directions, multipliers, x, /, *, {DATA}",
@@ -56,6 +63,8 @@ SIGNATURES = {
 FIELDS = {
     "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
     "scale total_variance n_samples info ddof centered",
+    "Eigenpairs": "values vectors info",
+    "Summary": "standard_deviations shares cumulative_shares loadings",
     "Info": "converged steps residual",
     "AscentResult": "components explained_variance explained_variance_ratio info history scale",
     "History": "objective residual",

@@ -22,6 +22,11 @@ def _untraced(name: str, value: Any) -> Any:
     return value.item() if scalar else value
 
 
+def is_array(value: Any) -> bool:
+    """For an option that is a scalar or an array."""
+    return isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+
+
 def integer(name: str, value: Any, least: int, hint: str = "") -> int:
     value = _untraced(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -41,10 +46,10 @@ def component_count(value: Any, most: int) -> int:
     return k
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any, hint: str = "") -> bool:
     value = _untraced(name, value)
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
+        raise TypeError(f"{name} must be True or False, got {value!r}.{hint}")
     return value
 
 

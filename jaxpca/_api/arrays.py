@@ -190,6 +190,19 @@ def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
     return value.astype(float) if on_host(value) and value.dtype.kind in "iu" else value
 
 
+def as_scale(value: Any, *shapes: tuple[int, ...]) -> Any:
+    scale = as_optional("scale", value, *shapes)
+    if scale.dtype.kind in "bc":
+        raise TypeError(f"scale must be True, False or positive real numbers, got {scale.dtype}.")
+    if on_host(scale) and (scale <= 0).any():
+        index = np.argwhere(scale <= 0)[0]
+        raise ValueError(
+            f"scale must be positive, got {scale[tuple(index)]} for column {index[-1]}. Use 1 for "
+            "a constant column."
+        )
+    return narrowed("scale", scale)
+
+
 def as_directions(value: Any, d: int, *, orthonormal: bool = False) -> Any:
     """One direction or several, for data with `d` columns. They may have to be `orthonormal`."""
     value = as_array("directions", value)

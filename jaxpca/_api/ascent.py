@@ -10,7 +10,7 @@ from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_directions, as_rows, require_finite
 from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, pose
 from jaxpca._api.narrowing import on_host
-from jaxpca._autodiff.eigenpairs import eigenpairs
+from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
@@ -32,7 +32,7 @@ def _maximize(
     if step_size is not None:
         step_size = jnp.full(1, step_size, real_dtype(rows.dtype))
         problem = problem._replace(start=problem.start._replace(step_size=step_size))
-    answer = eigenpairs(problem, options)
+    answer = leading_pairs(problem, options)
     model, history = from_stack(as_result(answer, problem, options)), None
     if answer.log is not None:
         variances, residuals = answer.log[0].swapaxes(0, 1)
@@ -43,7 +43,7 @@ def _maximize(
         explained_variance_ratio=model.explained_variance_ratio,
         info=model.info,
         history=history,
-        scale=model.scale if options.scale else None,
+        scale=model.scale if options.scale or options.divided else None,
     )
 
 
@@ -60,7 +60,7 @@ def maximize_variance(
     max_steps: int | None = None,
     history: bool = False,
     center: bool = True,
-    scale: bool = False,
+    scale: Any = False,
     weights: Any = None,
     ddof: float = 1,
 ) -> AscentResult:
@@ -108,7 +108,7 @@ def maximize_variance(
     options = as_options("ascent", center, scale, ddof, max_steps)
     options = options._replace(method=method, history=check.flag("history", history))
     rows = as_rows(x, weights, options.ddof)
-    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
+    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
     return _maximize(rows, step_size, hints, options=options)
 
 

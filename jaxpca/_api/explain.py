@@ -23,7 +23,7 @@ def explain(
     platform: str | None = None,
     solver: str = "auto",
     center: bool = True,
-    scale: bool = False,
+    scale: Any = False,
     weights: Any = None,
     ddof: float = 1,
     init: Any = None,
@@ -56,7 +56,7 @@ def explain(
     x = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
     check.matrix(x, batched=True)
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
-    options = as_hints(x.shape, n_components, options, init, key, tol)[1]
+    options = as_hints(x.shape, n_components, options, init, key, tol, scale)[1]
     if platform is None:
         placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
         platform = next(iter(x.devices())).platform if placed else jax.default_backend()

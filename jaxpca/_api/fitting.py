@@ -1,14 +1,14 @@
 """What the fitting functions share: from checked arguments to a `PCAResult`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_optional, cast
-from jaxpca._autodiff.eigenpairs import eigenpairs
+from jaxpca._api.arrays import as_optional, as_scale, cast
+from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base import lanes
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import divide, root
@@ -21,8 +21,14 @@ from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.eigen.solver import Start
 from jaxpca._sources.rows import RowSource
 
-# `init`, `key` and `tol`, as the user gave them.
-Hints = tuple[Array | None, Array | None, Array | None]
+
+class Hints(NamedTuple):
+    """The options that may be traced, as the user gave them."""
+
+    init: Array | None = None
+    key: Array | None = None
+    tol: Array | None = None
+    scale: Array | None = None
 
 
 def as_options(
@@ -32,26 +38,33 @@ def as_options(
         solver=check.choice("solver", solver, check.SOLVERS),
         implementation=check.choice("implementation", implementation, ("auto", "xla", "mosaic")),
         center=check.flag("center", center),
-        scale=check.flag("scale", scale),
+        scale=not check.is_array(scale) and check.flag("scale", scale, " Or pass a (d,) array."),
         ddof=check.static_number("ddof", ddof),
         max_steps=None if max_steps is None else check.integer("max_steps", max_steps, 1),
     )
 
 
 def as_hints(
-    shape: tuple[int, ...], n_components: Any, options: Options, init: Any, key: Any, tol: Any
+    shape: tuple[int, ...],
+    n_components: Any,
+    options: Options,
+    init: Any,
+    key: Any,
+    tol: Any,
+    scale: Any = False,
 ) -> tuple[Hints, Options]:
     """Check the arguments that depend on the data's shape `(..., n, d)`."""
     *batch, n, d = shape
     k = check.component_count(n_components, min(n, d))
     init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1))
-    hints = init, check.random_key(key), check.number("tol", tol)
-    return hints, options._replace(k=k, warm=init is not None)
+    scale = as_scale(scale, (*batch, d), (d,)) if check.is_array(scale) else None
+    hints = Hints(init, check.random_key(key), check.number("tol", tol), scale)
+    return hints, options._replace(k=k, warm=init is not None, divided=scale is not None)
 
 
 def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
     """The stack of problems for a source with leading axes `batch`."""
-    init, key, tol = hints
+    init, key, tol, scale = hints
     if init is not None:
         init = jnp.atleast_2d(cast("init", jax.lax.stop_gradient(init), source.dtype))
         init = as_stack(init, init.shape[:-2])
@@ -60,11 +73,14 @@ def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] 
         init = divide(init, abs(init).max(-1, keepdims=True))
     if tol is not None:
         tol = jnp.full(1, tol, real_dtype(source.dtype))
+    if scale is not None:
+        scale = as_stack(scale.astype(real_dtype(source.dtype)), scale.shape[:-1])
+        scale = jnp.where(((scale > 0) & (scale < jnp.inf)).all(-1, keepdims=True), scale, jnp.nan)
     stack = as_stack(source.guarded(options.ddof), batch)
-    return Problem(stack, Start(init, seed_of(key)[None], tol))
+    return Problem(stack, Start(init, seed_of(key)[None], tol), scale)
 
 
-def _final_components(answer: Decomposition, problem: Problem) -> Array:
+def final_components(answer: Decomposition, problem: Problem) -> Array:
     components = answer.components
     if jnp.iscomplexobj(components):
         # Already oriented. Repeating it in plain JAX gives the phase its derivative.
@@ -76,8 +92,9 @@ def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAR
     unit, count = answer.unit[:, None], answer.n_samples
     divisor = jnp.where(count == 0, 1, count - options.ddof)
     scale = jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale
+    scale = scale if problem.scale is None else scale * problem.scale
     return PCAResult(
-        components=_final_components(answer, problem),
+        components=final_components(answer, problem),
         explained_variance=answer.variances * unit * unit,
         explained_variance_ratio=answer.shares,
         singular_values=root(answer.variances) * (root(divisor)[:, None] * unit),
@@ -95,7 +112,7 @@ def fit_source(
     source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
 ) -> PCAResult:
     problem = pose(source, hints, options, batch)
-    return from_stack(as_result(eigenpairs(problem, options), problem, options), batch)
+    return from_stack(as_result(leading_pairs(problem, options), problem, options), batch)
 
 
 @program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))

@@ -15,7 +15,7 @@ from jaxpca._base import lanes
 from jaxpca._base.floats import two_sum
 from jaxpca._base.platforms import Target
 from jaxpca._base.program import program
-from jaxpca._base.results import Moments, PCAResult
+from jaxpca._base.results import PER_COMPONENT, Moments, PCAResult
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.finish import finish
 from jaxpca._engine.plan import Plan, Stage, choose_plan
@@ -28,10 +28,9 @@ from jaxpca._host.tiles import round_up
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.blocks import Blocking
 from jaxpca._kernels.eigen.solver import Spectrum
+from jaxpca._sources.measured import MeasuredSource
 from jaxpca._sources.rows import RowSource
-from jaxpca._sources.summary import Summary
 
-_PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
 _NO_PASS = Blocking(False, 0, 0, 0)  # a summary has no rows, whose number would recompile a stage
 
 
@@ -45,7 +44,9 @@ def _conclude(solved: Solved, problem: Problem, k: Array, options: Options) -> P
 
 
 @program
-def _quickly(summary: Summary, hints: Hints, k: Array, *, options: Options, stage: Stage) -> Any:
+def _quickly(
+    summary: MeasuredSource, hints: Hints, k: Array, *, options: Options, stage: Stage
+) -> Any:
     with jax.disable_jit():
         problem = pose(summary, hints, options)
         return _conclude(quickly(problem, options, stage)[0], problem, k, options)
@@ -53,7 +54,7 @@ def _quickly(summary: Summary, hints: Hints, k: Array, *, options: Options, stag
 
 @program
 def _find_pairs(
-    summary: Summary, hints: Hints, *, options: Options, stage: Stage
+    summary: MeasuredSource, hints: Hints, *, options: Options, stage: Stage
 ) -> tuple[Spectrum, Any]:
     with jax.disable_jit():
         solved = carefully(pose(summary, hints, options), options, stage, None)
@@ -63,12 +64,12 @@ def _find_pairs(
 
 @program
 def _carefully(
-    summary: Summary, hints: Hints, k: Array, pairs: Any, *, options: Options, stage: Stage
+    summary: MeasuredSource, hints: Hints, k: Array, pairs: Any, *, options: Options, stage: Stage
 ) -> PCAResult:
     with jax.disable_jit():
         problem = pose(summary, hints, options)
         guess = problem.source.guess(options.center, stage.blocking)
-        measured = measure(problem.source, options, stage, guess)[0]._replace(pairs=pairs)
+        measured = measure(problem, options, stage, guess)[0]._replace(pairs=pairs)
         return _conclude(carefully(problem, options, stage, (guess, measured)), problem, k, options)
 
 
@@ -113,7 +114,7 @@ def _solve(rows: HostRows, hints: Hints, options: Options) -> PCAResult:
     if first.route != "covariance" or first.by_qr:
         return _whole(rows, hints, options, skip_fast=False)
     if not first.solver.iterative:
-        hints = hints[0], None, None  # a key would only be compiled for nothing
+        hints = hints._replace(key=None, tol=None)  # a key would only be compiled for nothing
     summary = rows.summary(options.scale)
     if fast:
         model = _quickly(summary, hints, k, options=asked, stage=fast._replace(blocking=_NO_PASS))
@@ -143,7 +144,7 @@ def fit_host(rows: HostRows, hints: Hints, options: Options) -> PCAResult:
     if len(model.components) == options.k:
         return model
     leading: dict[str, Any] = {
-        name: np.asarray(getattr(model, name))[: options.k].copy() for name in _PER_COMPONENT
+        name: np.asarray(getattr(model, name))[: options.k].copy() for name in PER_COMPONENT
     }
     return dataclasses.replace(model, **leading)
 

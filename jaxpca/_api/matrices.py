@@ -8,14 +8,16 @@ from jax import Array
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_rows
 from jaxpca._api.fitting import Hints, as_hints, as_options, pose
-from jaxpca._autodiff.eigenpairs import eigenpairs
+from jaxpca._api.moments import as_data, covariance_source
+from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._autodiff.roots import matrix_roots
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import hermitian_part, matmul
 from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import Moments
 from jaxpca._base.stacks import as_stack, from_stack
-from jaxpca._engine.problem import Options
+from jaxpca._engine.problem import Options, Source
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._sources.rows import RowSource
 
@@ -48,9 +50,13 @@ def center(x: Any, /, *, weights: Any = None) -> Array:
 
 
 @program
-def _covariance(rows: RowSource, *, center: bool, ddof: float) -> Array:
-    count, _, _, unit, _, matrix = from_stack(scatter_of(as_stack(rows.guarded(ddof)), center))
-    matrix = hermitian_part(matrix.conj() * (count / (count - ddof)) * unit[:, None] * unit)
+def _covariance(data: RowSource | Moments, *, center: bool, ddof: float) -> Array:
+    if isinstance(data, Moments):
+        matrix, unit, _, count = covariance_source(data, center, ddof)
+    else:
+        count, _, _, unit, _, matrix = from_stack(scatter_of(as_stack(data.guarded(ddof)), center))
+        matrix *= count / (count - ddof)
+    matrix = hermitian_part(matrix.conj() * unit[:, None] * unit)
     return jnp.where((count > ddof) & jnp.isfinite(matrix).all(), matrix, jnp.nan)
 
 
@@ -59,7 +65,7 @@ def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: flo
 
     Parameters
     ----------
-    x : (n, d) array
+    x : (n, d) array or Moments
     center, weights, ddof
         As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
 
@@ -73,12 +79,18 @@ def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: flo
     [[2.0, 20.0], [20.0, 200.0]]
     """
     ddof = check.static_number("ddof", ddof)
-    return _covariance(as_rows(x, weights, ddof), center=check.flag("center", center), ddof=ddof)
+    return _covariance(as_data(x, weights, ddof)[0], center=check.flag("center", center), ddof=ddof)
+
+
+def _source(data: RowSource | Moments, options: Options) -> Source:
+    if isinstance(data, Moments):
+        return covariance_source(data, options.center, options.ddof)
+    return data
 
 
 @program
-def _projector(rows: RowSource, hints: Hints, *, options: Options) -> Array:
-    answer = from_stack(eigenpairs(pose(rows, hints, options), options))
+def _projector(data: RowSource | Moments, hints: Hints, *, options: Options) -> Array:
+    answer = from_stack(leading_pairs(pose(_source(data, options), hints, options), options))
     # There is no `info` here to say that a solver ran out of steps.
     components = jnp.where(answer.info.converged, answer.components, jnp.nan)
     return matmul(components.T, components.conj())
@@ -91,7 +103,7 @@ def projector(
     *,
     solver: str = "auto",
     center: bool = True,
-    scale: bool = False,
+    scale: Any = False,
     weights: Any = None,
     ddof: float = 1,
     init: Any = None,
@@ -105,7 +117,7 @@ def projector(
 
     Parameters
     ----------
-    x : (n, d) array
+    x : (n, d) array or Moments
     n_components, solver, center, scale, weights, ddof, init, key, tol, max_steps
         As for `fit`.
 
@@ -120,20 +132,22 @@ def projector(
     2.0
     """
     options = as_options(solver, center, scale, ddof, max_steps)._replace(rotate=False)
-    rows = as_rows(x, weights, options.ddof)
-    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol)
-    return _projector(rows, hints, options=options)
+    data, shape = as_data(x, weights, options.ddof)
+    hints, options = as_hints(shape, n_components, options, init, key, tol, scale)
+    return _projector(data, hints, options=options)
 
 
 @program
-def _whitening_matrix(rows: RowSource, ridge: Array, *, options: Options) -> Array:
-    n, d = rows.sides
-    if n < d:  # all d directions are needed, and rows of weight 0 make room for them
-        weights = jnp.ones(n, bool) if rows.weights is None else rows.weights
-        rows = RowSource(jnp.pad(rows.x, ((0, d - n), (0, 0))), jnp.pad(weights, (0, d - n)))
-    ridge = jnp.asarray(ridge, real_dtype(rows.dtype))
-    ridge = jnp.where(ridge >= 0, ridge, jnp.nan)
-    roots, unit, (answer, _) = matrix_roots(pose(rows, (None, None, None), options), ridge, options)
+def _whitening_matrix(
+    data: RowSource | Moments, ridge: Array, hints: Hints, *, options: Options
+) -> Array:
+    if isinstance(data, RowSource) and (missing := options.k - len(data.x)) > 0:
+        # All d directions are needed, and rows of weight 0 make room for them.
+        weights = jnp.ones(len(data.x), bool) if data.weights is None else data.weights
+        data = RowSource(jnp.pad(data.x, ((0, missing), (0, 0))), jnp.pad(weights, (0, missing)))
+    problem = pose(_source(data, options), hints, options)
+    ridge = jnp.asarray(ridge, real_dtype(problem.source.dtype))
+    roots, unit, (answer, _) = matrix_roots(problem, jnp.where(ridge >= 0, ridge, jnp.nan), options)
     return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)
 
 
@@ -144,7 +158,7 @@ def whitening_matrix(
     ridge: float | Array = 0.0,
     solver: str = "auto",
     center: bool = True,
-    scale: bool = False,
+    scale: Any = False,
     weights: Any = None,
     ddof: float = 1,
 ) -> Array:
@@ -154,12 +168,12 @@ def whitening_matrix(
 
     Parameters
     ----------
-    x : (n, d) array
+    x : (n, d) array or Moments
     ridge : float
         Added to every variance. With 0, null directions map to zero.
     solver, center, scale, weights, ddof
-        As for `fit`. With `scale=True`, `C` is the correlation matrix, and `W` applies to
-        standardised data.
+        As for `fit`. With a `scale`, `C` is the covariance of the scaled columns, and `W` applies
+        to those.
 
     Returns
     -------
@@ -173,6 +187,7 @@ def whitening_matrix(
     True
     """
     options = as_options(solver, center, scale, ddof, None)
-    rows = as_rows(x, weights, options.ddof)
+    data, (_, d) = as_data(x, weights, options.ddof)
+    hints, options = as_hints((d, d), d, options, None, None, None, scale)
     ridge = check.number("ridge", 0.0 if ridge is None else ridge)
-    return _whitening_matrix(rows, ridge, options=options._replace(k=rows.x.shape[1]))
+    return _whitening_matrix(data, ridge, hints, options=options)

@@ -89,6 +89,15 @@ def require_moments(value: Any, weights: Any = None) -> None:
         raise ValueError("Moments have no rows to weigh. Give the weights to update_moments.")
 
 
+def as_data(x: Any, weights: Any, ddof: float) -> tuple[RowSource | Moments, tuple[int, int]]:
+    """Rows or their moments, and the shape that bounds the number of components."""
+    if isinstance(x, Moments):
+        require_moments(x, weights)
+        return x, (len(x.mean), len(x.mean))
+    rows = as_rows(x, weights, ddof)
+    return rows, rows.sides
+
+
 def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
     """NaN if the count is not above `ddof`."""
     count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix

@@ -1,6 +1,7 @@
-"""From samples to scores and back, for arrays on the device and on the host."""
+"""A model's functions of each row, for arrays on the device and on the host."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +12,9 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxpca._api.arrays import host_platform, inspect_values, inspected
-from jaxpca._base.floats import standard_promotion, working_dtype
+from jaxpca._base.floats import real_dtype, standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, divide, matmul, root
-from jaxpca._base.program import leading_axes, program
+from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._base.stacks import in_tiles, split_axes
 from jaxpca._engine.sizes import VECTOR
@@ -32,6 +33,7 @@ class Axes(NamedTuple):
     variances: Any  # (..., k)
     mean: Any  # (..., d)
     scale: Any  # (..., d)
+    noise: Any = None  # (...), the variance in every other direction
 
     @classmethod
     def of(cls, model: PCAResult) -> Self:
@@ -48,70 +50,93 @@ class Axes(NamedTuple):
         return field[..., None, :] if self.components.ndim > 2 else field
 
 
+OfRows = Callable[[Axes, RowSource], Array]
+
+
 def _result_spec(axes: Axes, rows: RowSource) -> PartitionSpec:
     spec = leading_axes(rows.x, rows.x.ndim - 1)
     return spec if any(spec) else leading_axes(axes.components, axes.components.ndim - 2)
 
 
-def _project(axes: Axes, rows: RowSource) -> Array:
+def deviations(axes: Axes, rows: RowSource) -> Array:
+    """Centred and scaled, and zeros in a row of weight 0."""
     x, weights = rows
     y = x.astype(working_dtype(x.dtype, axes.mean.dtype)) - axes.per_row(axes.mean)
     if weights is not None:
         y = jnp.where(weights[..., None] == 0, 0, y)
         y = jnp.where(weights[..., None] >= 0, y, jnp.nan)
-    return matmul(y * axes.per_row(1 / axes.scale), adjoint(axes.components))
+    return y * axes.per_row(1 / axes.scale)
 
 
-@jax.custom_jvp
-def _project_in_blocks(axes: Axes, rows: RowSource) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@standard_promotion()
+def _in_blocks(function: OfRows, axes: Axes, rows: RowSource) -> Array:
     """On a CPU, a centred copy of large data costs more than its product does."""
-    block = max(TUNING["cpu"].block_bytes // (rows.sides[1] * rows.dtype.itemsize), 4 * VECTOR)
-    with standard_promotion():
-        return in_tiles(lambda read: _project(axes, read(None)), rows, block)
+    row_bytes = axes.components.shape[-1] * rows.dtype.itemsize
+    block = max(TUNING["cpu"].block_bytes // row_bytes, 4 * VECTOR)
+    return in_tiles(lambda read: function(axes, read(None)), rows, block)
 
 
-_project_in_blocks.defjvp(standard_promotion()(functools.partial(jax.jvp, _project)))
+_in_blocks.defjvp(standard_promotion()(lambda *arguments: jax.jvp(*arguments)))
 
 
-def _scores(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
+@program_split_by(_result_spec)
+def _on_device(axes: Axes, rows: RowSource, *, function: OfRows) -> Array:
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
     large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].lean_bytes
     blocked = large and jax.default_backend() == "cpu" and not split_axes(x)
-    scores = (_project_in_blocks if blocked else _project)(axes, rows)
-    return divide(scores, axes.per_row(root(axes.variances))) if whiten else scores
+    return _in_blocks(function, axes, rows) if blocked else function(axes, rows)
 
 
-def _samples(axes: Axes, rows: RowSource, *, whiten: bool) -> Array:
+def _scores(axes: Axes, rows: RowSource) -> Array:
+    return matmul(deviations(axes, rows), adjoint(axes.components))
+
+
+def _white_scores(axes: Axes, rows: RowSource) -> Array:
+    return divide(_scores(axes, rows), axes.per_row(root(axes.variances)))
+
+
+def _samples(axes: Axes, rows: RowSource) -> Array:
     scores = rows.x.astype(working_dtype(rows.x.dtype, axes.mean.dtype))
-    if whiten:
-        scores = scores * axes.per_row(root(axes.variances))
     return matmul(scores, axes.components) * axes.per_row(axes.scale) + axes.per_row(axes.mean)
 
 
-_PROGRAMS = {function: program(function, _result_spec) for function in (_scores, _samples)}
+def _samples_of_white(axes: Axes, rows: RowSource) -> Array:
+    scores = rows.x.astype(working_dtype(rows.x.dtype, axes.mean.dtype))
+    return _samples(axes, rows._replace(x=scores * axes.per_row(root(axes.variances))))
 
 
-def _apply(function: Callable, name: str, axes: Axes, rows: RowSource, whiten: bool) -> Array:
+def for_each_row(
+    function: OfRows, axes: Axes, rows: RowSource, width: int | None = None, name: str = "x"
+) -> Array:
+    """`function` gives each row `width` numbers, or one real number if that is None."""
     platform = host_platform(rows, axes) if axes.components.ndim == 2 else None
     if platform is None:
-        return _PROGRAMS[function](axes, inspected(name, rows), whiten=whiten)
+        return _on_device(axes, inspected(name, rows), function=function)
     (k, d), dtype = axes.components.shape, working_dtype(rows.x.dtype, axes.mean.dtype)
     x, weights = rows.x.reshape(-1, rows.x.shape[-1]), rows.weights
     length = tile_rows(len(x), d * dtype.itemsize, platform)
     tiles = Tiles(x, None if weights is None else weights.ravel(), dtype, length, filler=0)
-    result, sound = aligned((len(x), k if function is _scores else d), dtype), True
-    if function is _scores:
-        if length * d * dtype.itemsize <= MB and k < min(d, _SPARE):
-            axes = axes.padded(min(d, _SPARE))
-        sound = k > 0 and (not whiten or bool(np.asarray(axes.variances)[0] > 0))
-    parts = tiles.map(function, {"axes": axes}, tiles.block(platform, 4 * VECTOR), whiten=whiten)
+    tail = () if width is None else (width,)
+    result = aligned((len(x), math.prod(tail)), dtype if tail else real_dtype(dtype))
+    # A bad value spoils its whole row of results, unless the first component counts for nothing.
+    sound = k > 0 and (function is not _white_scores or bool(np.asarray(axes.variances)[0] > 0))
+    small = length * d * dtype.itemsize <= MB
+    if function in (_scores, _white_scores) and small and k < min(d, _SPARE):
+        axes = axes.padded(min(d, _SPARE))
+    parts = tiles.map(function, {"axes": axes}, tiles.block(platform, 4 * VECTOR))
     for index, blocks in enumerate(parts):
         part, place = blocks.reshape(length, -1), result[index * length :][:length]
         place[:] = part[: len(place), : result.shape[1]]
-        sound = sound and bool(np.isfinite(part[:, :1]).all())  # a bad value spoils its whole row
+        sound = sound and bool(np.isfinite(part[:, :1]).all())
     inspect_values(name, rows, sound)
-    return jax.device_put(result.reshape(*rows.x.shape[:-1], result.shape[1]))
+    return jax.device_put(result.reshape(rows.x.shape[:-1] + tail))
 
 
-scores_of = functools.partial(_apply, _scores, "x")
-samples_of = functools.partial(_apply, _samples, "scores")
+def scores_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:
+    return for_each_row(_white_scores if whiten else _scores, axes, rows, axes.components.shape[-2])
+
+
+def samples_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:
+    function = _samples_of_white if whiten else _samples
+    return for_each_row(function, axes, rows, axes.components.shape[-1], "scores")

@@ -110,7 +110,7 @@ def fit_stream(
     progress: bool = False,
     solver: str = "auto",
     center: bool = True,
-    scale: bool = False,
+    scale: Any = False,
     weights: Any = None,
     ddof: float = 1,
     init: Any = None,
@@ -151,13 +151,13 @@ def fit_stream(
     rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
 
     def check_early(d: int) -> None:
-        as_hints((d, d), n_components, options, init if n_components else None, key, tol)
+        as_hints((d, d), n_components, options, init if n_components else None, key, tol, scale)
 
     moments, n = _read_moments(source, weights, rows, check.flag("progress", progress), check_early)
     count = np.asarray(moments.count)
     what = "The number of rows" if weights is None else "sum(weights)"
     require_enough(count, options.ddof, count_slack(count.dtype, count.dtype), what)
-    hints, options = as_hints((n, len(moments.mean)), n_components, options, init, key, tol)
+    hints, options = as_hints((n, len(moments.mean)), n_components, options, init, key, tol, scale)
     model = solve_moments(moments, hints, options=options)
     if not np.isfinite(model.total_variance):
         raise ValueError(

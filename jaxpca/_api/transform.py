@@ -1,29 +1,26 @@
-"""Using a fitted model: scores, reconstructions and the number of components to keep."""
+"""From samples to their scores, and back."""
 
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_weights
 from jaxpca._api.projection import Axes, samples_of, scores_of
-from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
-from jaxpca._kernels.floors import noise_level
 from jaxpca._sources.rows import RowSource
 
 
-def _require_model(model: Any) -> None:
+def require_model(model: Any) -> None:
     if not isinstance(model, PCAResult):
         raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
 
 
-def _as_samples(
+def as_samples(
     name: str, value: Any, model: PCAResult, axis: int, weights: Any = None
 ) -> RowSource:
     """Samples whose last axis matches that axis of the components, and their weights."""
-    _require_model(model)
+    require_model(model)
     a, shape = as_array(name, value), model.components.shape
     if a.shape[-1:] != (shape[axis],):
         raise ValueError(
@@ -63,7 +60,7 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     >>> scores.shape, round(float(scores[:, 0].var(ddof=1)), 3)
     ((150, 2), 1.0)
     """
-    rows = _as_samples("x", x, model, -1, weights)
+    rows = as_samples("x", x, model, -1, weights)
     return scores_of(Axes.of(model), rows, check.flag("whiten", whiten))
 
 
@@ -87,39 +84,5 @@ def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False)
     >>> np.allclose(jaxpca.inverse_transform(model, jaxpca.transform(model, x)), x, atol=1e-4)
     True
     """
-    rows = _as_samples("scores", scores, model, -2)
+    rows = as_samples("scores", scores, model, -2)
     return samples_of(Axes.of(model), rows, check.flag("whiten", whiten))
-
-
-@program_split_by(lambda model, _: leading_axes(model.mean, model.mean.ndim - 1))
-def _components_for_variance(model: PCAResult, fraction: Array) -> Array:
-    ratios = model.explained_variance_ratio
-    # All of the variance is reached although rounding may leave the shares just short of 1.
-    reached = ratios.cumsum(-1) >= fraction - noise_level(ratios.dtype)
-    reached |= (model.total_variance == 0)[..., None]
-    return 1 + (~reached).sum(-1, dtype=np.int32)
-
-
-def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
-    """The fewest components that explain `fraction` of the total variance.
-
-    Parameters
-    ----------
-    model : PCAResult
-    fraction : float
-        From 0 to 1.
-
-    Returns
-    -------
-    int array
-        One for each member of a batch. It is `k + 1` if the model's `k` components fall short.
-
-    Examples
-    --------
-    >>> int(jaxpca.components_for_variance(jaxpca.fit(x), 0.95))
-    2
-    """
-    _require_model(model)
-    if fraction is None:
-        raise TypeError("fraction must be a number from 0 to 1, got None.")
-    return _components_for_variance(model, check.number("fraction", fraction, most=1))

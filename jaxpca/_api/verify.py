@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_directions, as_rows
-from jaxpca._api.moments import covariance_source, require_moments
+from jaxpca._api.arrays import as_directions
+from jaxpca._api.moments import as_data, covariance_source
 from jaxpca._base import linalg
 from jaxpca._base.control import cond
 from jaxpca._base.floats import epsilon, power_of_two, working_dtype
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
+from jaxpca._base.printing import Findings
 from jaxpca._base.program import program
-from jaxpca._base.results import AscentResult, Findings, Moments, PCAResult, Verification
+from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
 from jaxpca._kernels.covariance.plain import deviations, rough_mean
 from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.floors import is_flat, stray_distance
@@ -146,13 +147,8 @@ def verify(
         stated, scale = directions.explained_variance, directions.scale
         directions = directions.components
     ddof = check.static_number("ddof", 1 if ddof is None else ddof)
-    data: Any = x
-    if isinstance(x, Moments):
-        require_moments(x, weights)
-        d, prove = len(x.mean), True
-    else:
-        data = as_rows(x, weights, ddof)
-        d, prove = data.sides[1], min(data.sides) <= CERTIFIED_SIZE
+    data, (n, d) = as_data(x, weights, ddof)
+    prove = isinstance(data, Moments) or min(n, d) <= CERTIFIED_SIZE
     directions = as_directions(directions, d, orthonormal=True)
     arrays = directions, stated, scale, data, check.number("tol", tol), check.random_key(key)
     center = check.flag("center", True if center is None else center)

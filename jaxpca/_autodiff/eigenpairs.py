@@ -21,7 +21,7 @@ from jaxpca._base.floats import standard_promotion
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 from jaxpca._base.stacks import each_member
 from jaxpca._engine.plan import affords_basis
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem, Source
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 from jaxpca._kernels.covariance.plain import Differentiable
@@ -55,11 +55,13 @@ def _tie_widths(answer: Decomposition) -> Array:
     return lax.stop_gradient(answer.tie_widths)
 
 
-def _solve_in_basis(right: Array, answer: Decomposition, covariance: Differentiable) -> Array:
+def _solve_in_basis(
+    right: Array, answer: Decomposition, null: Array, covariance: Differentiable
+) -> Array:
     """Solve `z (λⱼ - S) = rⱼ` on the complement, given all eigenpairs."""
     values, basis = answer.variances, cast(Basis, answer.basis)
     others, vectors = basis.values[len(values) :], basis.vectors[len(values) :]
-    widths = jnp.where(values > 0, _tie_widths(answer), jnp.inf)  # zero is tied with all below it
+    widths = jnp.where(null, jnp.inf, _tie_widths(answer))
     inverse = _inverse(values[:, None] - others, widths[:, None])
     if vectors.shape[1] == right.shape[1]:
         return matmul(matmul(right, adjoint(vectors)) * inverse, vectors)
@@ -70,7 +72,9 @@ def _solve_in_basis(right: Array, answer: Decomposition, covariance: Differentia
     return divide(right + matmul(matmul(inner, vectors), y), values[:, None])
 
 
-def _solve_by_iteration(right: Array, answer: Decomposition, covariance: Linear) -> Array:
+def _solve_by_iteration(
+    right: Array, answer: Decomposition, null: Array, covariance: Linear
+) -> Array:
     """The same by conjugate gradients, which stop along a direction that is tied with `λⱼ`."""
     size = abs(right).max(-1, keepdims=True)
     right, values, widths = divide(right, size), answer.variances, _tie_widths(answer)
@@ -88,14 +92,22 @@ def _solve_by_iteration(right: Array, answer: Decomposition, covariance: Linear)
         direction = residual + jnp.where(active, divide(after, before), 0)[:, None] * direction
         return solution, residual, direction, active, steps + 1
 
-    active = (target > 0) & (values > 0)
+    active = (target > 0) & ~null
     start: tuple[Array, ...] = (jnp.zeros_like(right), right, right, active, jnp.int32(0))
     limit = 100 + 10 * right.shape[1]
     return size * while_loop(lambda s: s[3].any() & (s[4] < limit), step, start)[0]
 
 
-def _leave_subspace(right: Array, answer: Decomposition, covariance: Differentiable) -> Array:
-    vectors = answer.components
+def _null(values: Array, options: Options) -> Array:
+    """A variance of 0 stays 0, and is tied with all below it."""
+    return (values == 0) & (options.signs != "any")
+
+
+def _leave_subspace(
+    right: Array, answer: Decomposition, covariance: Differentiable, options: Options
+) -> Array:
+    vectors, values = answer.components, answer.variances
+    null = _null(values, options)
     quotient = matmul(covariance.times(vectors), adjoint(vectors))
     beyond = functools.partial(outside, basis=vectors)
 
@@ -105,48 +117,58 @@ def _leave_subspace(right: Array, answer: Decomposition, covariance: Differentia
 
     def deflated(z: Array) -> Array:
         """What rounding leaves along a component comes back times its variance, so it must go."""
-        return beyond(beyond(covariance.times(beyond(z))))
+        image = beyond(beyond(covariance.times(beyond(z))))
+        if options.signs == "positive":
+            return image
+        return image + (values - 1)[:, None] * (z - beyond(z))  # which keeps `λ - S` positive there
 
     def solve(b: Array) -> Array:
         away = beyond(b)
         if answer.basis is not None:
-            return beyond(_solve_in_basis(away, answer, covariance)) + (b - away)
-        solution = _solve_by_iteration(beyond(away), answer, deflated)
+            return beyond(_solve_in_basis(away, answer, null, covariance)) + (b - away)
+        solution = _solve_by_iteration(beyond(away), answer, null, deflated)
         return beyond(solution) + (b - away)
 
     return beyond(hermitian_solve(matvec, beyond(right), solve))
 
 
-def working_covariance(
-    source: Source, answer: Decomposition, options: Options
-) -> tuple[Differentiable, Array | None]:
-    """One member's working covariance and its `scale`, as functions of a source near `answer`."""
-    mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
-    unit = unit if scale is None else jnp.where(scale == 0, 1, scale)
-    raw = source.differentiable(options.center, options.ddof, mean, unit)
-    if scale is None:
-        return raw, None
-    varies = scale != 0  # the set of constant columns is held fixed
-    std = jnp.sqrt(jnp.where(varies, raw.variances, 1))
-    gain, factor = jnp.where(varies, 1 / std, 0), raw.factor
+def _with_gain(raw: Differentiable, gain: Array) -> Differentiable:
+    factor = raw.factor
     return raw._replace(
         times=lambda vectors: raw.times(vectors * gain) * gain,
         variances=raw.variances * gain**2,
         factor=factor and (lambda: factor() * lax.stop_gradient(gain)),
-    ), scale * std
+    )
+
+
+def working_covariance(
+    problem: Problem, answer: Decomposition, options: Options
+) -> tuple[Differentiable, Array | None]:
+    """One member's working covariance and deviations, as functions of a problem near `answer`."""
+    mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
+    in_units = functools.partial(problem.source.differentiable, options.center, options.ddof, mean)
+    if problem.scale is not None:
+        given = lax.stop_gradient(problem.scale)
+        return _with_gain(in_units(unit * given), 1 / (problem.scale / given)), None
+    if scale is None:
+        return in_units(unit), None
+    varies = scale != 0  # the set of constant columns is held fixed
+    raw = in_units(jnp.where(varies, scale, 1))
+    std = jnp.sqrt(jnp.where(varies, raw.variances, 1))
+    return _with_gain(raw, jnp.where(varies, 1 / std, 0)), scale * std
 
 
 def _member_tangent(
-    options: Options, source: Source, change: Source, answer: Decomposition
+    options: Options, problem: Problem, change: Problem, answer: Decomposition
 ) -> dict[str, Any]:
     vectors, values = answer.components, answer.variances
 
-    def observe(source: Source) -> tuple[Array, dict[str, Any]]:
-        (times, variances, mean, count, _), scale = working_covariance(source, answer, options)
+    def observe(problem: Problem) -> tuple[Array, dict[str, Any]]:
+        (times, variances, mean, count, _), scale = working_covariance(problem, answer, options)
         rest = {"total": variances.sum(), "mean": mean, "scale": scale, "n_samples": count}
         return times(vectors), rest
 
-    pushed, rest = jax.jvp(observe, (source,), (change,))[1]
+    pushed, rest = jax.jvp(observe, (problem,), (change,))[1]
     coupling = matmul(pushed, adjoint(vectors))
     moved = jnp.zeros_like(pushed)
     if options.rotate and len(vectors) > 1:
@@ -154,32 +176,34 @@ def _member_tangent(
         inverse = _inverse(values[:, None] - values, jnp.maximum(widths[:, None], widths))
         moved += matmul(coupling * inverse, vectors)
     if len(vectors) < vectors.shape[1]:
-        moved += _leave_subspace(pushed, answer, working_covariance(source, answer, options)[0])
-    return {"components": moved, "variances": jnp.where(values == 0, 0, diagonal(coupling)), **rest}
+        covariance = working_covariance(problem, answer, options)[0]
+        moved += _leave_subspace(pushed, answer, covariance, options)
+    grown = jnp.where(_null(values, options), 0, diagonal(coupling))
+    return {"components": moved, "variances": grown, **rest}
 
 
 def decomposition_tangent(
-    options: Options, source: Source, change: Source, answer: Decomposition
+    options: Options, problem: Problem, change: Problem, answer: Decomposition
 ) -> Decomposition:
-    """How a stack's `answer` moves when its `source` moves by `change`."""
-    moved = each_member(functools.partial(_member_tangent, options), source, change, answer)
+    """How a stack's `answer` moves when its `problem` moves by `change`."""
+    moved = each_member(functools.partial(_member_tangent, options), problem, change, answer)
     return vary_like(zero_tangent(answer)._replace(**moved), answer)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def eigenpairs(problem: Problem, options: Options) -> Decomposition:
+def leading_pairs(problem: Problem, options: Options) -> Decomposition:
     """The one boundary around the solvers, for a stack."""
     return decompose(problem, options)
 
 
-@eigenpairs.defjvp
+@leading_pairs.defjvp
 @standard_promotion()
-def _eigenpairs_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
+def _leading_pairs_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     (problem,), (change,) = primals, tangents
     shape = Shape.of(problem.source, 1)
     want_basis = options.k < shape.d and affords_basis(shape, options)
-    answer = eigenpairs(problem, options._replace(differentiated=True, want_basis=want_basis))
-    tangent = decomposition_tangent(options, problem.source, change.source, answer)
+    answer = leading_pairs(problem, options._replace(differentiated=True, want_basis=want_basis))
+    tangent = decomposition_tangent(options, problem, change, answer)
     if options.differentiated:
         return answer, tangent
     return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))

@@ -11,7 +11,7 @@ from jaxpca._autodiff.eigenpairs import hermitian_solve, working_covariance, zer
 from jaxpca._base.floats import power_of_two, standard_promotion
 from jaxpca._base.numerics import adjoint, divide, matmul, root
 from jaxpca._base.stacks import from_stack
-from jaxpca._engine.problem import Options, Problem, Source
+from jaxpca._engine.problem import Options, Problem
 from jaxpca._engine.run import decompose
 
 
@@ -44,8 +44,8 @@ def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     vectors = answer.components
     identity = jnp.eye(len(vectors), dtype=vectors.dtype)
 
-    def shifted(source: Source, ridge: Array) -> Array:
-        covariance = working_covariance(from_stack(source), answer, options)[0].times(identity)
+    def shifted(problem: Problem, ridge: Array) -> Array:
+        covariance = working_covariance(from_stack(problem), answer, options)[0].times(identity)
         return covariance * (answer.unit / unit) ** 2 + ridge / unit / unit * identity
 
     def between(left: Array, middle: Array, right: Array) -> Array:
@@ -57,7 +57,7 @@ def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
         return between(adjoint(vectors), turned, vectors)
 
     # R dR + dR R = dA, where the rank is held fixed by leaving out the null block of dA.
-    change = jax.jvp(shifted, (primals[0].source, primals[1]), (tangents[0].source, tangents[1]))[1]
+    change = jax.jvp(shifted, primals, tangents)[1]
     dr = hermitian_solve(
         lambda z: matmul(r, z) + matmul(z, r) + between(null, z, null),
         change - between(null, change, null),

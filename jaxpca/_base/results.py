@@ -1,14 +1,23 @@
 """The results that users hold: frozen pytrees with keyword-only fields."""
 
 import dataclasses
+import functools
 import json
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from jax import Array
+
+from jaxpca._base.printing import (
+    Findings,
+    brief,
+    in_words,
+    is_concrete,
+    one_line,
+    table_of_components,
+)
 
 T = TypeVar("T")
 
@@ -16,18 +25,6 @@ T = TypeVar("T")
 def static(default: Any) -> Any:
     """A field that is part of the tree's structure and not an array."""
     return dataclasses.field(default=default, metadata={"static": True})
-
-
-def brief(value: Any) -> str:
-    """A few entries of a concrete scalar or vector, or else the dtype and shape."""
-    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
-        return repr(value)
-    is_array = isinstance(value, np.ndarray | np.generic | Array)
-    if not is_array or isinstance(value, jax.core.Tracer) or len(value.shape) > 1:
-        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
-    entries = np.atleast_1d(np.asarray(value))
-    shown = [f"{entry:.4g}" if entries.dtype.kind in "fc" else str(entry) for entry in entries[:4]]
-    return f"[{', '.join(shown + ['...'] * (len(entries) > 4))}]" if value.shape else shown[0]
 
 
 def _tuples(value: Any) -> Any:
@@ -38,13 +35,9 @@ def _tuples(value: Any) -> Any:
 def record(*shown: str) -> Callable[[type[T]], type[T]]:
     """Make a class a frozen, keyword-only dataclass and an exportable pytree, printing `shown`."""
 
-    def summary(self: Any) -> str:
-        fields = ", ".join(f"{name}={brief(getattr(self, name))}" for name in shown)
-        return f"{type(self).__name__}({fields})"
-
     def make(cls: Any) -> type[T]:
         cls.__module__ = "jaxpca"  # so that pickles do not name a private module
-        cls.__repr__ = summary if shown else cls.__repr__
+        cls.__repr__ = functools.partialmethod(one_line, shown) if shown else cls.__repr__
         made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         return jax.export.register_pytree_node_serialization(
             jax.tree_util.register_dataclass(made),
@@ -98,7 +91,7 @@ class PCAResult:
     mean : (d,) array
         Zeros with `center=False`.
     scale : (d,) array
-        The columns' standard deviations with `scale=True`, and otherwise ones.
+        What the columns were divided by: ones with `scale=False`.
     total_variance : float array
         Of all `d` columns, after scaling.
     n_samples : float array
@@ -126,6 +119,65 @@ class PCAResult:
     info: Info
     ddof: float = static(1)
     centered: bool = static(True)
+
+
+PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
+
+
+@record("values", "vectors", "info")
+class Eigenpairs:
+    """The answer of `eigenpairs`. For a batch, every array has the batch axes first.
+
+    Attributes
+    ----------
+    values : (k,) array
+        Real, and falling or rising from the end that was asked for.
+    vectors : (k, d) array
+        Orthonormal rows with `a @ v = λv`. The largest entry of each is real and positive.
+    info : Info
+        Its `residual` is a bound on the largest `‖a @ v - λv‖` over the largest `|λ|` of `a`.
+
+    Examples
+    --------
+    >>> jaxpca.eigenpairs(np.eye(4), 2).vectors.shape
+    (2, 4)
+    """
+
+    values: Array
+    vectors: Array
+    info: Info
+
+
+@record()
+class Summary:
+    """The answer of `summary`. One model's prints as a table.
+
+    The table has the first 8 components, and the 32 columns that weigh most in them.
+
+    Attributes
+    ----------
+    standard_deviations : (k,) array
+        Of the scores.
+    shares, cumulative_shares : (k,) array
+        Of the total variance.
+    loadings : (k, d) array
+        The components.
+
+    Examples
+    --------
+    >>> round(float(jaxpca.summary(jaxpca.fit(x, 2)).cumulative_shares[-1]), 3)
+    0.978
+    """
+
+    standard_deviations: Array
+    shares: Array
+    cumulative_shares: Array
+    loadings: Array
+
+    def __repr__(self) -> str:
+        if is_concrete(self.loadings) and self.loadings.ndim == 2:
+            return table_of_components(*map(np.asarray, jax.tree.leaves(self)))
+        return one_line(self, [field.name for field in dataclasses.fields(self)])
 
 
 @record("objective", "residual")
@@ -181,20 +233,6 @@ class AscentResult:
     scale: Array | None = None
 
 
-# For each condition, the sentence that says it failed: a mask of the components for which it did,
-# and then their figures. The sentence has a place for the component's number, and for each figure.
-Findings = OrderedDict[str, tuple[Array, ...]]
-
-
-def _in_words(findings: Findings) -> Iterator[str]:
-    for sentence, (failed, *figures) in jax.device_get(findings).items():
-        if failed.any():
-            first, *others = np.flatnonzero(failed)
-            named = [str(index + 1) for index in others[:8]] + ["..."] * (len(others) > 8)
-            likewise = f" Likewise {', '.join(named)}." if others else ""
-            yield sentence.format(first + 1, *(figure[first] for figure in figures)) + likewise
-
-
 @record()
 class Verification:
     """The report of `verify`. `U` holds the directions as rows.
@@ -244,7 +282,7 @@ class Verification:
             return figures
         if self._findings is None:
             return f"{figures}\nTo learn what failed, call verify outside jit and vmap."
-        return "\n".join([figures, *_in_words(self._findings)])
+        return "\n".join([figures, *in_words(self._findings)])
 
 
 @record("count", "mean")

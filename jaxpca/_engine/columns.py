@@ -8,7 +8,7 @@ from jax import Array
 from jaxpca._base import lanes
 from jaxpca._base.floats import power_of_two, reciprocal
 from jaxpca._base.numerics import divide, root
-from jaxpca._engine.problem import Options, Source
+from jaxpca._engine.problem import Options, Problem, Source
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.blocks import Blocking, Frame
 from jaxpca._kernels.covariance.scatter import Scatter
@@ -49,19 +49,35 @@ def flattened(source: Source, scatter: Scatter, blocking: Blocking) -> Scatter:
     return scatter._replace(variances=jnp.where(flat, 0, variances))
 
 
-def describe(source: Source, scatter: Scatter, options: Options) -> tuple[Columns, Array | None]:
+def with_sizes(scatter: Scatter, options: Options) -> Scatter:
+    """With each row's 1-norm for its variance, where the diagonal says nothing of its size."""
+    sums, own = lanes.fold(abs, scatter.matrix), scatter.variances
+    if options.signs == "any":
+        return scatter._replace(variances=sums)
+    top = lanes.largest(own)
+    possible = jnp.where(own > 0, sums <= 2 * len(own) * top, sums <= floors.relative_floor(top))
+    return scatter._replace(variances=jnp.where(possible, own, sums))
+
+
+def scaled_units(problem: Problem, scatter: Scatter) -> Array:
+    """The scatter's units, once the columns are divided by a given scale."""
+    return scatter.unit if problem.scale is None else scatter.unit / lanes.to_lanes(problem.scale)
+
+
+def describe(problem: Problem, scatter: Scatter, options: Options) -> tuple[Columns, Array | None]:
     """The columns and, if `scatter` has a matrix, the working covariance."""
-    count, divisor = source.divisors(scatter.n_samples, options.ddof)
+    count, divisor = problem.source.divisors(scatter.n_samples, options.ddof)
     correction = jnp.where(divisor > 0, count / divisor, jnp.nan)
     # NaN marks bad input, and XLA's `maximum` drops it in large arrays on a CPU.
     own = lanes.stored(jnp.where(scatter.variances < 0, 0, scatter.variances) * correction)
-    std = scatter.unit * jnp.sqrt(own)
+    sizes = scaled_units(problem, scatter)
+    std = sizes * jnp.sqrt(own)
     if options.scale:
         scale, unit = std, jnp.ones_like(std[0])
         ratio = divide(1, jnp.sqrt(own))
     else:
         scale, unit = jnp.ones_like(std), power_of_two(lanes.largest(std))
-        ratio = lanes.stored(jnp.where(own > 0, scatter.unit, 0) * reciprocal(unit))
+        ratio = lanes.stored(jnp.where(own > 0, sizes, 0) * reciprocal(unit))
     variances = own * ratio * ratio
     gain = lanes.stored(ratio * reciprocal(scatter.unit) / jnp.sqrt(divisor))
     frame = Frame(scatter.shift, lanes.stored(scatter.offset), gain)

@@ -114,13 +114,14 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
 
     provisional, proved = isinstance(solver, Tridiagonal), False
     if isinstance(solver, Lanczos):
-        provisional = options.solver == "auto" and size <= tuning.exact_up_to
+        signed = options.signs == "any"
+        provisional = options.solver == "auto" and (size <= tuning.exact_up_to or signed)
         if provisional:  # it gives up after about a third of the exact solver's time
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)
         free_from *= 2 if shape.on_host and route == "covariance" else 1  # it would need a copy
-        if proved := provisional and options.warm:
+        if proved := provisional and (options.warm or signed):  # so could a shift
             reasons.append("A warm start could hide a larger variance, so the answer is proved.")
         elif shape.n is not None and size >= free_from:
             route = "matrix-free"
@@ -133,7 +134,7 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platfo
     """None where the first stage can be careful by itself, or nothing better is affordable."""
     size, solver = shape.size(options), first.solver
     tuning, lean, wide = TUNING[platform], shape.is_lean(platform), size < shape.d
-    relative = options.k > 1  # only small variances need a solver with relative accuracy
+    relative = options.k > 1 and options.signs != "any"  # only small variances need such a solver
     in_lanes = (shape.members > 1 or platform == "tpu") and size <= tuning.jacobi_up_to
     in_lanes = (in_lanes or isinstance(solver, Jacobi)) and not (wide and relative)
     if not first.provisional:
@@ -145,7 +146,8 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platfo
             return None
 
     on_rows = relative and lean and not (wide or in_lanes or shape.n is None or shape.sharded)
-    exact: Solver = Graded(polished=options.differentiated) if relative else _eigh(shape, platform)
+    graded = Graded(polished=options.differentiated, doubtful=options.signs == "doubtful")
+    exact: Solver = graded if relative else _eigh(shape, platform)
     if in_lanes:
         exact = Jacobi(shape.d, platform)
     route = "gram" if wide else "covariance"
@@ -155,14 +157,15 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platfo
 
 def _fusion(shape: Shape, options: Options, target: Target) -> Fusion | None:
     platform, rotates = target.platform, options.solver in ("auto", "jacobi")
+    n = None if options.divided else shape.n  # the body takes a scale only with a covariance
     if options.implementation == "mosaic":
         if not rotates:
             raise mosaic.refusal(f"it solves by rotations, and solver={options.solver!r} was given")
         mosaic.require_problem(shape.d, shape.dtype, target)
-        return Fusion("mosaic", platform, shape.n is not None and mosaic.reads(shape.n, shape.d))
-    if shape.n is None or shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or not rotates:
+        return Fusion("mosaic", platform, n is not None and mosaic.reads(n, shape.d))
+    if n is None or shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or not rotates:
         return None
-    short = shape.n * shape.d <= TUNING[platform].fused_entries
+    short = n * shape.d <= TUNING[platform].fused_entries
     large = shape.members > 1 and not shape.is_lean(platform)
     return Fusion("xla", platform, True) if short and large else None
 

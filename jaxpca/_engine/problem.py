@@ -6,7 +6,7 @@ Inside the package the covariance is `S = YᴴY` for centred and scaled rows `Y`
 rows with `V S = Λ V`. For complex data `S` is the conjugate of `np.cov`.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,15 +14,16 @@ from jax import Array
 from jaxpca._base.results import Info
 from jaxpca._kernels.eigen.solver import Start
 from jaxpca._sources.covariance import CovarianceSource
+from jaxpca._sources.measured import MeasuredSource
 from jaxpca._sources.rows import RowSource
-from jaxpca._sources.summary import Summary
 
-Source = RowSource | CovarianceSource | Summary
+Source = RowSource | CovarianceSource | MeasuredSource
 
 
 class Problem(NamedTuple):
     source: Source
     start: Start
+    scale: Array | None = None  # (d,), what the user divides the columns by
 
 
 class Options(NamedTuple):
@@ -32,13 +33,17 @@ class Options(NamedTuple):
     solver: str = "auto"
     implementation: str = "auto"
     center: bool = True
-    scale: bool = False
+    scale: bool = False  # standardise the columns
     ddof: float = 1
     max_steps: int | None = None
+    # Of the eigenvalues. A "doubtful" covariance may have negative ones, which are then kept. With
+    # "any", none is taken for noise, and none is resolved better than to roundings of the largest.
+    signs: Literal["positive", "doubtful", "any"] = "positive"
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
     only: str | None = None  # one stage, "fast" or "careful". A suspect then has -1 steps.
     warm: bool = False  # there is an `init`
+    divided: bool = False  # the problem has a `scale`
     differentiated: bool = False  # resolve near ties as well as can be, and say how well that is
     want_basis: bool = False  # also return the whole spectrum, for the derivative rule
     rotate: bool = True  # False drops the part of the derivative that turns the kept subspace

@@ -15,7 +15,8 @@ from jaxpca._kernels import floors
 from jaxpca._kernels.directions import cholesky_qr
 from jaxpca._kernels.eigen.graded import Graded
 from jaxpca._kernels.eigen.lanczos import Lanczos
-from jaxpca._kernels.eigen.solver import Operator, Spectrum, checked, proved
+from jaxpca._kernels.eigen.shift import shifted
+from jaxpca._kernels.eigen.solver import Operator, Spectrum, Start, checked, least_norm, proved
 from jaxpca._sources.rows import RowSource
 
 
@@ -41,7 +42,9 @@ def with_residual(solved: Solved) -> Solved:
     """Measured last, so that both stages share the code for it."""
     if solved.matrix is None:
         return solved
-    spectrum = checked(solved.matrix, solved.spectrum, floors.doubt_level(solved.matrix.dtype))
+    spectrum = checked(
+        Operator(solved.matrix), solved.spectrum, floors.doubt_level(solved.matrix.dtype)
+    )
     return solved._replace(spectrum=spectrum, matrix=None)
 
 
@@ -50,8 +53,14 @@ def run_solver(problem: Problem, options: Options, stage: Stage, operator: Opera
     # A start could hide a larger variance, so "auto" takes one only if it proves the answer.
     cold = options.solver == "auto" and not stage.proved
     start = problem.start._replace(init=None) if cold else problem.start
-    spectrum = stage.solver(operator, size, start)
-    return proved(operator.matrix, spectrum) if stage.proved else spectrum
+
+    def solve(operator: Operator, start: Start) -> Spectrum:
+        spectrum = stage.solver(operator, size, start)
+        return proved(operator.matrix, spectrum) if stage.proved else spectrum
+
+    if options.signs == "any" and not stage.solver.indefinite:
+        return shifted(solve, operator, start)
+    return solve(operator, start)
 
 
 def _leading(spectrum: Spectrum, options: Options, ordered: bool) -> tuple[Spectrum, Basis | None]:
@@ -64,8 +73,10 @@ def _leading(spectrum: Spectrum, options: Options, ordered: bool) -> tuple[Spect
 
 def denoised(spectrum: Spectrum, floor: Array, options: Options) -> tuple[Spectrum, Basis | None]:
     """The leading pairs, once the values under the floor are zeros."""
-    values = jnp.where(spectrum.values > floor, spectrum.values, 0)
-    return _leading(spectrum._replace(values=values), options, ordered=False)
+    values, kept = spectrum.values, spectrum.values > floor
+    if options.signs == "doubtful":
+        kept |= floors.is_negative(values, lanes.largest(values))
+    return _leading(spectrum._replace(values=jnp.where(kept, values, 0)), options, ordered=False)
 
 
 def _unsquared_floor(
@@ -139,7 +150,7 @@ def _from_gram(problem: Problem, options: Options, stage: Stage, measured: Measu
     project = rows.projected_gram(columns.frame, stage.blocking, columns.idle)
     spectrum = run_solver(problem, options, stage, Operator(gram, factor, project=project))
     spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
-    spectrum = checked(cast(Array, gram), spectrum, floors.doubt_level(rows.dtype))
+    spectrum = checked(Operator(gram), spectrum, floors.doubt_level(rows.dtype))
     images = rows.to_feature_space(columns.frame, stage.blocking, spectrum.vectors)
     axes = jnp.eye(options.k, rows.sides[1], dtype=images.dtype)[..., None]
     images = lanes.from_lanes(jnp.where(columns.idle, axes, images))
@@ -186,6 +197,19 @@ def _matrix_free(problem: Problem, options: Options, stage: Stage, measured: Mea
         values = rows.remeasured(spectrum.values, spectrum.vectors, frame, stage.blocking)
         spectrum = _after_iteration(spectrum, values, 0, columns, options)
     return Solved(columns, spectrum), tiny
+
+
+def of_any_signs(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
+    """The covariance route for any Hermitian matrix, on which only a solver can fail."""
+    columns, matrix = measured.columns, cast(Array, measured.matrix)
+    operator = Operator(matrix, norm=least_norm(matrix))
+    spectrum = measured.pairs or run_solver(problem, options, stage, operator)
+    spectrum, basis = _leading(spectrum, options, ordered=not stage.solver.relative)
+    if not stage.provisional or stage.solver.iterative:  # it has not measured this residual
+        spectrum = checked(operator, spectrum, floors.doubt_level(matrix.dtype))
+    nowhere = jnp.zeros_like(spectrum.converged)
+    by_scores = nowhere if options.differentiated else None
+    return Solved(columns, spectrum._replace(following=None), basis, by_scores=by_scores), nowhere
 
 
 ROUTES = {"covariance": _from_covariance, "gram": _from_gram, "matrix-free": _matrix_free}

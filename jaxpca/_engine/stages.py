@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base import lanes
-from jaxpca._engine.columns import describe, flattened
+from jaxpca._engine.columns import describe, flattened, with_sizes
 from jaxpca._engine.plan import Stage
 from jaxpca._engine.problem import Options, Problem, Source
-from jaxpca._engine.routes import ROUTES, Measured, Solved, Tried, run_solver
+from jaxpca._engine.routes import ROUTES, Measured, Solved, Tried, of_any_signs, run_solver
 from jaxpca._kernels import floors
 from jaxpca._kernels.covariance.scatter import Guess, Scatter, recentred
 from jaxpca._kernels.eigen.solver import Operator
@@ -24,12 +24,17 @@ def scatter_of(
 ) -> tuple[Scatter, Guess]:
     formed = stage.route == "covariance" and not stage.by_qr
     scatter, guess = source.scatter(options.center, stage.blocking, not formed, guess)
-    return flattened(source, scatter, stage.blocking) if options.scale else scatter, guess
+    if options.scale:
+        return flattened(source, scatter, stage.blocking), guess
+    return scatter if options.signs == "positive" else with_sizes(scatter, options), guess
 
 
-def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tuple[Measured, Guess]:
+def measure(
+    problem: Problem, options: Options, stage: Stage, guess: Guess
+) -> tuple[Measured, Guess]:
+    source = problem.source
     scatter, guess = scatter_of(source, options, stage, guess)
-    (columns, matrix), factor = describe(source, scatter, options), None
+    (columns, matrix), factor = describe(problem, scatter, options), None
     if stage.by_qr:
         factor = cast(RowSource, source).factor(
             columns.frame, stage.blocking, stage.route == "gram"
@@ -47,6 +52,8 @@ def measure(source: Source, options: Options, stage: Stage, guess: Guess) -> tup
 
 def _follow_route(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
     """A derivative divides by gaps, so for its sake this also judges how well they are known."""
+    if options.signs == "any":
+        return of_any_signs(problem, options, stage, measured)
     solved, suspect = ROUTES[stage.route](problem, options, stage, measured)
     values, following = solved.spectrum.values, solved.spectrum.following
     solved = solved._replace(spectrum=solved.spectrum._replace(following=None))
@@ -66,7 +73,7 @@ def _follow_route(problem: Problem, options: Options, stage: Stage, measured: Me
 def quickly(problem: Problem, options: Options, stage: Stage) -> tuple[Solved, Array, Earlier]:
     """Straight through. Also gives the members that it cannot vouch for, and what it measured."""
     guess = problem.source.guess(options.center, stage.blocking)
-    measured, guess = measure(problem.source, options, stage, guess)
+    measured, guess = measure(problem, options, stage, guess)
     reused = stage.route == "covariance" and stage.solver.relative and guess.pending is None
     if reused:  # the careful stage would find the same
         pairs = run_solver(problem, options, stage, Operator(measured.matrix))
@@ -81,5 +88,5 @@ def quickly(problem: Problem, options: Options, stage: Stage) -> tuple[Solved, A
 def carefully(problem: Problem, options: Options, stage: Stage, earlier: Earlier | None) -> Solved:
     """Right for any data. It goes on from an `earlier` measurement of the same route, if given."""
     guess, measured = earlier or (problem.source.guess(options.center, stage.blocking), None)
-    step = functools.partial(measure, problem.source, options, stage)
+    step = functools.partial(measure, problem, options, stage)
     return _follow_route(problem, options, stage, recentred(step, guess, measured))[0]

@@ -20,8 +20,8 @@ from jaxpca._kernels import floors
 from jaxpca._kernels.covariance import blocks, scatter
 from jaxpca._kernels.covariance.blocks import Blocking, Frame
 from jaxpca._kernels.covariance.scatter import Guess, Scatter
+from jaxpca._sources.measured import MeasuredSource
 from jaxpca._sources.rows import RowSource
-from jaxpca._sources.summary import Summary
 
 
 @program
@@ -103,7 +103,7 @@ class HostRows:
                 break
         return found
 
-    def summary(self, scale: bool) -> Summary:
+    def summary(self, scale: bool) -> MeasuredSource:
         """With `scale`, columns that look flat are read again for entries that stray."""
         strays = np.zeros(self.shape.d, bool)
         if scale:
@@ -115,7 +115,7 @@ class HostRows:
                 counted = None if self.weights is None else self.weights != 0
                 tiles = self.tiles._replace(weights=counted)
                 strays = self._total(blocks.count_strays, tiles, Frame(shift, offset, gain)) > 0
-        return Summary(self.scatter, strays)
+        return MeasuredSource(self.scatter, strays)
 
     def remeasured(self, vectors: Array, frame: Frame) -> Any:
         return self._total(blocks.variances_along, self.tiles, frame, vectors=vectors)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxpca._base import lanes
 from jaxpca._base.floats import epsilon, power_near_root
-from jaxpca._base.numerics import abs2, divide
+from jaxpca._base.numerics import abs2, divide, root
 
 
 def noise_level(dtype: DTypeLike) -> float:
@@ -63,6 +63,11 @@ def is_blurred(values: Array) -> Array:
     return close & (values[:-1] < values[0] / 8)
 
 
+def is_negative(values: Array, top: Array) -> Array:
+    """Which are further below 0 than rounding takes the null variances of a covariance."""
+    return values < -residual_level(values.dtype) * top
+
+
 def is_flat(spread: Array, mean: Array) -> Array:
     """Whether a column's standard deviation is no more than rounding gives to a constant."""
     return spread <= 2 * epsilon(spread.dtype) * abs(mean)
@@ -95,7 +100,7 @@ def relative_floor(natural: Array) -> Array:
 
 def formed_floor(values: Array, natural: Array, matrix: Array) -> Array:
     """The same from a formed covariance, whose entries' errors add up where columns correlate."""
-    inverse = divide(1, jnp.sqrt(lanes.diagonal(matrix)))
+    inverse = divide(1, root(lanes.diagonal(matrix)))
     crowding = abs2(matrix * inverse[:, None] * inverse).sum((0, 1)) / len(matrix)
     return jnp.minimum(relative_floor(natural) * crowding, absolute_floor(values))
 

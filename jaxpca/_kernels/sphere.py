@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpca._base.control import repeat, while_loop
+from jaxpca._base.control import scan, while_loop
 from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, adjoint, matmul, norms
 from jaxpca._kernels.directions import outside
@@ -30,11 +30,11 @@ def retract(v: Array) -> Array:
     if v.ndim == 1:
         return v / norms(v)
 
-    def place(index: Array, done: Array) -> Array:
+    def place(done: Array, index: Array) -> tuple[Array, None]:
         # Twice, because what the first pass leaves may be a small remainder.
-        return done.at[index].set(retract(outside(outside(v[index][None], done), done)[0]))
+        return done.at[index].set(retract(outside(outside(v[index][None], done), done)[0])), None
 
-    return repeat(len(v), place, jnp.zeros_like(v))
+    return scan(place, jnp.zeros_like(v), jnp.arange(len(v)))[0]
 
 
 class Point(NamedTuple):

@@ -311,3 +311,12 @@ def test_reconstruction_error_of_nearly_rank_k_data():
     x = with_spectrum(200, 5, [1, 0.5, 1e-8], offset=0)
     error = jaxpca.reconstruction_error(f32(pca(x, 2)[1]), x)
     np.testing.assert_allclose(error, 1e-8, rtol=1e-2)
+
+
+def test_a_step_can_be_differentiated(x64):
+    (x, dx), u = normal((2, 30, 4), float), normal((2, 4), float, 1)
+
+    def path(t):
+        return jaxpca.ascent_step(u + t, x + t * dx, 0.5 + t)
+
+    assert_relative(jax.jacrev(path)(0.0), central(path), 1e-6)

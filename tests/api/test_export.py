@@ -23,6 +23,10 @@ def use_a_model(model, x):
     return (
         jaxpca.inverse_transform(model, scores, whiten=True),
         jaxpca.components_for_variance(model, 0.9),
+        jaxpca.summary(jaxpca.truncate(model, 1)),
+        jaxpca.hotelling_t2(model, x),
+        jaxpca.q_residual(model, x),
+        jaxpca.log_likelihood(model, x, jaxpca.noise_variance(model, x)),
         jaxpca.center(x),
         jaxpca.projection_variance(u, x),
         jaxpca.reconstruction_error(u, x),
@@ -42,7 +46,8 @@ def use_moments(moments, x):
 
 
 def functions_of_the_covariance(x):
-    return jaxpca.fit_covariance(jaxpca.covariance(x), 1), jaxpca.whitening_matrix(x)
+    cov = jaxpca.covariance(x)
+    return jaxpca.fit_covariance(cov, 1), jaxpca.eigenpairs(cov, 1), jaxpca.whitening_matrix(x)
 
 
 def other_plans(x):

@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 
 import jaxpca
-from tests.reference import assert_promise, axes, dataset, f32, member, normal, pca, with_spectrum
+from tests.reference import (
+    assert_promise,
+    assert_relative,
+    axes,
+    central,
+    centred,
+    dataset,
+    f32,
+    member,
+    normal,
+    pca,
+    with_spectrum,
+)
 
 
 def moments_of(x, **options):
@@ -102,3 +114,42 @@ def test_faults():
         jaxpca.update_moments(empty, x * 1j)
     with pytest.raises(TypeError, match="init_moments"):
         jaxpca.fit_moments(x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("float64", {}), ("complex128", {"center": False, "ddof": 0})]
+)
+def test_moments_in_place_of_rows(x64, dtype, options):
+    x, direction = normal((2, 30, 4), dtype) + 1
+
+    def matrices(data):
+        return (
+            jaxpca.covariance(data, **options),
+            jaxpca.projector(data, 2, **options),
+            jaxpca.whitening_matrix(data, ridge=0.1, **options),
+        )
+
+    def exact(t):
+        y = centred(x + t * direction, **options)[0]
+        values, columns = np.linalg.eigh(cov := y.T @ y.conj())
+        rows = columns.T.conj()
+        return cov, columns[:, 2:] @ rows[2:], columns / np.sqrt(values + 0.1) @ rows
+
+    def path(t):
+        empty = jaxpca.init_moments(4, dtype=dtype)
+        return matrices(jaxpca.update_moments(empty, x + t * direction))
+
+    found = jax.jit(lambda: jax.jvp(path, (0.0,), (1.0,)))()
+    jax.tree.map(lambda a, b: assert_relative(a, b, 1e-7), found, (exact(0), central(exact)))
+
+
+def test_moments_take_no_weights_and_need_rows():
+    empty = jaxpca.init_moments(4)
+    for function in (
+        jaxpca.covariance,
+        jaxpca.whitening_matrix,
+        lambda *a, **k: jaxpca.projector(*a, 1, **k),
+    ):
+        assert np.isnan(function(empty)).all()
+        with pytest.raises(ValueError, match="no rows to weigh"):
+            function(empty, weights=np.ones(3))

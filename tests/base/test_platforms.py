@@ -39,6 +39,15 @@ CALLS = {
         lambda x: jaxpca.reconstruction_error(x[:2], x) + jaxpca.lagrangian(x[:2], x[0, :2], x),
         TALL,
     ),
+    "truncate summary hotelling_t2 q_residual noise_variance log_likelihood": (
+        lambda x: (
+            jaxpca.summary(jaxpca.truncate(m := model(x), 1)),
+            jaxpca.hotelling_t2(m, x) + jaxpca.q_residual(m, x),
+            jaxpca.log_likelihood(m, x, jaxpca.noise_variance(m, x)),
+        ),
+        TALL,
+    ),
+    "eigenpairs": (lambda a: jaxpca.eigenpairs(a, 2, solver="topk"), (100, 100)),
     "maximize_variance": (lambda x: jaxpca.maximize_variance(x, 2), TALL),
     "maximize_variance wide": (lambda x: jaxpca.maximize_variance(x, 2), WIDE),
     "ascent_step": (lambda x: jaxpca.ascent_step(x[:2], x, 0.5), TALL),

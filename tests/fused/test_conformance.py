@@ -16,6 +16,7 @@ from jaxpca._engine import run
 from tests.plans import tuned
 from tests.reference import (
     angles,
+    assert_eigenpairs,
     assert_promise,
     assert_relative,
     assert_signs,
@@ -26,6 +27,7 @@ from tests.reference import (
     member,
     normal,
     pca,
+    with_eigenvalues,
     with_spectrum,
 )
 from tests.test_properties import Exact, draw
@@ -232,6 +234,26 @@ def test_given_matrices(way):
         assert_promise(member(models, i), x[i])
     np.testing.assert_allclose(models.explained_variance[1], pca(x[1])[0], rtol=1e-3)
     assert models.explained_variance[2, -1] == 0 and not models.info.converged[2]
+
+
+def test_matrices_of_any_signs(way):
+    mosaic_only(way)
+    d = 3 if way == "interpret" else 16
+    spectra = normal((MEMBERS, d), float)
+    spectra[:5] = [[0], [1], [-1], [1e30], [1e-30]] * np.ones(d)
+    spectra[5], spectra[6] = -abs(spectra[5]), np.arange(d) % 2
+    a = with_eigenvalues(spectra)
+    a[-1, 0, 1] = np.nan
+    found = jaxpca.eigenpairs(jnp.asarray(a), 3, which="smallest", implementation="mosaic")
+    assert_eigenpairs(member(found, slice(-1)), a[:-1], "smallest")
+    assert np.isnan(found.values[-1]).all() and not found.info.converged[-1]
+
+
+def test_a_given_scale(fit, way):
+    mosaic_only(way)
+    x, scale = normal((MEMBERS, 7, 3)), f32([3, 0.1, 1])
+    models = fit(x, scale=scale)
+    np.testing.assert_allclose(models.explained_variance[-1], pca(x[-1] / scale)[0], rtol=1e-4)
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="Needs two devices.")

@@ -25,6 +25,7 @@ from jaxpca._kernels.floors import (
     column_sizes,
     doubt_level,
     is_blurred,
+    is_negative,
     is_tiny,
     natural_sizes,
     noise_level,
@@ -122,6 +123,7 @@ class Graded(Solver):
     # Whether the larger vectors give way where two overlap by roundings. A derivative projects them
     # out of the small ones, whose scores the least trace of them would swamp.
     polished: bool = False
+    doubtful: bool = False  # whether `S` may have no factor, and then keeps the library's answer
 
     def _member(self, count: int, operator: Operator, sizes: Array) -> tuple:
         matrix, factor, project = operator.matrix, operator.factor, operator.project
@@ -131,11 +133,16 @@ class Graded(Solver):
             return _refine(functools.partial(_by_scores, factor), sizes, start, identity)
         values, vectors = eigh(matrix, len(matrix))
         needed = is_tiny(values)[count - 1] | is_blurred(values)[:count].any()
-        start = _resume(values, vectors, needed)
         if project is not None:
-            return _refine(project, sizes, start, identity)
+            return _refine(project, sizes, _resume(values, vectors, needed), identity)
+        if self.doubtful:
+            lost = (diagonal(matrix) <= 0) & (abs(matrix) > epsilon(values.dtype) * values[0])
+            needed &= ~is_negative(values[-1], values[0]) & ~lost.any()
         factor, shift = _factorise(matrix, needed)
-        project = functools.partial(_by_scores, factor)
+        if self.doubtful:
+            needed &= shift <= doubt_level(shift.dtype)
+            shift = jnp.where(needed, shift, 0)
+        project, start = functools.partial(_by_scores, factor), _resume(values, vectors, needed)
         values, vectors, settled = _refine(project, sizes, start, identity)
         return values - shift * _natural(vectors, diagonal(matrix)), vectors, settled
 

@@ -30,6 +30,7 @@ class Operator(NamedTuple):
     like: Array | None = None  # with `times`, any vectors (d, lanes) of the right dtype
     project: Any = None  # V ↦ V S Vᴴ from a factor too large to hold, as such a `Partial`
     variances: Array | None = None  # (d, lanes), its diagonal, and 0 in lanes with nothing to solve
+    norm: Array | None = None  # (lanes,), its `least_norm`, where λ₁ need not be the largest `|λ|`
 
 
 class Spectrum(NamedTuple):
@@ -64,10 +65,9 @@ class Solver:
         raise NotImplementedError
 
 
-def residual(products: Array, values: Array, vectors: Array) -> Array:
-    """A spectrum's residual, given `products = V S`."""
-    squares = lanes.squared_norms(products - values[:, None] * vectors)
-    return divide(jnp.sqrt(lanes.largest(squares)), jnp.maximum(abs(values[0]), abs(values[-1])))
+def least_norm(matrix: Array) -> Array:
+    """The longest row, which is at most the largest `|λ|`."""
+    return jnp.sqrt(lanes.largest(lanes.squared_norms(matrix)))
 
 
 def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spectrum:
@@ -77,9 +77,14 @@ def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spe
     return Spectrum(values, vectors, converged, zero.astype(jnp.int32), zero)
 
 
-def checked(matrix: Array, spectrum: Spectrum, tol: float) -> Spectrum:
+def checked(operator: Operator, spectrum: Spectrum, tol: float) -> Spectrum:
     """With its true residual, and not converged if that is over what it claimed by `tol`."""
-    error = residual(lanes.product(spectrum.vectors, matrix), spectrum.values, spectrum.vectors)
+    values, vectors = spectrum.values, spectrum.vectors
+    products = lanes.product(vectors, operator.matrix)
+    squares = lanes.squared_norms(products - values[:, None] * vectors)
+    norm = jnp.maximum(abs(values[0]), abs(values[-1]))
+    norm = norm if operator.norm is None else jnp.maximum(norm, operator.norm)
+    error = divide(jnp.sqrt(lanes.largest(squares)), norm)
     converged = spectrum.converged & (error <= spectrum.residual + tol)
     return spectrum._replace(converged=converged, residual=error)
 

@@ -1,4 +1,4 @@
-"""The leading eigenpairs of real matrices across the lanes of a batch, by tridiagonal form.
+"""The leading eigenpairs of matrices across the lanes of a batch, by tridiagonal form.
 
 Reflections make the matrix tridiagonal, bisection finds each wanted eigenvalue, and a twisted
 factorisation gives its vector. That is a fifth of the work of Jacobi rotations, with no stopping
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxpca._base import lanes, linalg
 from jaxpca._base.control import repeat, scan
 from jaxpca._base.floats import epsilon
-from jaxpca._base.numerics import divide, matmul
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, checked, direct
 from jaxpca._kernels.floors import residual_level
 
@@ -23,41 +23,49 @@ from jaxpca._kernels.floors import residual_level
 Reduced = tuple[Array, Array, Callable[[Array], Array]]
 
 
+def _direction(a: Array) -> Array:
+    """`a / |a|`, and ±1 for 0."""
+    return jnp.where(a == 0, 1, jnp.sign(a)) if jnp.iscomplexobj(a) else jnp.copysign(1, a)
+
+
 def _reduce(matrix: Array) -> Reduced:
-    """By reflections `I - u uᵀ`, one for each row."""
+    """By reflections `I - uᴴu`, one for each row."""
     d = len(matrix)
     index = jnp.arange(d)[:, None]
 
     def reflect(a: Array, j: Array) -> tuple[Array, Array]:
         row = lanes.stored(jnp.where(index > j, a[j], 0))
         head = lanes.stored(row[j + 1])
-        norm = jnp.sqrt(lanes.inner(row, row))
+        norm = jnp.sqrt(lanes.fold(abs2, row))
         squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
-        u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
+        u = (row + jnp.where(index == j + 1, norm * _direction(head), 0)) / jnp.sqrt(squared)
         u = lanes.stored(u)
         w = lanes.inner(a, u[:, None])
-        w = lanes.stored(w - lanes.inner(w, u) / 2 * u)
-        return a - (u[:, None] * w + w[:, None] * u), u
+        w = lanes.stored(w - lanes.inner(w, u.conj()) / 2 * u)
+        return a - (u.conj()[:, None] * w + w.conj()[:, None] * u), u
 
     def undo(z: Array, u: Array) -> tuple[Array, None]:
         u = lanes.stored(u)
-        return z - u[:, None] * lanes.inner(u[:, None], z), None
+        return z - u[:, None] * lanes.inner(u.conj()[:, None], z), None
 
     a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
     main, off = lanes.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1]
-    return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
+    if not jnp.iscomplexobj(a):
+        return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
+    phases = jnp.pad(_direction(off), ((1, 0), (0, 0)), constant_values=1).cumprod(0)[:, None]
+    return main, abs(off), lambda z: scan(undo, z * phases, reflections, reverse=True)[0]
 
 
 def _reduce_with_library(matrix: Array) -> Reduced:
     packed, main, off, factors = linalg.tridiagonal(lanes.from_lanes(matrix))
 
     def restore(z: Array) -> Array:
-        """Together the reflections are `I - Uᵀ T⁻¹ U`, with `T` the unit upper part of `U Uᵀ`."""
+        """Together the reflections are `I - W T⁻¹ U`, with `T` the unit lower part of `U W`."""
         below = jnp.arange(len(matrix)) - jnp.arange(len(matrix) - 1)[:, None]
-        u = jnp.where(below > 1, packed.mT[:, :-1], below == 1) * jnp.sqrt(factors)[..., None]
-        rows = lanes.from_lanes(z).mT
+        u = jnp.where(below > 1, adjoint(packed)[:, :-1], below == 1)
+        rows, weighted = lanes.from_lanes(z).mT, adjoint(u * factors[..., None])
         shares = linalg.triangular_solve(
-            matmul(u, u.mT), matmul(rows, u.mT), transpose_a=True, unit_diagonal=True
+            matmul(u, weighted), matmul(rows, weighted), lower=True, unit_diagonal=True
         )
         return lanes.to_lanes((rows - matmul(shares, u)).mT)
 
@@ -130,7 +138,7 @@ class Tridiagonal(Solver):
         return size > lanes.SHORT
 
     def supports(self, size: int, dtype: np.dtype) -> bool:
-        return size > 2 and dtype.kind == "f"
+        return size > 2
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
         matrix = operator.matrix
@@ -140,4 +148,4 @@ class Tridiagonal(Solver):
         columns = _orthonormalise(_twisted_vectors(main, off, values))
         complete = lanes.total(lanes.inner(columns, columns)) > count - 0.5
         found = direct(values, restore(columns).swapaxes(0, 1), complete)
-        return checked(matrix, found, residual_level(main.dtype))
+        return checked(operator, found, residual_level(main.dtype))

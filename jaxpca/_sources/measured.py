@@ -10,7 +10,7 @@ from jaxpca._kernels.covariance.blocks import Blocking, Frame
 from jaxpca._kernels.covariance.scatter import Guess, Scatter
 
 
-class Summary(NamedTuple):
+class MeasuredSource(NamedTuple):
     """Its methods mean what those of `RowSource` do."""
 
     measured: Scatter

@@ -1,0 +1,237 @@
+"""Matrices that are already at hand: covariances, and any that are Hermitian."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxpca._api import arguments as check
+from jaxpca._api.arrays import as_array, as_optional, cast, require_finite
+from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, final_components, pose
+from jaxpca._api.narrowing import narrowed, on_host
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._base.floats import real_dtype, working_dtype
+from jaxpca._base.numerics import diagonal, divide, hermitian_part
+from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.results import Eigenpairs, PCAResult
+from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._engine.problem import Decomposition, Options
+from jaxpca._kernels.floors import is_negative
+from jaxpca._sources.covariance import CovarianceSource
+
+# A covariance may have negative eigenvalues down to this share of λ₁: a tenth, and its rounding.
+_SLACK = 0.101
+
+
+def _as_matrices(name: str, value: Any) -> Any:
+    a = as_array(name, value)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or not a.size:
+        raise ValueError(
+            f"{name} must be square and not empty, of shape (..., d, d), got {a.shape}. Use fit "
+            "for data."
+        )
+    require_finite(name, a)
+    return a
+
+
+def _by_member(a: Array, *_: Any) -> PartitionSpec:
+    return leading_axes(a, a.ndim - 2)
+
+
+def _source(
+    matrix: Array, mean: Array | None = None, count: Array | None = None
+) -> CovarianceSource:
+    """Inside the package, components are left eigenvectors: those of the conjugate."""
+    real = real_dtype(matrix.dtype)
+    mean = jnp.broadcast_to(
+        jnp.zeros((), matrix.dtype) if mean is None else mean, matrix.shape[:-1]
+    )
+    count = jnp.broadcast_to(jnp.asarray(0 if count is None else count, real), matrix.shape[:-2])
+    return CovarianceSource(matrix.conj(), jnp.ones(mean.shape, real), mean, count)
+
+
+@program_split_by(_by_member)
+def _eigenpairs(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
+    source = _source(hermitian_part(a.astype(working_dtype(a.dtype))) * sign)
+    problem = pose(source, hints, options, a.shape[:-2])
+    answer = leading_pairs(problem, options)
+    values = sign * answer.variances * answer.unit[:, None] * answer.unit[:, None]
+    found = Eigenpairs(values=values, vectors=final_components(answer, problem), info=answer.info)
+    return from_stack(found, a.shape[:-2])
+
+
+def eigenpairs(
+    a: Any,
+    /,
+    k: int | None = None,
+    *,
+    which: str = "largest",
+    solver: str = "auto",
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+    implementation: str = "auto",
+) -> Eigenpairs:
+    """Eigenvalues and eigenvectors of Hermitian matrices, from either end of the spectrum.
+
+    Unlike `jnp.linalg.eigh` it is quick on large batches, and its derivatives are finite at ties.
+    In float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`.
+
+    Parameters
+    ----------
+    a : (..., d, d) array
+        Real or complex, with eigenvalues of any signs. It is symmetrised.
+    k : int, optional
+        How many pairs. The default is all `d`.
+    which : {"largest", "smallest"}
+        By signed value. The largest come falling, and the smallest rising.
+    solver, init, key, tol, max_steps, implementation
+        As for `fit_batch`. Here "svd" is the same as "eigh".
+
+    Returns
+    -------
+    Eigenpairs
+        Vectors are rows. A member of a JAX array that holds NaN or inf is NaN and not converged.
+
+    Examples
+    --------
+    >>> values = jaxpca.eigenpairs([[1.0, 2.0], [2.0, 1.0]], which="smallest").values
+    >>> [round(value, 3) for value in values.tolist()]
+    [-1.0, 3.0]
+    """
+    sign = 1 if check.choice("which", which, ("largest", "smallest")) == "largest" else -1
+    options = as_options(solver, True, False, 0, max_steps, implementation)._replace(signs="any")
+    a = _as_matrices("a", a)
+    if k is not None and check.integer("k", k, 1) > a.shape[-1]:
+        raise ValueError(f"k must be at most d = {a.shape[-1]}, got {k}.")
+    hints, options = as_hints(a.shape, k, options, init, key, tol)
+    return _eigenpairs(narrowed("a", a), hints, options=options, sign=sign)
+
+
+def _impossible_entries(cov: Any, top: Any, xp: Any) -> Any:
+    """Those that show an eigenvalue too far below 0, if `top` is no less than λ₁."""
+    variances = xp.diagonal(cov, 0, -2, -1).real
+    room = variances + _SLACK * xp.maximum(top, variances.max(-1))[..., None]
+    std = xp.sqrt(xp.maximum(room, 0))
+    between = ~(abs(cov) <= std[..., None] * std[..., None, :])
+    return xp.where(np.eye(cov.shape[-1], dtype=bool), (room < 0)[..., None], between)
+
+
+def _require_covariance(cov: Any) -> None:
+    cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
+    top = np.zeros(cov.shape[:-2])
+    doubtful = _impossible_entries(cov, top, np).any((-2, -1))
+    if not doubtful.any():
+        return
+    top[doubtful] = np.linalg.eigvalsh(cov[doubtful])[:, -1]
+    for *member, row, column in np.argwhere(_impossible_entries(cov, top, np))[:1].tolist():
+        whose = f" of member {member[0] if len(member) == 1 else tuple(member)}" if member else ""
+        raise ValueError(
+            f"cov is not positive semidefinite: the entry in row {row}, column {column}{whose} is "
+            "impossible beside its diagonal. Use fit for data, and eigenpairs for any signs."
+        )
+
+
+def _as_variances(answer: Decomposition, variances: Array, options: Options) -> Decomposition:
+    """With negative eigenvalues as zeros that have not converged, given the scaled diagonal."""
+    values, top, total = answer.variances, answer.variances[:, 0], answer.total
+    sound = values[:, -1] >= 0
+    if options.scale:  # a negative variance has no deviation to divide by
+        sound &= ~is_negative(variances, variances.max(-1, keepdims=True)).any(-1)
+    else:
+        trace = (variances / answer.unit[:, None] / answer.unit[:, None]).sum(-1)
+        total = jnp.where(trace > 0, trace, top)
+    lost = jax.lax.stop_gradient(divide(-values[:, -1], top))
+    info = dataclasses.replace(
+        answer.info,
+        converged=answer.info.converged & sound,
+        residual=jnp.where(lost > answer.info.residual, lost, answer.info.residual),
+    )
+    return answer._replace(variances=jnp.where(values < 0, 0, values), total=total, info=info)
+
+
+@program_split_by(_by_member)
+def _fit_covariance(
+    cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
+) -> PCAResult:
+    cov, batch = hermitian_part(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
+    source = _source(cov, None if mean is None else cast("mean", mean, cov.dtype), count)
+    valid = jnp.isfinite(cov).all((-2, -1)) & jnp.isfinite(source.mean).all(-1)
+    if count is not None:
+        valid &= (count > options.ddof) & jnp.isfinite(count)
+    source = source._replace(matrix=jnp.where(valid[..., None, None], source.matrix, jnp.nan))
+    problem, cov = pose(source, hints, options, batch), as_stack(cov, batch)
+    scale = 1 if problem.scale is None else problem.scale
+    answer = _as_variances(leading_pairs(problem, options), diagonal(cov) / scale / scale, options)
+    model = as_result(answer, problem, options)
+
+    widest = (model.scale if answer.scale is None else answer.scale).max(-1)
+    top = model.explained_variance[:, 0] * widest * widest
+    possible = ~_impossible_entries(cov, top, jnp).any((-2, -1))
+
+    def voided(a: Array) -> Array:
+        nothing = np.array(np.nan if a.dtype.kind in "fc" else 0, a.dtype)
+        return jnp.where(possible.reshape(-1, *[1] * (a.ndim - 1)), a, nothing)
+
+    model = dataclasses.replace(jax.tree.map(voided, model), n_samples=model.n_samples)
+    return from_stack(model, batch)
+
+
+def fit_covariance(
+    cov: Any,
+    /,
+    n_components: int | None = None,
+    *,
+    mean: Any = None,
+    n_samples: float | Array | None = None,
+    solver: str = "auto",
+    scale: Any = False,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+    implementation: str = "auto",
+) -> PCAResult:
+    """Fit covariance matrices that are already at hand.
+
+    Parameters
+    ----------
+    cov : (..., d, d) array
+        As from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised. It may have negative
+        eigenvalues down to a tenth of the largest. One that is among the first `k` is returned as
+        0, with its eigenvector, and with `info.converged` false.
+    mean : (..., d) or (d,) array, optional
+        What `transform` will subtract. The default is zeros.
+    n_samples : number or (...) array, optional
+        With `ddof`, it sets `singular_values`. Without it those are the roots of the variances,
+        and the model's `n_samples` is 0.
+    n_components, solver, scale, ddof, init, key, tol, max_steps, implementation
+        As for `fit_batch`. With no data to decompose, "svd" is the same as "eigh".
+
+    Examples
+    --------
+    >>> jaxpca.fit_covariance([[2.0, 0.0], [0.0, 3.0]]).explained_variance.tolist()
+    [3.0, 2.0]
+    """
+    options = as_options(solver, True, scale, ddof, max_steps, implementation)
+    cov = _as_matrices("cov", cov)
+    if on_host(cov):
+        _require_covariance(cov)
+    *batch, _, d = cov.shape
+    if check.is_array(n_samples):
+        count = as_optional("n_samples", n_samples, tuple(batch))
+    else:
+        count = check.number("n_samples", n_samples)
+    given = count if check.is_array(n_samples) else n_samples
+    if not isinstance(given, Array | None) and np.min(given) <= options.ddof:
+        raise ValueError(f"n_samples must be above ddof={ddof}, got {np.min(given)}.")
+    mean = as_optional("mean", mean, (*batch, d), (d,))
+    options = options._replace(signs="doubtful")
+    hints, options = as_hints(cov.shape, n_components, options, init, key, tol, scale)
+    return _fit_covariance(narrowed("cov", cov), mean, count, hints, options=options)

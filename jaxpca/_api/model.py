@@ -1,0 +1,116 @@
+"""What a model says by itself: how many components to keep, those alone, and a table of them."""
+
+import dataclasses
+
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxpca._api import arguments as check
+from jaxpca._api.transform import require_model
+from jaxpca._base.numerics import root
+from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.results import PER_COMPONENT, PCAResult, Summary
+from jaxpca._kernels.floors import noise_level
+
+
+def _by_member(model: PCAResult, *_: Array) -> PartitionSpec:
+    return leading_axes(model.mean, model.mean.ndim - 1)
+
+
+@program_split_by(_by_member)
+def _components_for_variance(model: PCAResult, fraction: Array) -> Array:
+    ratios = model.explained_variance_ratio
+    # All of the variance is reached although rounding may leave the shares just short of 1.
+    reached = ratios.cumsum(-1) >= fraction - noise_level(ratios.dtype)
+    reached |= (model.total_variance == 0)[..., None]
+    return 1 + (~reached).sum(-1, dtype=np.int32)
+
+
+def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
+    """The fewest components that explain `fraction` of the total variance.
+
+    Parameters
+    ----------
+    model : PCAResult
+    fraction : float
+        From 0 to 1.
+
+    Returns
+    -------
+    int array
+        One for each member of a batch. It is `k + 1` if the model's `k` components fall short.
+
+    Examples
+    --------
+    >>> int(jaxpca.components_for_variance(jaxpca.fit(x), 0.95))
+    2
+    """
+    require_model(model)
+    if fraction is None:
+        raise TypeError("fraction must be a number from 0 to 1, got None.")
+    return _components_for_variance(model, check.number("fraction", fraction, most=1))
+
+
+@program_split_by(_by_member)
+def _leading(model: PCAResult, *, k: int) -> dict[str, Array]:
+    axis = model.mean.ndim - 1
+    return {name: lax.slice_in_dim(getattr(model, name), 0, k, 1, axis) for name in PER_COMPONENT}
+
+
+def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
+    """The model with only its first components, as if no more had been fitted.
+
+    Parameters
+    ----------
+    model : PCAResult
+        One model or a batch. Its `info` is kept, and so still speaks of all that were fitted.
+    n_components : int
+        It sets shapes, so it cannot be traced.
+
+    Examples
+    --------
+    >>> model = jaxpca.fit(x)
+    >>> jaxpca.truncate(model, jaxpca.components_for_variance(model, 0.95)).components.shape
+    (2, 4)
+    """
+    require_model(model)
+    hint = " For a share of the variance, use components_for_variance."
+    k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
+    if k > most:
+        raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
+    return dataclasses.replace(model, **_leading(model, k=k))
+
+
+@program_split_by(_by_member)
+def _summary(model: PCAResult) -> Summary:
+    return Summary(
+        standard_deviations=root(model.explained_variance),
+        shares=model.explained_variance_ratio,
+        cumulative_shares=model.explained_variance_ratio.cumsum(-1),
+        loadings=model.components,
+    )
+
+
+def summary(model: PCAResult, /) -> Summary:
+    """The figures by which a model is read. Printed, they make a table.
+
+    Parameters
+    ----------
+    model : PCAResult
+
+    Examples
+    --------
+    >>> jaxpca.summary(jaxpca.fit(x, 2))
+                           PC1     PC2
+    Standard deviation   2.056  0.4926
+    Share of variance    92.5%    5.3%
+    Cumulative share     92.5%   97.8%
+    Loadings
+      column 0           0.361   0.657
+      column 1          -0.085   0.730
+      column 2           0.857  -0.173
+      column 3           0.358  -0.075
+    """
+    require_model(model)
+    return _summary(model)
