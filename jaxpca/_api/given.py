@@ -90,8 +90,10 @@ def eigenpairs(
         How many pairs. The default is all `d`.
     which : {"largest", "smallest"}
         By signed value. The largest come falling, and the smallest rising.
-    solver, init, key, tol, max_steps, implementation
-        As for `fit_batch`. Here "svd" is the same as "eigh".
+    solver : {"auto", "eigh", "svd", "jacobi", "topk"}
+        Here "svd" is the same as "eigh".
+    init, key, tol, max_steps, implementation
+        As for `fit_batch`.
 
     Returns
     -------
@@ -105,6 +107,7 @@ def eigenpairs(
     [-1.0, 3.0]
     """
     sign = 1 if check.choice("which", which, ("largest", "smallest")) == "largest" else -1
+    check.choice("solver", solver, [name for name in check.SOLVERS if name != "ascent"])
     options = as_options(solver, True, False, 0, max_steps, implementation)._replace(signs="any")
     a = _as_matrices("a", a)
     if k is not None and check.integer("k", k, 1) > a.shape[-1]:

@@ -125,14 +125,16 @@ def in_any(mask: Array) -> Array:
     return first_true(mask[:, None], mask[:, None])[0]
 
 
-def _ranks(values: Array) -> Array:
-    """The place of each of `(m, lanes)` in falling order, as a float. Ties keep their order."""
+def ranks(values: Array) -> Array:
+    """The place of each of `(m, lanes)` in falling order, as a float. Ties keep their order.
+
+    They must be stored: computed twice, one might round differently and come out ahead of itself.
+    """
 
     def ahead(other: Array, place: Array) -> Array:
         return ((other > values) | ((other == values) & (place < index))).astype(values.dtype)
 
-    # If XLA computed a value twice, it might round differently, and come out ahead of itself.
-    values, index = once(values), jnp.arange(len(values), dtype=values.dtype)[:, None]
+    index = jnp.arange(len(values), dtype=values.dtype)[:, None]
     return fold(ahead, values[:, None], index[:, None])
 
 
@@ -141,5 +143,5 @@ def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
     if not _unrolls(values):
         values, order = to_lanes(lax.top_k(from_lanes(values), count))
         return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
-    chosen = _ranks(values)[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
+    chosen = ranks(once(values))[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
     return first_true(chosen, values[:, None]), first_true(chosen[:, :, None], rows[:, None])

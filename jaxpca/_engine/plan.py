@@ -15,6 +15,7 @@ from jaxpca._kernels.eigen.lanczos import Lanczos
 from jaxpca._kernels.eigen.library import Eigh
 from jaxpca._kernels.eigen.solver import Solver
 from jaxpca._kernels.eigen.tridiagonal import Tridiagonal
+from jaxpca._kernels.eigen.widened import WidenedSvd
 from jaxpca._kernels.fused import mosaic, xla
 
 _MAX_STEPS = 1000
@@ -130,9 +131,16 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
     return Stage(route, solver, blocking, False, provisional, proved, by_qr), reasons
 
 
-def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platform) -> Stage | None:
+def _widens(shape: Shape, options: Options, target: Target) -> bool:
+    """Whether the repair is compiled though it may never run, and 64 bits can shorten it."""
+    narrow = shape.dtype in ("float32", "complex64") and shape.d <= _QUIET_SIZE
+    by_lapack = target.platform == "cpu" and not target.exported  # its routine does not export
+    return narrow and by_lapack and shape.members == 1 and not (options.only or shape.on_host)
+
+
+def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) -> Stage | None:
     """None where the first stage can be careful by itself, or nothing better is affordable."""
-    size, solver = shape.size(options), first.solver
+    platform, size, solver = target.platform, shape.size(options), first.solver
     tuning, lean, wide = TUNING[platform], shape.is_lean(platform), size < shape.d
     relative = options.k > 1 and options.signs != "any"  # only small variances need such a solver
     in_lanes = (shape.members > 1 or platform == "tpu") and size <= tuning.jacobi_up_to
@@ -150,6 +158,8 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, platform: Platfo
     exact: Solver = graded if relative else _eigh(shape, platform)
     if in_lanes:
         exact = Jacobi(shape.d, platform)
+    elif on_rows and _widens(shape, options, target):
+        exact = WidenedSvd()
     route = "gram" if wide else "covariance"
     blocking = choose_blocking(shape, platform, route, repair=True)
     return Stage(route, exact, blocking, True, on_rows=on_rows)
@@ -199,7 +209,7 @@ def choose_plan(shape: Shape, options: Options, target: Target) -> Plan:
     first, reasons = _first_stage(shape, options, platform)
     library = first.solver.calls_library(size) or first.route != "covariance"
     tile = tile_size(shape, platform, library)
-    careful = _repair_stage(first, shape, options, platform)
+    careful = _repair_stage(first, shape, options, target)
     if careful is None:
         return Plan(None, first._replace(careful=True), tile, tile, tuple(reasons))
     exact = careful.solver

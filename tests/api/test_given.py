@@ -42,6 +42,7 @@ def test_eigenpairs_of_one_matrix_as_people_hold_it():
         (np.eye(2), {"k": 0}, ValueError, "k must be at least 1"),
         (np.eye(2), {"k": 0.5}, TypeError, "k must be an integer"),
         (np.eye(2), {"which": "LM"}, ValueError, "'largest', 'smallest'"),
+        (np.eye(2), {"solver": "ascent"}, ValueError, "Unknown solver"),
         (np.eye(2), {"implementation": "mosaic"}, ValueError, "NVIDIA"),
     ],
 )

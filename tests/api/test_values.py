@@ -106,7 +106,9 @@ def test_flat_patch(solver):
     orders = list(itertools.permutations(range(3)))
     model = fit_by(solver, f32([axes(2, 0, 1)[:, order] for order in orders]))
     np.testing.assert_allclose(model.explained_variance, [[1.6, 0.4, 0]] * 6, rtol=1e-5)
-    np.testing.assert_allclose(model.components[:, 2], np.equal(orders, 1), atol=1e-6)
+    lengths = model.components[:, 2].sum(1, keepdims=True) if solver == "topk" else 1
+    # The columns that `fit_by` adds for "topk" are flat too, and may take any share of the normal.
+    np.testing.assert_allclose(model.components[:, 2], lengths * np.equal(orders, 1), atol=1e-6)
 
 
 def test_constant(fit):

@@ -53,7 +53,6 @@ PLANS = [
     ("jacobi", 17, 17, "float32", False, "jacobi"),
     ("topk", 64, 3, "float32", False, "topk"),
     ("topk", 64, 2, "complex128", False, "topk"),
-    ("ascent", 5, 2, "float32", False, "ascent"),
 ]
 
 

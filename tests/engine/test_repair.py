@@ -6,7 +6,17 @@ import pytest
 import jaxpca
 from jaxpca._engine.repair import repair
 from tests.plans import fit_in_a_batch, tuned
-from tests.reference import assert_promise, f32, member, normal, pca, with_spectrum
+from tests.reference import (
+    assert_promise,
+    f32,
+    graded_pca,
+    in_mixed_units,
+    member,
+    normal,
+    pca,
+    precision_for,
+    with_spectrum,
+)
 
 
 @pytest.mark.parametrize(("members", "group"), [(1, 1), (9, 16), (50, 1), (50, 16)])
@@ -95,3 +105,12 @@ def test_mixed_units_are_whitened(fit, shape, k, lean_bytes, sizes):
             scores = np.asarray(jaxpca.transform(model, x, whiten=True), float)
             expected = np.diag(np.arange(scores.shape[1]) < rank)
             np.testing.assert_allclose(np.cov(scores.T), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_clusters_of_columns_twelve_orders_of_magnitude_apart(dtype):
+    with precision_for(dtype):
+        for seed in range(24):
+            x = in_mixed_units(seed, 300, 40)
+            variances = jaxpca.fit(x.astype(dtype)).explained_variance
+            np.testing.assert_allclose(variances, graded_pca(x)[0], rtol=1e-2)

@@ -32,6 +32,5 @@ def shifted(
     shift = 2 * each_member(_norm, lanes.from_lanes(matrix), start.seed)
     matrix += shift * jnp.eye(len(matrix), dtype=real)[..., None]
     tol = jnp.full(1, residual_level(real)) if start.tol is None else start.tol
-    positive = Operator(matrix, variances=lanes.diagonal(matrix))
-    found = solve(positive, start._replace(tol=(tol / 3).astype(real)))
+    found = solve(Operator(matrix), start._replace(tol=(tol / 3).astype(real)))
     return found._replace(values=found.values - shift, residual=3 * found.residual)
