@@ -64,6 +64,10 @@ def as_hints(
 
 def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
     """The stack of problems for a source with leading axes `batch`."""
+    return pose_stack(as_stack(source.guarded(options.ddof), batch), hints)
+
+
+def pose_stack(source: Source, hints: Hints) -> Problem:
     init, key, tol, scale = hints
     if init is not None:
         init = jnp.atleast_2d(cast("init", jax.lax.stop_gradient(init), source.dtype))
@@ -76,8 +80,7 @@ def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] 
     if scale is not None:
         scale = as_stack(scale.astype(real_dtype(source.dtype)), scale.shape[:-1])
         scale = jnp.where(((scale > 0) & (scale < jnp.inf)).all(-1, keepdims=True), scale, jnp.nan)
-    stack = as_stack(source.guarded(options.ddof), batch)
-    return Problem(stack, Start(init, seed_of(key)[None], tol), scale)
+    return Problem(source, Start(init, seed_of(key)[None], tol), scale)
 
 
 def final_components(answer: Decomposition, problem: Problem) -> Array:

@@ -11,14 +11,14 @@ from jax.sharding import PartitionSpec
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_array, as_optional, cast, require_finite
-from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, final_components, pose
+from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, final_components, pose_stack
 from jaxpca._api.narrowing import narrowed, on_host
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.floats import real_dtype, working_dtype
 from jaxpca._base.numerics import diagonal, divide, hermitian_part
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import Eigenpairs, PCAResult
-from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._base.stacks import from_stack
 from jaxpca._engine.problem import Decomposition, Options
 from jaxpca._kernels.floors import is_negative
 from jaxpca._sources.covariance import CovarianceSource
@@ -42,22 +42,21 @@ def _by_member(a: Array, *_: Any) -> PartitionSpec:
     return leading_axes(a, a.ndim - 2)
 
 
-def _source(
-    matrix: Array, mean: Array | None = None, count: Array | None = None
-) -> CovarianceSource:
-    """Inside the package, components are left eigenvectors: those of the conjugate."""
-    real = real_dtype(matrix.dtype)
-    mean = jnp.broadcast_to(
-        jnp.zeros((), matrix.dtype) if mean is None else mean, matrix.shape[:-1]
+def _stack(a: Array, mean: Array | None = None, count: Array | None = None) -> CovarianceSource:
+    """Of the conjugates, as components are left eigenvectors inside the package."""
+    d, dtype = a.shape[-1], working_dtype(a.dtype)
+    return CovarianceSource(
+        hermitian_part(a.astype(dtype)).conj().reshape(-1, d, d),
+        jnp.ones((1, d), real_dtype(dtype)),
+        jnp.zeros((1, d), dtype) if mean is None else cast("mean", mean, dtype).reshape(-1, d),
+        jnp.asarray(0 if count is None else count, real_dtype(dtype)).reshape(-1),
     )
-    count = jnp.broadcast_to(jnp.asarray(0 if count is None else count, real), matrix.shape[:-2])
-    return CovarianceSource(matrix.conj(), jnp.ones(mean.shape, real), mean, count)
 
 
 @program_split_by(_by_member)
 def _eigenpairs(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
-    source = _source(hermitian_part(a.astype(working_dtype(a.dtype))) * sign)
-    problem = pose(source, hints, options, a.shape[:-2])
+    source = _stack(a)
+    problem = pose_stack(source._replace(matrix=sign * source.matrix), hints)
     answer = leading_pairs(problem, options)
     values = sign * answer.variances * answer.unit[:, None] * answer.unit[:, None]
     found = Eigenpairs(values=values, vectors=final_components(answer, problem), info=answer.info)
@@ -162,13 +161,12 @@ def _as_variances(answer: Decomposition, variances: Array, options: Options) -> 
 def _fit_covariance(
     cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
-    cov, batch = hermitian_part(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
-    source = _source(cov, None if mean is None else cast("mean", mean, cov.dtype), count)
-    valid = jnp.isfinite(cov).all((-2, -1)) & jnp.isfinite(source.mean).all(-1)
+    source, batch = _stack(cov, mean, count), cov.shape[:-2]
+    valid = jnp.isfinite(source.matrix).all((1, 2)) & jnp.isfinite(source.mean).all(1)
     if count is not None:
-        valid &= (count > options.ddof) & jnp.isfinite(count)
-    source = source._replace(matrix=jnp.where(valid[..., None, None], source.matrix, jnp.nan))
-    problem, cov = pose(source, hints, options, batch), as_stack(cov, batch)
+        valid &= (source.n_samples > options.ddof) & jnp.isfinite(source.n_samples)
+    cov = jnp.where(valid[:, None, None], source.matrix, jnp.nan)
+    problem = pose_stack(source._replace(matrix=cov), hints)
     scale = 1 if problem.scale is None else problem.scale
     answer = _as_variances(leading_pairs(problem, options), diagonal(cov) / scale / scale, options)
     model = as_result(answer, problem, options)

@@ -100,7 +100,7 @@ def _solve_by_iteration(
 
 def _null(values: Array, options: Options) -> Array:
     """A variance of 0 stays 0, and is tied with all below it."""
-    return (values == 0) & (options.signs != "any")
+    return (values == 0) & (not options.signed)
 
 
 def _leave_subspace(

@@ -52,7 +52,7 @@ def flattened(source: Source, scatter: Scatter, blocking: Blocking) -> Scatter:
 def with_sizes(scatter: Scatter, options: Options) -> Scatter:
     """With each row's 1-norm for its variance, where the diagonal says nothing of its size."""
     sums, own = lanes.fold(abs, scatter.matrix), scatter.variances
-    if options.signs == "any":
+    if options.signed:
         return scatter._replace(variances=sums)
     top = lanes.largest(own)
     possible = jnp.where(own > 0, sums <= 2 * len(own) * top, sums <= floors.relative_floor(top))

@@ -52,7 +52,7 @@ def finish(solved: Solved, problem: Problem, options: Options) -> Decomposition:
         n, d = problem.source.sides
         natural = natural_sizes(spectrum.vectors, columns.variances)
         natural = spectrum.values[0] if n and d > n else natural  # a Gram matrix mixes all columns
-        if options.signs == "any":  # and there every value errs by roundings of the largest
+        if options.signed:  # and there every value errs by roundings of the largest
             natural = 4 * lanes.largest(columns.variances)
         widths = tie_widths(abs(spectrum.values), natural, by_scores)
 

@@ -95,8 +95,9 @@ def _solver(shape: Shape, options: Options, platform: Platform) -> tuple[Solver,
         return jacobi, "Rotations across small matrices beat a library call for each."
     work = size * max(size if options.want_basis else options.k, size / 8)
     many = shape.members >= (VECTOR if platform == "cpu" else 1024) and (shape.sharded or not lean)
-    if many and work <= tuning.tridiagonal_up_to and Tridiagonal().supports(size, shape.dtype):
-        return Tridiagonal(), "Bisection across a large batch finds only the pairs that are wanted."
+    tridiagonal = Tridiagonal(by_library=platform == "cpu" and shape.dtype.kind == "c")
+    if many and work <= tuning.tridiagonal_up_to and tridiagonal.supports(size, shape.dtype):
+        return tridiagonal, "Bisection across a large batch finds only the pairs that are wanted."
     share = tuning.topk_share / (2 if lean else 1)  # it must also pay for its compilation
     if iterable and size >= tuning.topk_from and lanczos.width <= share * size:
         return lanczos, f"Few components are wanted of a large matrix: {options.k} of {size:,}."
@@ -115,14 +116,13 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
 
     provisional, proved = isinstance(solver, Tridiagonal), False
     if isinstance(solver, Lanczos):
-        signed = options.signs == "any"
-        provisional = options.solver == "auto" and (size <= tuning.exact_up_to or signed)
+        provisional = options.solver == "auto" and (size <= tuning.exact_up_to or options.signed)
         if provisional:  # it gives up after about a third of the exact solver's time
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)
         free_from *= 2 if shape.on_host and route == "covariance" else 1  # it would need a copy
-        if proved := provisional and (options.warm or signed):  # so could a shift
+        if proved := provisional and (options.warm or options.signed):  # which is shifted
             reasons.append("A warm start could hide a larger variance, so the answer is proved.")
         elif shape.n is not None and size >= free_from:
             route = "matrix-free"
@@ -142,7 +142,7 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) 
     """None where the first stage can be careful by itself, or nothing better is affordable."""
     platform, size, solver = target.platform, shape.size(options), first.solver
     tuning, lean, wide = TUNING[platform], shape.is_lean(platform), size < shape.d
-    relative = options.k > 1 and options.signs != "any"  # only small variances need such a solver
+    relative = options.k > 1 and not options.signed  # only small variances need such a solver
     in_lanes = (shape.members > 1 or platform == "tpu") and size <= tuning.jacobi_up_to
     in_lanes = (in_lanes or isinstance(solver, Jacobi)) and not (wide and relative)
     if not first.provisional:
@@ -167,17 +167,17 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) 
 
 def _fusion(shape: Shape, options: Options, target: Target) -> Fusion | None:
     platform, rotates = target.platform, options.solver in ("auto", "jacobi")
-    n = None if options.divided else shape.n  # the body takes a scale only with a covariance
+    n, reads = shape.n or 1, shape.n is not None and not options.divided
     if options.implementation == "mosaic":
         if not rotates:
             raise mosaic.refusal(f"it solves by rotations, and solver={options.solver!r} was given")
         mosaic.require_problem(shape.d, shape.dtype, target)
-        return Fusion("mosaic", platform, n is not None and mosaic.reads(n, shape.d))
-    if n is None or shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or not rotates:
+        return Fusion("mosaic", platform, reads and mosaic.reads(n, shape.d))
+    if shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or not rotates:
         return None
     short = n * shape.d <= TUNING[platform].fused_entries
     large = shape.members > 1 and not shape.is_lean(platform)
-    return Fusion("xla", platform, True) if short and large else None
+    return Fusion("xla", platform, reads) if short and large else None
 
 
 def _fused_plan(shape: Shape, fusion: Fusion) -> Plan:

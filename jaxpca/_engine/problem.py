@@ -48,6 +48,10 @@ class Options(NamedTuple):
     want_basis: bool = False  # also return the whole spectrum, for the derivative rule
     rotate: bool = True  # False drops the part of the derivative that turns the kept subspace
 
+    @property
+    def signed(self) -> bool:
+        return self.signs == "any"
+
 
 class Basis(NamedTuple):
     """All eigenpairs of the covariance or, when they are fewer than `d`, of the Gram matrix."""

@@ -58,7 +58,7 @@ def run_solver(problem: Problem, options: Options, stage: Stage, operator: Opera
         spectrum = stage.solver(operator, size, start)
         return proved(operator.matrix, spectrum) if stage.proved else spectrum
 
-    if options.signs == "any" and not stage.solver.indefinite:
+    if options.signed and not stage.solver.indefinite:
         return shifted(solve, operator, start)
     return solve(operator, start)
 

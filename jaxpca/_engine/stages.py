@@ -52,7 +52,7 @@ def measure(
 
 def _follow_route(problem: Problem, options: Options, stage: Stage, measured: Measured) -> Tried:
     """A derivative divides by gaps, so for its sake this also judges how well they are known."""
-    if options.signs == "any":
+    if options.signed:
         return of_any_signs(problem, options, stage, measured)
     solved, suspect = ROUTES[stage.route](problem, options, stage, measured)
     values, following = solved.spectrum.values, solved.spectrum.following

@@ -86,7 +86,8 @@ def orientations(spectrum, count):
     ("spectra", "k", "solver", "large"),
     [
         ([TENSOR, [1, -0.03, -0.1], [1, 0.5, -1e-4]], 3, "auto", False),
-        ([TENSOR], 2, "auto", False),
+        ([TENSOR, [1, -0.03, -0.1], [1, 0.5, -1e-4]], 3, "auto", True),
+        ([TENSOR], 2, "auto", True),
         ([[1, 0.5, 0.3, -1e-4, -0.05] + [-0.1] * 35, [1] + [-0.1] * 39], 5, "auto", False),
         ([[1, 0.5, 0.2, 0.1, 0.01, -0.02, -0.1]], 6, "auto", True),
         ([[1, 0.5, -0.01] + [-0.1] * 57], 3, "topk", False),

@@ -42,6 +42,8 @@ def hard_matrices(d, dtype):
 PLANS = [
     ("auto", 1, 1, "float32", False, "jacobi"),
     ("auto", 3, 3, "float32", True, "jacobi"),
+    ("auto", 1, 1, "float32", True, "jacobi"),
+    ("auto", 4, 2, "float64", True, "jacobi"),
     ("auto", 3, 2, "complex64", False, "jacobi"),
     ("auto", 8, 8, "float32", True, "tridiagonal"),
     ("auto", 8, 3, "complex64", True, "tridiagonal"),
@@ -69,9 +71,12 @@ def test_both_ends_of_hard_matrices(solver, d, k, dtype, large, runs):
             assert_eigenpairs(found, a, which)
 
 
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-def test_the_plans_of_accelerators(platform):
-    a = np.tile(hard_matrices(6, "complex64"), (43, 1, 1))
+@pytest.mark.parametrize(
+    ("platform", "d", "dtype"),
+    [("gpu", 3, "float32"), ("gpu", 6, "float32"), ("tpu", 6, "complex64")],
+)
+def test_the_plans_of_accelerators(platform, d, dtype):
+    a = np.tile(hard_matrices(d, dtype), (43, 1, 1))
     with force_platform(platform), tuned(lean_bytes=0):
         assert_eigenpairs(jaxpca.eigenpairs(a, 2, which="smallest"), a, "smallest")
 
@@ -129,10 +134,10 @@ def test_derivatives_to_second_order(x64, solver, d, k, which, dtype):
         assert_relative(second, (exact(1e-4) - 2 * exact(0) + exact(-1e-4)) / 1e-8, 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("large", [False, True])
-def test_ties_have_finite_gradients_that_are_right_where_one_exists(large):
+@pytest.mark.parametrize(("d", "large"), [(5, False), (5, True), (4, True)])
+def test_ties_have_finite_gradients_that_are_right_where_one_exists(d, large):
     spectra = [[-1, -1, 0.5, 2, 2], [0, 0, 1, 1, 1], [-2, -2, 0, 0, 0], [1] * 5, [0] * 5] * 4
-    a, target = with_eigenvalues(spectra), normal((5, 5))
+    a, target = with_eigenvalues(np.array(spectra)[:, :d]), normal((d, d))
 
     def loss(a):
         found = jaxpca.eigenpairs(a, 2, which="smallest")
@@ -142,7 +147,7 @@ def test_ties_have_finite_gradients_that_are_right_where_one_exists(large):
         gradient = np.asarray(jax.jit(jax.grad(loss))(a))
     assert abs(gradient).max() < 20
     for index in range(3):
-        direction = normal((5, 5), float, index)
+        direction = normal((d, d), float, index)
 
         def exact(t, index=index, direction=direction):
             values, vectors = by_numpy(a[index] + t * direction, 2, "smallest")

@@ -15,7 +15,7 @@ from jaxpca._kernels.eigen.tridiagonal import Tridiagonal
 from tests.reference import normal, wide_dtype
 
 SOLVERS = [Eigh(), Jacobi(35, "cpu"), Tridiagonal(), Lanczos(6, 12, 1, 200), Graded(), Svd()]
-SOLVERS += [Svd(polished=True, by_qr=True)]
+SOLVERS += [Tridiagonal(by_library=True), Svd(polished=True, by_qr=True)]
 CASES = [
     pytest.param(solver, size, dtype, id=f"{solver}-{size}-{dtype}")
     for solver in SOLVERS

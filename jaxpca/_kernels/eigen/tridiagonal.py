@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxpca._base import lanes, linalg
 from jaxpca._base.control import repeat, scan
 from jaxpca._base.floats import epsilon
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul
+from jaxpca._base.numerics import adjoint, divide, matmul
 from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, checked, direct
 from jaxpca._kernels.floors import residual_level
 
@@ -23,37 +23,29 @@ from jaxpca._kernels.floors import residual_level
 Reduced = tuple[Array, Array, Callable[[Array], Array]]
 
 
-def _direction(a: Array) -> Array:
-    """`a / |a|`, and ±1 for 0."""
-    return jnp.where(a == 0, 1, jnp.sign(a)) if jnp.iscomplexobj(a) else jnp.copysign(1, a)
-
-
 def _reduce(matrix: Array) -> Reduced:
-    """By reflections `I - uᴴu`, one for each row."""
+    """By reflections `I - u uᵀ`, one for each row."""
     d = len(matrix)
     index = jnp.arange(d)[:, None]
 
     def reflect(a: Array, j: Array) -> tuple[Array, Array]:
         row = lanes.stored(jnp.where(index > j, a[j], 0))
         head = lanes.stored(row[j + 1])
-        norm = jnp.sqrt(lanes.fold(abs2, row))
+        norm = jnp.sqrt(lanes.inner(row, row))
         squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
-        u = (row + jnp.where(index == j + 1, norm * _direction(head), 0)) / jnp.sqrt(squared)
+        u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
         u = lanes.stored(u)
         w = lanes.inner(a, u[:, None])
-        w = lanes.stored(w - lanes.inner(w, u.conj()) / 2 * u)
-        return a - (u.conj()[:, None] * w + w.conj()[:, None] * u), u
+        w = lanes.stored(w - lanes.inner(w, u) / 2 * u)
+        return a - (u[:, None] * w + w[:, None] * u), u
 
     def undo(z: Array, u: Array) -> tuple[Array, None]:
         u = lanes.stored(u)
-        return z - u[:, None] * lanes.inner(u.conj()[:, None], z), None
+        return z - u[:, None] * lanes.inner(u[:, None], z), None
 
     a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
     main, off = lanes.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1]
-    if not jnp.iscomplexobj(a):
-        return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
-    phases = jnp.pad(_direction(off), ((1, 0), (0, 0)), constant_values=1).cumprod(0)[:, None]
-    return main, abs(off), lambda z: scan(undo, z * phases, reflections, reverse=True)[0]
+    return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
 
 
 def _reduce_with_library(matrix: Array) -> Reduced:
@@ -133,12 +125,13 @@ def _orthonormalise(columns: Array) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Tridiagonal(Solver):
     name = "tridiagonal"
+    by_library: bool = False  # which complex matrices need: XLA makes no vector code of them
 
     def calls_library(self, size: int) -> bool:
-        return size > lanes.SHORT
+        return self.by_library or size > lanes.SHORT
 
     def supports(self, size: int, dtype: np.dtype) -> bool:
-        return size > 2
+        return size > 2 and (dtype.kind == "f" or self.by_library)
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
         matrix = operator.matrix

@@ -34,6 +34,7 @@ class Task(NamedTuple):
     ddof: float
     differentiated: bool  # give `tie_widths`
     want_basis: bool  # give all eigenpairs too
+    signed: bool  # it is given a matrix of any signs, in units of 1
 
 
 class Answer(NamedTuple):
@@ -76,6 +77,10 @@ class Columns(NamedTuple):
 
 def _describe(task: Task, moments: Moments) -> tuple[Upper, Columns]:
     """The working covariance, whose largest entry is near 1."""
+    if task.signed:
+        unit = power_of_two(square_root(add_up(map(abs, moments.matrix.values()))))
+        matrix = {at: a * reciprocal(unit) * reciprocal(unit) for at, a in moments.matrix.items()}
+        return matrix, Columns(moments.n_samples, moments.mean, [], unit, moments.uneven, None)
     own = [moments.matrix[j, j] for j in range(task.d)]
     own = [jnp.where(variance < 0, 0, variance) for variance in own]  # NaN stays
     std = list(map(lax.mul, moments.unit, map(square_root, own)))
@@ -101,6 +106,19 @@ def _crowding(harness: Harness, rows: Matrix, own: Vector) -> Array:
         for a, across in zip(row, mine, strict=True)
     )
     return harness.total(add_up(squares)) * (1 / len(own))
+
+
+def _denoised(
+    harness: Harness, values: Vector, shares: Matrix, own: Vector, crowding: Array, top: Array
+) -> Matrix:
+    """For each pair: its value, or 0 if that is noise, its natural size, and its vector."""
+    least = -largest(jnp.where(variance > 0, -variance, -1) for variance in own)
+    sizes, items = harness.share([lax.max(variance, least) for variance in own]), []
+    for value, share in zip(values, shares, strict=True):
+        natural = harness.total(add_up(map(lax.mul, map(lax.square, share), sizes)))
+        floor = floors.relative_floor(lax.min(natural * crowding, top))
+        items.append([harness.once(jnp.where(value > floor, value, 0)), natural, *share])
+    return items
 
 
 def _falling(items: Matrix, count: int) -> Matrix:
@@ -143,13 +161,15 @@ def _conclude(
     else:
         values = [turned.matrix[j, j] * (1 / lift_for(total.dtype, 4 * d)) for j in range(d)]
 
-    least = -largest(jnp.where(variance > 0, -variance, -1) for variance in own)
-    sizes = harness.share([lax.max(variance, least) for variance in own])
-    items, crowding, top = [], _crowding(harness, rows, own), largest(values)
-    for value, share in zip(values, shares, strict=True):
-        natural = harness.total(add_up(map(lax.mul, map(lax.square, share), sizes)))
-        floor = floors.relative_floor(lax.min(natural * crowding, top))
-        items.append([harness.once(jnp.where(value > floor, value, 0)), natural, *share])
+    if task.signed:  # every value errs by roundings of the largest, and none is noise
+        total = harness.total(add_up(abs(a) for row in rows for a in row))
+        top = largest(map(abs, values))
+        items = [
+            [harness.once(v), 4 * top, *share] for v, share in zip(values, shares, strict=True)
+        ]
+    else:
+        crowding, top = _crowding(harness, rows, own), largest(values)
+        items = _denoised(harness, values, shares, own, crowding, top)
     items = _falling(items, d if task.want_basis else k)
     values, naturals = ([item[i] for item in items] for i in (0, 1))
     shares = [item[2:] for item in items]
@@ -161,12 +181,13 @@ def _conclude(
         sign = harness.once(jnp.where(valid, _sign(vector), jnp.nan))
         components += [a * sign for a in share]
         squares.append(_squared_residual(harness, rows, value, vector, share))
-        if not columns.factors:
+        if not (columns.factors or task.signed):
             cancelled = lax.min(natural * crowding, top)
             doubts.append((value > 0) & (value < floors.doubt_level(value.dtype) * cancelled))
-    residual = jnp.where(total == 0, 0, square_root(largest(squares)) * inverse(values[0]))
+    size = top if task.signed else values[0]
+    residual = jnp.where(total == 0, 0, square_root(largest(squares)) * inverse(size))
     residual = jnp.where(valid, residual, jnp.nan)
-    ties = map(functools.partial(floors.tie_widths, by_scores=None), values[:k], naturals)
+    ties = map(functools.partial(floors.tie_widths, by_scores=None), map(abs, values[:k]), naturals)
 
     def or_nan(vector: Vector) -> Vector:
         return [jnp.where(valid, a, jnp.nan) for a in harness.share(vector)]

@@ -51,8 +51,18 @@ class Moments(NamedTuple):
     mean: Vector
     unit: Vector
     matrix: Upper
-    uneven: Array  # 1 where the weights are so uneven that the matrix is in doubt
+    uneven: Array  # 1 where the matrix is in doubt, as with very uneven weights
     factors: Factors | None = None  # of the matrix, from the rows
+
+
+class Given(NamedTuple):
+    """`Moments` that were measured elsewhere, as arrays in lanes."""
+
+    n_samples: Array  # (1, lanes)
+    mean: Array  # (d, lanes)
+    unit: Array  # (d, lanes)
+    matrix: Array  # (d, d, lanes)
+    uneven: Array  # (1, lanes)
 
 
 def upper_triangle(d: int) -> list[tuple[int, int]]:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,8 +11,8 @@ from jaxpca._base import lanes
 from jaxpca._base.platforms import Target
 from jaxpca._base.stacks import on_each_device
 from jaxpca._kernels.covariance.blocks import SHORT_STRIP, Rows
-from jaxpca._kernels.covariance.scatter import Scatter
 from jaxpca._kernels.fused.body import Answer, Task
+from jaxpca._kernels.fused.moments import Given
 from jaxpca._kernels.fused.teams import MAX_COLUMNS, THREADS, team_size
 
 _OLDEST_JAX = (0, 11, 2)
@@ -72,15 +71,6 @@ def fit_rows(task: Task, rows: Rows) -> Answer:
     return _run(task, {name: a for name, a in rows._asdict().items() if a is not None})
 
 
-def fit_scatter(task: Task, scatter: Scatter, correction: Array, pending: Array | None) -> Answer:
-    """The same from covariances in lanes, which `correction` gives their divisor."""
-    d, count = task.d, scatter.n_samples[None]
-    matrix = jnp.where(np.eye(d, dtype=bool)[..., None], scatter.variances, scatter.matrix)
-    given = {
-        "count": count,
-        "mean": scatter.shift + scatter.offset,
-        "unit": scatter.unit,
-        "matrix": matrix.reshape(d * d, -1) * correction,
-        "uneven": jnp.zeros_like(count) if pending is None else pending[None],
-    }
-    return _run(task, lanes.from_lanes(given))
+def fit_given(task: Task, given: Given) -> Answer:
+    flat = given._replace(matrix=given.matrix.reshape(task.d**2, -1))
+    return _run(task, lanes.from_lanes(flat._asdict()))

@@ -58,8 +58,10 @@ def tangent_for(off: Array, first: Array, second: Array) -> Array:
     """
     half_gap = (second - first) * 0.5
     size = abs(half_gap) + square_root(half_gap * half_gap + abs2(off))
-    divisor = jnp.where(half_gap < 0, size, -size)
-    return -(off / jnp.where(matters(off, first, second), divisor, jnp.inf))
+    divisor = jnp.where(half_gap < 0, -size, size)
+    tangent = off / jnp.where(matters(off, first, second), divisor, jnp.inf)
+    # The bound is never met. As the division's one user, it lets XLA keep a sweep in one kernel.
+    return tangent if jnp.iscomplexobj(tangent) else jnp.maximum(tangent, -2)
 
 
 def _turn(cosine: Array, sine: Array, x: Vector, y: Vector) -> tuple[Vector, Vector]:

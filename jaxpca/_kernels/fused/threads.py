@@ -163,7 +163,7 @@ class Threads(Harness):
         d = self.d
         mean, unit = ([read(name, j) for j in range(d)] for name in ("mean", "unit"))
         matrix = {(i, j): read("matrix", i * d + j) for i, j in upper_triangle(d)}
-        return Moments(read("count"), mean, unit, matrix, read("uneven"))
+        return Moments(read("n_samples"), mean, unit, matrix, read("uneven"))
 
     def write(self, ref: Any, field: Vector) -> None:
         for i, value in enumerate(field):

@@ -1,6 +1,6 @@
 """The body as plain JAX, with a member in each lane, arranged so that XLA makes few kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ from jaxpca._base.stacks import count_members
 from jaxpca._kernels.covariance.blocks import Rows
 from jaxpca._kernels.fused import body
 from jaxpca._kernels.fused.harness import Harness, Reduction, Row, Vector, combined
+from jaxpca._kernels.fused.moments import Given, Moments, upper_triangle
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -46,12 +47,15 @@ def _either_copy(tree: T) -> T:
 
 
 class Plain(Harness):
-    def __init__(self, platform: Platform, rows: list[Row] | None = None) -> None:
-        self.on_cpu, self.rows = platform == "cpu", rows or []
-        if rows:
-            self.weighted = rows[0][1] is not None
-            self.sweeps = None if self.on_cpu else _SWEEPS[len(rows[0][0])]
-            self.rows = _twice(rows) if self.on_cpu else rows
+    def __init__(self, platform: Platform, d: int = 0, rows: Sequence[Row] = ()) -> None:
+        """A fused fit gives its `d`, and the `rows` that it is to read."""
+        self.on_cpu, self.weighted = platform == "cpu", bool(rows) and rows[0][1] is not None
+        self.sweeps = None if self.on_cpu else _SWEEPS.get(d)
+        self.rows = self.readable(rows)
+
+    def readable(self, values: T) -> T:
+        """As a stage that is fused must find them."""
+        return _twice(values) if self.on_cpu else values
 
     def fold(self, term: Callable[[Vector, Any], Vector], reductions: list[Reduction]) -> Vector:
         return combined(reductions, (term(*row) for row in self.rows))
@@ -80,8 +84,21 @@ def fit_rows(task: body.Task, platform: Platform, rows: Rows) -> body.Answer:
     x = entries(rows.x)
     weights = [None] * n if rows.weights is None else entries(rows.weights)
     unrolled = [(x[i * d : (i + 1) * d], weight) for i, weight in enumerate(weights)]
-    answer = body.fit_rows(Plain(platform, unrolled), task)
+    return _stacked(task, body.fit_rows(Plain(platform, d, unrolled), task))
+
+
+def fit_given(task: body.Task, platform: Platform, given: Given) -> body.Answer:
+    harness, members = Plain(platform, task.d), count_members(lanes.from_lanes(given))
+    count, mean, unit, matrix, uneven = (
+        jnp.broadcast_to(a, (*a.shape[:-1], members)) for a in given
+    )
+    upper = {at: matrix[at] for at in upper_triangle(task.d)}
+    moments = harness.readable(Moments(count[0], list(mean), list(unit), upper, uneven[0]))
+    return _stacked(task, body.fit_moments(harness, task, lambda: moments))
+
+
+def _stacked(task: body.Task, answer: body.Answer) -> body.Answer:
     return body.Answer._make(
-        field and jnp.stack(field, 1).reshape(members, *shape)
+        field and jnp.stack(field, 1).reshape(-1, *shape)
         for field, shape in zip(answer, body.shapes(task), strict=True)
     )
