@@ -4,6 +4,8 @@ theme: readthedocs
 nav:
   - index.md
   - fitting.md
+  - models.md
+  - matrices.md
   - solvers.md
   - compiling.md
   - variance.md

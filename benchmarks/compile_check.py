@@ -80,6 +80,7 @@ def h100_cases() -> Iterator[Case]:
     ascent = functools.partial(jaxpca.maximize_variance, n_components=tall.k)
     yield Case("ascent", tall, ascent, {})
     yield Case("grad ascent", tall, gradient(ascent), {})
+    yield Case("eigenpairs", Workload("given", (2_000_000, 3, 3), 3), jaxpca.eigenpairs, {})
 
 
 def mosaic_cases() -> Iterator[Case]:
@@ -98,6 +99,8 @@ def mosaic_cases() -> Iterator[Case]:
     )
     given = jax.vmap(functools.partial(jaxpca.fit_covariance, implementation="mosaic"))
     yield Case("fit_covariance", Workload("given", (100_000, 6, 6), 6), given, fused)
+    pairs = functools.partial(jaxpca.eigenpairs, k=2, implementation="mosaic")
+    yield Case("eigenpairs", Workload("given", (100_000, 8, 8), 2), pairs, fused)
 
 
 def tpu_cases() -> Iterator[Case]:

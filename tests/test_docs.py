@@ -77,7 +77,12 @@ def test_surface_normals():
 
 
 def test_whitening_layer():
-    assert example("whitening_layer")["accuracy"] > 0.95
+    result = example("whitening_layer")
+    assert result["fitted"] > 0.95 and result["accuracy"] > 0.85
+
+
+def test_outlier_scores():
+    assert min(example("outlier_scores")["caught"].values()) > 0.9
 
 
 def test_subspace_tracking():

@@ -78,7 +78,7 @@ def eigenpairs(
 ) -> Eigenpairs:
     """Eigenvalues and eigenvectors of Hermitian matrices, from either end of the spectrum.
 
-    Unlike `jnp.linalg.eigh` it is quick on large batches, and its derivatives are finite at ties.
+    Unlike JAX's `eigh` it is quick on large batches, and its derivatives are finite at ties.
     In float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`.
 
     Parameters
@@ -115,23 +115,23 @@ def eigenpairs(
     return _eigenpairs(narrowed("a", a), hints, options=options, sign=sign)
 
 
-def _impossible_entries(cov: Any, top: Any, xp: Any) -> Any:
-    """Those that show an eigenvalue too far below 0, if `top` is no less than λ₁."""
-    variances = xp.diagonal(cov, 0, -2, -1).real
-    room = variances + _SLACK * xp.maximum(top, variances.max(-1))[..., None]
-    std = xp.sqrt(xp.maximum(room, 0))
-    between = ~(abs(cov) <= std[..., None] * std[..., None, :])
-    return xp.where(np.eye(cov.shape[-1], dtype=bool), (room < 0)[..., None], between)
+def _deficits(cov: Any, xp: Any) -> Any:
+    """How far below 0 each entry shows an eigenvalue to be: the lower one of its 2×2 minor."""
+    half = xp.diagonal(cov, 0, -2, -1).real / 2
+    down, across = half[..., None], half[..., None, :]
+    between = xp.where(xp.eye(cov.shape[-1], dtype=bool), 0, abs(cov))
+    return xp.hypot(between, down - across) - (down + across)
 
 
 def _require_covariance(cov: Any) -> None:
     cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
-    top = np.zeros(cov.shape[:-2])
-    doubtful = _impossible_entries(cov, top, np).any((-2, -1))
+    deficits, top = _deficits(cov, np), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
+    doubtful = deficits.max((-2, -1)) > _SLACK * top
     if not doubtful.any():
         return
     top[doubtful] = np.linalg.eigvalsh(cov[doubtful])[:, -1]
-    for *member, row, column in np.argwhere(_impossible_entries(cov, top, np))[:1].tolist():
+    faults = np.argwhere(deficits > _SLACK * top[..., None, None]).tolist()
+    for *member, row, column in sorted(faults, key=lambda at: at[-2] != at[-1])[:1]:
         whose = f" of member {member[0] if len(member) == 1 else tuple(member)}" if member else ""
         raise ValueError(
             f"cov is not positive semidefinite: the entry in row {row}, column {column}{whose} is "
@@ -162,7 +162,9 @@ def _fit_covariance(
     cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
     source, batch = _stack(cov, mean, count), cov.shape[:-2]
-    valid = jnp.isfinite(source.matrix).all((1, 2)) & jnp.isfinite(source.mean).all(1)
+    deficit = _deficits(jax.lax.stop_gradient(source.matrix), jnp).max((1, 2))
+    valid = (deficit < jnp.inf) & jnp.isfinite(source.matrix).all((1, 2))
+    valid &= jnp.isfinite(source.mean).all(1)
     if count is not None:
         valid &= (source.n_samples > options.ddof) & jnp.isfinite(source.n_samples)
     cov = jnp.where(valid[:, None, None], source.matrix, jnp.nan)
@@ -172,8 +174,7 @@ def _fit_covariance(
     model = as_result(answer, problem, options)
 
     widest = (model.scale if answer.scale is None else answer.scale).max(-1)
-    top = model.explained_variance[:, 0] * widest * widest
-    possible = ~_impossible_entries(cov, top, jnp).any((-2, -1))
+    possible = deficit <= _SLACK * model.explained_variance[:, 0] * widest * widest
 
     def voided(a: Array) -> Array:
         nothing = np.array(np.nan if a.dtype.kind in "fc" else 0, a.dtype)

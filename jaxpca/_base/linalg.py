@@ -9,10 +9,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpca._base.control import scan
+from jaxpca._base.floats import real_dtype
 from jaxpca._base.stacks import absorbs_vmap, as_stack, count_members, from_stack, on_each_device
 
 Stack = tuple[Array, ...]
@@ -41,6 +44,14 @@ def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., 
         return from_stack(_on_stack(as_stack(matrices, batch), bound), batch)
 
     return call
+
+
+def svd_in_64_bits(a: Array) -> tuple[Array, Array]:
+    """The left vectors and the values of one matrix, rounded to its dtype, whatever JAX's mode."""
+    with jax.enable_x64(True):  # lowering comes after it ends, which few operations survive
+        wide, method = a.astype(np.result_type(a.dtype, float)), lax.linalg.SvdAlgorithm.QR
+        left, singular, _ = lax.linalg.svd(wide, full_matrices=False, algorithm=method)
+        return left.astype(a.dtype), singular.astype(real_dtype(a.dtype))
 
 
 cholesky = _never_split(lax.linalg.cholesky, symmetrize_input=False)

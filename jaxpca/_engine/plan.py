@@ -122,8 +122,9 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)
         free_from *= 2 if shape.on_host and route == "covariance" else 1  # it would need a copy
-        if proved := provisional and (options.warm or options.signed):  # which is shifted
-            reasons.append("A warm start could hide a larger variance, so the answer is proved.")
+        if proved := provisional and (options.warm or options.signed):
+            cause = "A warm start" if options.warm else "The shift"
+            reasons.append(f"{cause} could hide a larger variance, so the answer is proved.")
         elif shape.n is not None and size >= free_from:
             route = "matrix-free"
             reasons.append("Iterating on the data costs less than forming that matrix.")

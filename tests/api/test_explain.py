@@ -41,7 +41,9 @@ def test_any_form_of_data_gives_one_plan_and_compiles_nothing():
         plans = [jaxpca.explain(form, 2, weights=x[:, 0], init=x[:2]) for form in forms]
         jax.eval_shape(lambda x: plans.append(jaxpca.explain(x, 2)), x)
         assert not events
-    assert {repr(plan) for plan in plans} == {repr(jaxpca.explain(shaped(41, 23), 2))}
+    on_host, on_device = (repr(jaxpca.explain(form, 2)) for form in (x, shaped(41, 23)))
+    assert [repr(plan) for plan in plans] == [on_host] * 5 + [on_device] * 2
+    assert on_host == on_device.replace("svd in 64 bits", "graded eigh")
 
 
 def test_the_platform_need_not_be_present():

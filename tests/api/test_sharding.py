@@ -11,7 +11,17 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxpca
-from tests.reference import assert_promise, assert_relative, f32, member, normal, pca, with_spectrum
+from tests.reference import (
+    assert_eigenpairs,
+    assert_promise,
+    assert_relative,
+    f32,
+    member,
+    normal,
+    pca,
+    with_eigenvalues,
+    with_spectrum,
+)
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="Needs four devices.")
 N = 1028
@@ -70,6 +80,23 @@ def test_eager_calls(mesh):
     assert_promise(
         jax.device_get(jaxpca.fit_moments(jaxpca.update_moments(jaxpca.init_moments(20), x))), X
     )
+
+
+def test_given_matrices_and_per_row_scores(mesh):
+    host = with_eigenvalues(normal((N, 3)))
+    a, x = split(mesh, host, X)
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(jaxpca.eigenpairs, a)
+        squares = run_without_gathering(jaxpca.fit_covariance, *split(mesh, host @ host))
+        model = jaxpca.truncate(jaxpca.fit(x, 4, scale=np.ones(20)), 3)
+        noise = jaxpca.noise_variance(model, x)
+        density = run_without_gathering(
+            lambda x, model, noise: jaxpca.log_likelihood(model, x, noise), x, model, noise
+        )
+    assert_eigenpairs(jax.device_get(found), a)
+    assert_relative(squares.total_variance, np.square(np.asarray(found.values)).sum(1), 1e-5)
+    assert_relative(noise, pca(X)[0][3:].mean(), 1e-4)
+    assert_relative(density, jaxpca.log_likelihood(jax.device_get(model), X, float(noise)), 1e-5)
 
 
 def test_covariance_ascent_and_their_gradients(mesh):

@@ -8,14 +8,9 @@ of them.
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.lax.linalg import SvdAlgorithm
 
-from jaxpca._base import lanes
-from jaxpca._base.floats import real_dtype
+from jaxpca._base import lanes, linalg
 from jaxpca._base.numerics import adjoint
 from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start, direct
 
@@ -28,14 +23,12 @@ class WidenedSvd(Solver):
 
     def __call__(self, operator: Operator, count: int, start: Start) -> Spectrum:
         assert operator.factor is not None
-        factor, dtype = operator.factor.squeeze(-1), operator.factor.dtype
+        factor = operator.factor.squeeze(-1)
         places = lanes.ranks(lanes.diagonal(operator.matrix)).astype(jnp.int32)
         index = jnp.arange(len(places), dtype=jnp.int32)
         order = lanes.summed(jnp.where(places == index, index[:, None], 0))
         # LAPACK begins with a QR of its own only if one side is well longer than the other.
         factor = jnp.pad(factor.take(order, 1, mode="clip"), ((0, len(index)), (0, 0)))
-        with jax.enable_x64(True):  # only operations that still lower once it is off again
-            wide, method = adjoint(factor).astype(np.result_type(dtype, float)), SvdAlgorithm.QR
-            left, singular, _ = lax.linalg.svd(wide, full_matrices=False, algorithm=method)
-            left, values = left.astype(dtype), (singular**2).astype(real_dtype(dtype))
-        return direct(values[:, None], adjoint(left).take(places[:, 0], 1, mode="clip")[..., None])
+        left, singular = linalg.svd_in_64_bits(adjoint(factor))
+        vectors = adjoint(left).take(places[:, 0], 1, mode="clip")
+        return direct(singular[:, None] ** 2, vectors[..., None])
