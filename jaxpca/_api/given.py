@@ -123,6 +123,17 @@ def _deficits(cov: Any, xp: Any) -> Any:
     return xp.hypot(between, down - across) - (down + across)
 
 
+def _survey(cov: Array) -> tuple[Array, Array]:
+    """Each member's largest deficit, and whether it is finite. Apart, each would store a matrix."""
+
+    def both(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.lax.max(a[0], b[0]), a[1] & b[1]
+
+    deficits = _deficits(cov, jnp)
+    finite = jnp.isfinite(cov) & (deficits < jnp.inf)
+    return jax.lax.reduce((deficits, finite), (deficits.dtype.type(-np.inf), True), both, (1, 2))
+
+
 def _require_covariance(cov: Any) -> None:
     cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
     deficits, top = _deficits(cov, np), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
@@ -162,8 +173,7 @@ def _fit_covariance(
     cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
     source, batch = _stack(cov, mean, count), cov.shape[:-2]
-    deficit = _deficits(jax.lax.stop_gradient(source.matrix), jnp).max((1, 2))
-    valid = (deficit < jnp.inf) & jnp.isfinite(source.matrix).all((1, 2))
+    deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
     valid &= jnp.isfinite(source.mean).all(1)
     if count is not None:
         valid &= (source.n_samples > options.ddof) & jnp.isfinite(source.n_samples)
