@@ -72,5 +72,7 @@ def fit_rows(task: Task, rows: Rows) -> Answer:
 
 
 def fit_given(task: Task, given: Given) -> Answer:
-    flat = given._replace(matrix=given.matrix.reshape(task.d**2, -1))
-    return _run(task, lanes.from_lanes(flat._asdict()))
+    operands = given._replace(matrix=given.matrix.reshape(task.d**2, -1))._asdict()
+    if task.signed:
+        del operands["unit"]
+    return _run(task, lanes.from_lanes(operands))

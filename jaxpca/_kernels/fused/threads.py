@@ -161,7 +161,8 @@ class Threads(Harness):
             return self._load(self.refs[name].at[self.members, self._places(0), j])
 
         d = self.d
-        mean, unit = ([read(name, j) for j in range(d)] for name in ("mean", "unit"))
+        mean = [read("mean", j) for j in range(d)]
+        unit = [read("unit", j) for j in range(d)] if "unit" in self.refs else []
         matrix = {(i, j): read("matrix", i * d + j) for i, j in upper_triangle(d)}
         return Moments(read("n_samples"), mean, unit, matrix, read("uneven"))
 
