@@ -34,7 +34,7 @@ class Tuning(NamedTuple):
     # The top-k solver.
     topk_from: int  # the size,
     topk_share: float  # and the widest Krylov block as a share of it
-    depth: int  # above 2, ties that outnumber a block can keep the solver from stopping
+    depth: int  # above 2, ties that outnumber a block take several times the steps
     matrix_free_from: int  # the size over (width + 16) from which no matrix is formed
     exact_up_to: int  # the size up to which an exact solver stands by
 

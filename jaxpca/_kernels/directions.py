@@ -9,13 +9,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxpca._base import linalg
-from jaxpca._base.control import while_loop
+from jaxpca._base.control import repeat, while_loop
 from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms
 from jaxpca._kernels.floors import noise_level
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 6
+# OpenBLAS solves a triangle this large on threads, which then spin on the cores that XLA needs.
+_THREADED_FROM = 32
 
 
 def seed_of(key: Array | None) -> Array:
@@ -46,6 +48,21 @@ def unit_rows(rows: Array) -> Array:
     return rows * divide(1, norms(rows))[..., None]
 
 
+def _lower_inverse(factor: Array) -> Array:
+    """Of a triangle. A long one is done by doubling the inverted blocks on its diagonal."""
+    size = len(factor)
+    identity = jnp.eye(size, dtype=factor.dtype)
+    if size < _THREADED_FROM:
+        return linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    apart = lax.iota("int32", size)[:, None] ^ lax.iota("int32", size)
+
+    def double(level: Array, inverse: Array) -> Array:
+        between = jnp.where(apart >> level == 1, factor, 0)
+        return inverse - matmul(inverse, matmul(between, inverse))
+
+    return repeat((size - 1).bit_length(), double, identity / diagonal(factor))
+
+
 def cholesky_qr(rows: Array) -> tuple[Array, Array, Array]:
     """One pass: new rows, the length that each adds to the earlier ones, and if that was exact.
 
@@ -60,7 +77,7 @@ def cholesky_qr(rows: Array) -> tuple[Array, Array, Array]:
     # The shift lets dependent rows through.
     shift = jnp.where(exact, 0, 4 * len(rows) * epsilon(rows.dtype))
     factor = linalg.cholesky(cosines + shift * identity)
-    turn = linalg.triangular_solve(factor, identity, left_side=True, lower=True) * inverse
+    turn = _lower_inverse(factor) * inverse
     return matmul(turn, rows), diagonal(factor) * sizes, exact
 
 

@@ -26,8 +26,11 @@ from jaxpca._kernels.eigen.solver import Operator, Solver, Spectrum, Start
 from jaxpca._kernels.floors import faint_level, residual_level
 
 # Products are carried through steps by linear combination. They are recomputed this often, and
-# before the solver stops, so that the residual it reports is the true one.
-_REFRESH = 12
+# before the solver stops unless they are fresh, so that the residual it reports is the true one.
+_REFRESH, _FRESH = 12, 4
+# Steps of over two blocks keep mixing rough vectors into a tie that outnumbers a block. From this
+# age until the refresh, a step takes one.
+_POLISH = 9
 # The guards look for a missed eigenvalue at least this much above the k-th.
 _MISSED = 1.1
 # They may stop when they hold less of one than this share of what a typical start would have grown.
@@ -112,7 +115,7 @@ class Lanczos(Solver):
         else:
             room = ((0, depth * width), (0, 0))
             space: tuple = jnp.pad(basis, room), jnp.pad(products, room), seeds, jnp.int32(0)
-            blocks = jnp.where(anew, 1, depth)
+            blocks = jnp.where(anew | ((depth > 2) & (ritz.age >= _POLISH)), 1, depth)
             basis, products, *_ = while_loop(lambda space: space[3] < blocks, extend, space)
 
         projected = hermitian_part(matmul(products, adjoint(basis)))
@@ -140,9 +143,11 @@ class Lanczos(Solver):
         if start.init is not None:
             vectors = vectors.at[:k].set(start.init)
         values, zero = jnp.zeros(self.keep, real), jnp.zeros_like(vectors)
-        steps, age = np.array([0, 1], np.int32)
+        steps, age = np.array([0, _REFRESH], np.int32)
         ritz = Ritz(values, vectors, zero, zero[: self.width], values[: self.width], steps, age)
         state: Any = ritz, values[0], False, True
-        ritz, residual, converged, _ = while_loop(lambda s: ~s[3] | (s[0].age > 0), step, state)
+        ritz, residual, converged, _ = while_loop(
+            lambda s: ~s[3] | (s[0].age > _FRESH), step, state
+        )
         values, vectors = ritz.values, ritz.vectors
         return Spectrum(values[:k], vectors[:k], converged, ritz.steps, residual, values[k])
