@@ -11,6 +11,7 @@ COMPILE_CHECKS := compile-check-h100 compile-check-mosaic compile-check-tpu
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 LONG_TESTS := tests/engine tests/autodiff tests/fused/test_conformance.py
 LONG_TESTS += tests/api/test_values.py tests/api/test_sharding.py
+LONG_TESTS += tests/api/test_sparse.py tests/api/test_missing.py
 LONG_TESTS += tests/test_default_flags.py tests/test_hangs.py
 
 .PHONY: demo test test-long test-interpret test-ptx lint docs benchmark compile-check $(COMPILE_CHECKS) wheel-check clean

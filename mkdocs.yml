@@ -4,6 +4,7 @@ theme: readthedocs
 nav:
   - index.md
   - fitting.md
+  - input.md
   - models.md
   - matrices.md
   - solvers.md

@@ -24,6 +24,7 @@ os.environ.update(
 
 import jax
 import numpy as np
+from jax.experimental.sparse import BCOO
 
 import jaxpca
 from benchmarks.absent import absent_devices, mosaic_kernels
@@ -54,6 +55,12 @@ def under(megabytes: float) -> dict[str, Limit]:
     }
 
 
+def _fit_entries(entries: jax.Array) -> jaxpca.PCAResult:
+    """Each holds its row, column and value."""
+    x = BCOO((entries[:, 2], entries[:, :2].astype("int32")), shape=(200_000, 100_000))
+    return jaxpca.fit(x, 10)
+
+
 def h100_cases() -> Iterator[Case]:
     workloads = {name: workload.for_accelerator() for name, workload in WORKLOADS.items()}
     limits = {
@@ -81,6 +88,9 @@ def h100_cases() -> Iterator[Case]:
     yield Case("ascent", tall, ascent, {})
     yield Case("grad ascent", tall, gradient(ascent), {})
     yield Case("eigenpairs", Workload("given", (2_000_000, 3, 3), 3), jaxpca.eigenpairs, {})
+    holed = Workload("holed", (20_000, 256), 8)
+    yield Case("fit_missing", holed, lambda x: jaxpca.impute(jaxpca.fit_missing(x, 8), x), {})
+    yield Case("sparse", Workload("entries", (2_000_000, 3), 1), _fit_entries, under(1000))
 
 
 def mosaic_cases() -> Iterator[Case]:

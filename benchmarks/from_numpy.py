@@ -24,13 +24,13 @@ Rows = Iterator[dict[str, Any]]
 LARGE = "skinny", "tall", "images"
 
 
-def _in_a_new_process(function: Callable[..., Any], *args: Any, **env: str) -> Any:
+def in_a_new_process(function: Callable[..., Any], *args: Any, **env: str) -> Any:
     spawn = multiprocessing.get_context("spawn")
     with mock.patch.dict(os.environ, env), ProcessPoolExecutor(1, spawn) as pool:
         return pool.submit(function, *args).result()
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -40,9 +40,9 @@ def _extra_memory(name: str) -> float:
     host = np.array(make_data(workload.shape))
     jaxpca.fit(host, workload.k)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before = _status("VmRSS")
+    before = status("VmRSS")
     jaxpca.fit(host, workload.k)
-    return (_status("VmHWM") - before) / host.nbytes
+    return (status("VmHWM") - before) / host.nbytes
 
 
 def _grid_search(ours: bool) -> list[float]:
@@ -77,10 +77,10 @@ def from_numpy(turns: int) -> Rows:
         calls = {"host": functools.partial(fit, host), "device": functools.partial(fit, x)}
         ms = race(calls, turns)
         # With this setting the allocator keeps no freed buffer, which would hide its next use.
-        extra = _in_a_new_process(_extra_memory, workload.name, MALLOC_MMAP_THRESHOLD_="65536")
+        extra = in_a_new_process(_extra_memory, workload.name, MALLOC_MMAP_THRESHOLD_="65536")
         note = f"{extra:.0%} extra memory"
         yield _row(f"fit, {workload.name}", ms["host"], "a device array", ms["device"], note)
-    took, maps = _in_a_new_process(_many_sizes)
+    took, maps = in_a_new_process(_many_sizes)
     yield _row("400 fits of n×12, new process", 1e3 * took, None, None, f"{maps:,} memory maps")
     if not has_sklearn:
         return
@@ -98,13 +98,13 @@ def from_numpy(turns: int) -> Rows:
         turns,
     )
     yield _row("the estimator's fit, tall", ms["ours"], "scikit-learn", ms["theirs"])
-    ours, theirs = (_in_a_new_process(_grid_search, choice) for choice in (True, False))
+    ours, theirs = (in_a_new_process(_grid_search, choice) for choice in (True, False))
     with tempfile.TemporaryDirectory() as folder:
         cache = {
             "JAX_COMPILATION_CACHE_DIR": folder,
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        cached = [_in_a_new_process(_grid_search, True, **cache) for _ in range(2)][1]
+        cached = [in_a_new_process(_grid_search, True, **cache) for _ in range(2)][1]
     for work, a, b in (
         ("new process", ours[0], theirs[0]),
         ("new process, persistent cache", cached[0], theirs[0]),

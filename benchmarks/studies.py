@@ -15,6 +15,7 @@ from benchmarks.first_call import first_call, first_use
 from benchmarks.fits import contest, fitter
 from benchmarks.from_numpy import from_numpy, transform
 from benchmarks.given import eigenpairs
+from benchmarks.inputs import missing, sparse
 from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
@@ -277,5 +278,7 @@ STUDIES = {
         huge,
         sweep,
         stream,
+        sparse,
+        missing,
     )
 } | {name: functools.partial(batches, name) for name in ("xla", "mosaic")}

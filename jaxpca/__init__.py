@@ -7,6 +7,7 @@ from jaxpca._api.files import load, save
 from jaxpca._api.fit import fit, fit_batch, fit_moments
 from jaxpca._api.given import eigenpairs, fit_covariance
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
+from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
 from jaxpca._api.moments import init_moments, merge_moments, psum_moments, update_moments
 from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
@@ -46,9 +47,11 @@ __all__ = [
     "fit",
     "fit_batch",
     "fit_covariance",
+    "fit_missing",
     "fit_moments",
     "fit_stream",
     "hotelling_t2",
+    "impute",
     "init_moments",
     "inverse_transform",
     "lagrangian",

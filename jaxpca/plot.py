@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxpca
 from jaxpca._api.arguments import choice
+from jaxpca._api.names import names_of
 from jaxpca._base.extras import needs_extra
 
 with needs_extra("plot", "jaxpca.plot"):
@@ -161,8 +162,8 @@ def scores(
         Draw arrows for the eight features that weigh most in this plane. Their names are placed
         anew at every draw so that none overlap, in a smaller font if there is no room.
     feature_names : (d,) strings, optional
-        For the arrows. The default is an estimator's `feature_names_in_`, a DataFrame's columns,
-        or numbers. Like the labels, they are drawn as plain text.
+        For the arrows. The default is the names that the model was fitted with, or else those of a
+        frame `x`, or numbers. Like the labels, they are drawn as plain text.
     ax : Axes, optional
 
     Examples
@@ -179,7 +180,8 @@ def scores(
     else:
         directions, projected = model.components, jaxpca.transform(model, x)
     d = directions.shape[1]
-    known = getattr(model, "feature_names_in_", getattr(x, "columns", range(d)))
+    own = names_of(x) or range(d)
+    known = getattr(model, "feature_names", None) or getattr(model, "feature_names_in_", own)
     names = known if feature_names is None else feature_names
     if len(names) != d:
         raise ValueError(f"feature_names must have {d} entries, got {len(names)}.")

@@ -13,7 +13,9 @@ import numpy as np
 import jaxpca
 from jaxpca._api.arguments import choice
 from jaxpca._api.arrays import as_weights, inspect_values
+from jaxpca._api.containers import as_array
 from jaxpca._api.fitting import as_hints
+from jaxpca._api.frames import as_frame
 from jaxpca._api.host import fit_host, moments_of
 from jaxpca._api.likelihood import left_out, most_likely_rank, orthonormal
 from jaxpca._api.moments import require_room
@@ -46,12 +48,20 @@ def _precision_of(*arrays: Any) -> contextlib.AbstractContextManager:
     return jax.enable_x64(any(a.dtype == np.float64 for a in arrays))
 
 
+def _vetted(X: Any) -> Any:
+    """Without what scikit-learn's checks would lose in silence: a mask, or the unit of a time."""
+    frame = as_frame(X)
+    if frame is None:
+        first = X[0] if isinstance(X, list | tuple) and X else X
+        masked = hasattr(first, "__array__") and np.ma.isMaskedArray(np.asanyarray(first))
+        return as_array("X", X) if masked else X
+    if frame.has_times:
+        as_array("X", X)  # which names the column
+    return X
+
+
 def _parts(x: Any) -> list[slice]:
     return list(gen_batches(x.shape[0], max(1, _PART_ENTRIES // x.shape[1])))
-
-
-def _dense_parts(x: Any) -> list[slice]:
-    return _parts(x) if sparse.issparse(x) else [slice(None)]
 
 
 def _dense(x: Any) -> Any:
@@ -76,7 +86,8 @@ def _moments_of(x: Any, weights: Any, dtype: np.dtype) -> jaxpca.Moments:
         return moments
 
     require_room(x.shape[1], dtype)
-    return functools.reduce(jaxpca.merge_moments, map(of_part, _dense_parts(x)))
+    parts = _parts(x) if sparse.issparse(x) else [slice(None)]
+    return functools.reduce(jaxpca.merge_moments, map(of_part, parts))
 
 
 def _with_matrices(moments: Any, change: Callable[[np.ndarray], np.ndarray]) -> jaxpca.Moments:
@@ -178,7 +189,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit `X` `(n, d)`. `sample_weight` `(n,)` holds frequencies."""
-        x = check_array(X, estimator=self, input_name="X", ensure_min_samples=2, **_UNREAD)
+        x = check_array(_vetted(X), estimator=self, input_name="X", ensure_min_samples=2, **_UNREAD)
         (n, d), weights = x.shape, self._weights(sample_weight, x)
         if weights is not None and weights.sum() <= 1 + 1e-6:
             raise ValueError(
@@ -193,11 +204,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             self._require_finite(x)
         with _precision_of(x), self._naming_faults(x):
             moments: jaxpca.Moments | None
-            if sparse.issparse(x) and (resumable or d <= n):
+            if sparse.issparse(x) and resumable:
                 moments = _moments_of(x, weights, x.dtype)
                 model = jaxpca.fit_moments(moments, k, **self._options())
+            elif sparse.issparse(x):
+                model, moments = self._fit_sparse(x, weights, min(k, n)), None
             else:
-                model, held = self._fit_dense(_dense(x), weights, min(k, n))
+                model, held = self._fit_dense(x, weights, min(k, n))
                 moments = moments_of(held) if resumable else None
         validate_data(self, X, skip_check_array=True)
         self._moments, self._rows = jax.device_get(moments) if resumable else None, rows
@@ -240,11 +253,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> np.ndarray:
         """The scores `(n, k)` of `X` `(n, d)`."""
         check_is_fitted(self)
-        x = validate_data(self, X, reset=False, **_UNREAD)
+        x = validate_data(self, _vetted(X), reset=False, **_UNREAD)
         with _precision_of(x, self.components_), self._naming_faults(x):
-            model, whiten = self._as_model(), self._whitens()
-            parts = (_dense(x[part]) for part in _dense_parts(x))
-            return np.concatenate([jaxpca.transform(model, part, whiten=whiten) for part in parts])
+            return np.array(jaxpca.transform(self._as_model(), x, whiten=self._whitens()))
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The samples `(n, d)` that have the scores `X` `(n, k)`."""
@@ -275,8 +286,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         floor = noise if len(kept) < self.n_features_in_ else 0
         with jax.enable_x64(True):
-            parts = [jaxpca.log_likelihood(model, _dense(x[p]), floor) for p in _dense_parts(x)]
-        return np.concatenate(parts, dtype=np.result_type(x.dtype, self.mean_.dtype))
+            found = jaxpca.log_likelihood(model, x, floor)
+        return np.array(found, np.result_type(x.dtype, self.mean_.dtype))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
@@ -309,7 +320,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return len(self.components_)
 
     def _validated(self, X: Any, **options: Any) -> Any:
-        return validate_data(self, X, **_FORMATS, **options)
+        return validate_data(self, _vetted(X), **_FORMATS, **options)
 
     def _require_finite(self, x: Any) -> None:
         assert_all_finite(x, estimator_name=type(self).__name__, input_name="X")
@@ -359,6 +370,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         given, rows = self._options(), _host_rows(x, weights, x.dtype)
         options = Options(solver=given["solver"])
         return fit_host(rows, *as_hints(x.shape, k, options, None, given["key"], None)), rows
+
+    def _fit_sparse(self, x: Any, weights: Any, k: int) -> jaxpca.PCAResult:
+        """By "eigh" in the place of "svd", and where iteration leaves a small variance in doubt."""
+        options, fit = self._options(), functools.partial(jaxpca.fit, x, k, weights=weights)
+        model = None if options["solver"] == "svd" else fit(**options)
+        if model is not None and (model.info.converged or np.isnan(model.total_variance)):
+            return model
+        require_room(min(x.shape), x.dtype)
+        return fit(solver="eigh")
 
     def _adopt(self, model: jaxpca.PCAResult, size: int) -> None:
         model = jax.tree.map(np.array, model)

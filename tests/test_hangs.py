@@ -53,7 +53,7 @@ class Annotated:  # as AnnData, whose every row is a matrix of its own kind
     def __getitem__(self, rows): return Annotated(np.arange(len(self))[rows].size)
 sparse = BCOO.fromdense(np.eye(100, 5000, dtype="f4"))
 for data, advice in [(sparse, "todense"), (Annotated(), r"Annotated.*\\.X")] * 30:
-    for call in jaxpca.fit, lambda a: jaxpca.fit_batch([a, a]), jaxpca.fit_stream:
+    for call in jaxpca.covariance, lambda a: jaxpca.fit_batch([a, a]), jaxpca.fit_stream:
         with pytest.raises(TypeError, match=advice):
             call(data)
 """,

@@ -97,6 +97,17 @@ def test_refusals():
         plot.scree(jaxpca.fit_batch(X.reshape(3, 50, 4)))
 
 
+def test_a_models_names_follow_its_columns():
+    frame = pd.DataFrame(X, columns=list("wxyz"))
+    model = jaxpca.fit(frame, 2)
+    for data in X, frame[list("zywx")]:
+        ax = plot.scores(model, data, loadings=True)
+        tips = {name.get_text(): tip.xy for name, tip in zip(names_on(ax), ax.texts, strict=False)}
+        assert max(tips, key=lambda name: tips[name][0]) == "y"
+        points = ax.collections[0].get_offsets()
+        np.testing.assert_allclose(points, jaxpca.transform(model, X), atol=1e-5)
+
+
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_estimators(estimator, ax):
     frame = pd.DataFrame(X, columns=list("wxyz"))

@@ -51,6 +51,8 @@ SIGNATURES = {
     "fit_moments": "moments, /, n_components=None, *, solver='auto', center=True, scale=False, "
     f"ddof=1, {ITERATIVE}",
     "fit_stream": f"source, /, n_components=None, *, chunk_rows=None, progress=False, {FIT}",
+    "fit_missing": f"x, /, n_components, *, {FIT}",
+    "impute": "model, x, /",
     "save": "path, model_or_moments, /",
     "load": "path, /",
     "scree": "model, /, *, cumulative=True, ax=None",
@@ -92,6 +94,8 @@ def test_importing_loads_no_extra_and_a_missing_one_is_named():
     script = """
 import sys, jaxpca
 assert not {"sklearn", "matplotlib", "tqdm"} & set(sys.modules)
+jaxpca.fit([[1, 2], [3, 5]])
+assert "narwhals" not in sys.modules
 sys.modules.update({"sklearn": None, "matplotlib": None, "tqdm": None})
 for code in "import jaxpca.sklearn", "import jaxpca.plot", "jaxpca.fit_stream([], progress=True)":
     try:

@@ -94,7 +94,7 @@ def shape(name: str, array: Any, *allowed: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have shape {wanted}, got {array.shape}.")
 
 
-def matrix(x: Any, *, batched: bool = False, may_lack_rows: bool = False) -> None:
+def matrix(x: Any, *, batched: bool = False) -> None:
     if x.ndim < 2:
         raise ValueError(
             f"x must have shape {'(..., n, d)' if batched else '(n, d)'} with samples as rows, got "
@@ -105,5 +105,5 @@ def matrix(x: Any, *, batched: bool = False, may_lack_rows: bool = False) -> Non
             f"x must have shape (n, d), got {x.shape}. For many data sets use fit_batch or "
             "jax.vmap; for one, flatten each sample with x.reshape(len(x), -1)."
         )
-    if 0 in (x.shape[-1:] if may_lack_rows else x.shape):
+    if 0 in x.shape:
         raise ValueError(f"x has an empty axis: its shape is {x.shape}. Pass at least one value.")

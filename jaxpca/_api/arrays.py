@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
+from jaxpca._api.containers import as_array, is_scipy
 from jaxpca._api.narrowing import narrowed, on_host, sampled_rows
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.platforms import Platform
@@ -20,68 +21,7 @@ from jaxpca._host.tiles import eager_platform
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.rows import RowSource
 
-ROW_HINT = " Remove or impute it, or give the row a weight of 0."
-
-
-def _numbers_from_objects(name: str, a: np.ndarray, labels: Any) -> np.ndarray:
-    def is_text(entry: Any) -> bool:
-        numeric = hasattr(entry, "__complex__") or hasattr(entry, "__float__")
-        return isinstance(entry, str | bytes) or not numeric
-
-    faults = np.vectorize(is_text, otypes=[bool])(a.reshape(a.shape or 1))
-    if faults.any():
-        where = tuple(np.argwhere(faults)[0])
-        column = int(where[-1]) if labels is None else labels[where[-1]]
-        raise ValueError(
-            f"{name} must hold numbers, but column {column!r} holds text or another object: "
-            f"{a.reshape(faults.shape)[where]!r}. Drop or encode that column."
-        )
-    return a.astype(complex if any(np.iscomplexobj(entry) for entry in a.flat) else float)
-
-
-def _require_dense(name: str, value: Any) -> None:
-    """Refuse containers whose entries are containers again. NumPy would open them for minutes."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{name} is sparse. Use fit_stream, or densify it with .toarray().")
-    if hasattr(value, "todense"):
-        raise TypeError(f"{name} is sparse. Densify it with .todense().")
-    shape = getattr(value, "shape", ())
-    if hasattr(value, "__array__") or isinstance(value, memoryview) or not (shape and shape[0]):
-        return
-    if hasattr(value, "__getitem__") and len(getattr(value[0], "shape", ())) == len(shape):
-        raise TypeError(
-            f"{name} is of type {type(value).__name__}, which is not an array. Pass the array "
-            "that it holds, such as the .X of an AnnData."
-        )
-
-
-def as_array(name: str, value: Any) -> Any:
-    """A JAX array as it is, and anything else as a NumPy array of numbers."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise ValueError(
-            f"{name} is a masked array, and its mask would be lost. Pass its data, and mask whole "
-            "rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
-        )
-    _require_dense(name, value)
-    leaves = jax.tree.leaves(value) if isinstance(value, list | tuple) else []
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return jnp.asarray(value)
-    try:
-        a = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(
-            f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights."
-        ) from error
-    if a.dtype.kind in "OUSTMm":
-        objects = a.astype(str).astype(object) if a.dtype.kind in "Mm" else np.array(value, object)
-        return _numbers_from_objects(name, objects, getattr(value, "columns", None))
-    if a.dtype == np.longdouble or a.dtype == np.clongdouble:
-        return a.astype(complex if a.dtype.kind == "c" else float)
-    return a if a.dtype.isnative else a.astype(a.dtype.newbyteorder())
+ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
 
 
 def _place(index: np.ndarray) -> str:
@@ -141,17 +81,22 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> Any:
     return weights.astype(float) if weights.dtype.kind in "iu" else weights
 
 
-def unread_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
-    """Checked in all but the data's values. With `ddof=None`, no row need count."""
+def unread_rows(x: Any, weights: Any, ddof: float, *, batched: bool = False) -> RowSource:
+    """Checked in all but the data's values."""
     x = as_array("x", x)
-    check.matrix(x, batched=batched, may_lack_rows=ddof is None)
+    return RowSource(x, weights_for(x, weights, ddof, batched))
+
+
+def weights_for(x: Any, weights: Any, ddof: float, batched: bool = False) -> Any:
+    """Checks the shape of `x` too, and that enough of its rows count."""
+    check.matrix(x, batched=batched)
     weights = as_weights(weights, x.shape[:-1])
-    if ddof is not None and on_host(weights):
+    if on_host(weights):
         share = count_slack(weights.dtype, working_dtype(x.dtype))
         require_enough(weights.sum(-1, dtype=float), ddof, share, "sum(weights)")
-    elif ddof is not None and weights is None and on_host(x):
+    elif weights is None and (on_host(x) or is_scipy(x)):
         require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
-    return RowSource(x, weights)
+    return weights
 
 
 def inspected(name: str, rows: RowSource, hint: str = "") -> RowSource:
@@ -160,7 +105,7 @@ def inspected(name: str, rows: RowSource, hint: str = "") -> RowSource:
     return rows._replace(x=narrowed(name, *rows))
 
 
-def as_rows(x: Any, weights: Any, ddof: float | None, *, batched: bool = False) -> RowSource:
+def as_rows(x: Any, weights: Any, ddof: float, *, batched: bool = False) -> RowSource:
     return inspected("x", unread_rows(x, weights, ddof, batched=batched), ROW_HINT)
 
 

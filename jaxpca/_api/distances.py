@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api.arrays import as_optional, require_enough
+from jaxpca._api.containers import is_scipy
 from jaxpca._api.narrowing import on_host
-from jaxpca._api.projection import Axes, deviations, for_each_row
+from jaxpca._api.projection import Axes, deviations, for_each_row, in_dense_blocks, white_scores
 from jaxpca._api.transform import as_samples
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root
@@ -18,6 +19,7 @@ from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.rows import RowSource
+from jaxpca._sources.sparse import SparseSource
 
 
 def _split(axes: Axes, rows: RowSource) -> tuple[Array, Array]:
@@ -33,11 +35,20 @@ def _split(axes: Axes, rows: RowSource) -> tuple[Array, Array]:
     return scores + missed, 0 * y if whole else left - matmul(missed, v)  # NaN stays NaN
 
 
+def _lacking(axes: Axes) -> Array:
+    """The number of directions besides the components."""
+    return (~axes.unseen).sum(-1, axes.scale.dtype) - axes.components.shape[-2]
+
+
 def _t2(axes: Axes, rows: RowSource) -> Array:
+    if isinstance(rows, SparseSource):
+        return abs2(white_scores(axes, rows)).sum(-1)
     return abs2(_split(axes, rows)[0] * axes.per_row(divide(1, root(axes.variances)))).sum(-1)
 
 
 def _q(axes: Axes, rows: RowSource) -> Array:
+    if isinstance(rows, SparseSource):
+        return in_dense_blocks(_q, axes, rows)
     return abs2(_split(axes, rows)[1]).sum(-1)
 
 
@@ -89,8 +100,9 @@ def q_residual(model: PCAResult, x: Any, /) -> Array:
     return for_each_row(_q, Axes.of(model), rows)
 
 
-@program_split_by(lambda q, _: leading_axes(q, q.ndim - 1))
-def _mean_square(q: Array, weights: Array | None, *, ddof: float, directions: int) -> Array:
+@program_split_by(lambda q, *_: leading_axes(q, q.ndim - 1))
+def _mean_square(q: Array, weights: Array | None, axes: Axes, *, ddof: float) -> Array:
+    directions = jnp.maximum(_lacking(axes), 1)
     rows = RowSource(q[..., None], weights).guarded(ddof)
     shares = jnp.ones(q.shape[-1], q.dtype) if rows.weights is None else rows.weights
     count = shares.sum(-1, keepdims=True)
@@ -121,19 +133,21 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     0.051
     """
     x, weights = as_samples("x", x, model, -1, weights)
-    *batch, k, d = model.components.shape
-    if not batch:
+    *batch, _, d = model.components.shape
+    if not batch and x.ndim != 2:
         x, weights = x.reshape(-1, d), None if weights is None else weights.reshape(-1)
     if on_host(weights):
         slack = count_slack(weights.dtype, working_dtype(x.dtype))
         require_enough(weights.sum(-1, dtype=float), model.ddof, slack, "sum(weights)")
-    elif weights is None and (on_host(x) or not x.size):
+    elif weights is None and (on_host(x) or is_scipy(x) or 0 in x.shape):
         require_enough(np.array(x.shape[-2]), model.ddof, 0, "The number of rows")
     q = for_each_row(_q, Axes.of(model), RowSource(x, weights))
-    return _mean_square(q, weights, ddof=model.ddof, directions=max(d - k, 1))
+    return _mean_square(q, weights, Axes.of(model), ddof=model.ddof)
 
 
 def _log_density(axes: Axes, rows: RowSource) -> Array:
+    if isinstance(rows, SparseSource):
+        return in_dense_blocks(_log_density, axes, rows)
     (scores, left), (k, d) = _split(axes, rows), axes.components.shape[-2:]
     noise = jnp.asarray(axes.noise, scores.real.dtype)[..., None]
     noise = jnp.where((noise >= 0) & (noise < jnp.inf), noise, jnp.nan)
@@ -144,9 +158,10 @@ def _log_density(axes: Axes, rows: RowSource) -> Array:
     volume += 2 * axes.per_row(jnp.log(axes.scale)).sum(-1)
     if k < d:
         distance += abs2(left / axes.per_row(jnp.sqrt(noise))).sum(-1)
-        volume += (d - k) * axes.per_row(jnp.log(noise)).sum(-1)
+        volume += axes.per_row(_lacking(axes)[..., None] * jnp.log(noise)).sum(-1)
     parts = 2 if jnp.iscomplexobj(scores) else 1  # real numbers in an entry
-    return -parts / 2 * (distance + volume + d * math.log(2 * math.pi / parts))
+    columns = axes.per_row(~axes.unseen).sum(-1, volume.dtype)
+    return -parts / 2 * (distance + volume + columns * math.log(2 * math.pi / parts))
 
 
 def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -> Array:

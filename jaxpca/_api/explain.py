@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array
+from jaxpca._api.containers import as_array, is_sparse
 from jaxpca._api.fitting import as_hints, as_options
 from jaxpca._api.narrowing import on_host
 from jaxpca._base.platforms import Target, platform_of
@@ -36,7 +36,7 @@ def explain(
 
     Parameters
     ----------
-    x : (..., n, d) array or jax.ShapeDtypeStruct
+    x : (..., n, d) array, sparse matrix or jax.ShapeDtypeStruct
         Only its shape, dtype and placement count. For `vmap(fit)`, pass the whole batch.
     platform : {"cpu", "gpu", "cuda", "rocm", "tpu"}, optional
         It need not be present. The default is the one that holds `x`, or else JAX's default.
@@ -53,6 +53,8 @@ def explain(
     - Few components are wanted of a large matrix: 16 of 2,048.
     - Iterating on the data costs less than forming that matrix.
     """
+    sparse = is_sparse(x)
+    x = jax.ShapeDtypeStruct(x.shape, x.dtype) if sparse else x
     x = x if isinstance(x, jax.ShapeDtypeStruct) else as_array("x", x)
     check.matrix(x, batched=True)
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
@@ -62,7 +64,7 @@ def explain(
         platform = next(iter(x.devices())).platform if placed else jax.default_backend()
     check.choice("platform", platform, ("cpu", "gpu", "cuda", "rocm", "tpu"))
     shape = Shape.of(RowSource(x, None), x.size // (x.shape[-2] * x.shape[-1]))
-    shape = shape._replace(on_host=on_host(x) and x.ndim == 2)
+    shape = shape._replace(on_host=on_host(x) and x.ndim == 2, sparse=sparse)
     plan = choose_plan(shape, options, Target(platform_of(platform), exported=False))
     first, careful = plan.fast or plan.careful, plan.careful
     return Explanation(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import secrets
 import stat
@@ -15,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpca._api.names import named
 from jaxpca._api.narrowing import warn
-from jaxpca._base.results import Info, Moments, PCAResult
+from jaxpca._base.results import Info, Moments, Names, PCAResult, tuples
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The arrays of each kind of file, and their axes after those of a batch.
 _AXES = {
@@ -83,6 +85,7 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
     kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
     names = (*_AXES[kind], *_STATIC[kind])
     arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
+    arrays["feature_names"] = json.dumps(model_or_moments.feature_names)
     with _replacing(Path(path)) as file:
         np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
 
@@ -130,6 +133,16 @@ def _require_whole(path: str | os.PathLike[str], kind: str, arrays: dict[str, np
             raise ValueError(f"{path} is damaged: the field {name!r} has the shape {shape}.")
 
 
+def _names(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> Names | None:
+    if arrays["format_version"] == 1:  # which kept none
+        return None
+    with contextlib.suppress(KeyError, ValueError):
+        names = tuples(json.loads(str(arrays["feature_names"])))
+        if names is None or (isinstance(names, tuple) and len(names) == arrays["mean"].shape[-1]):
+            return names
+    raise ValueError(f"{path} is damaged: 'feature_names' is not one name for each column.")
+
+
 def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     """Read what `save` wrote, in this or any earlier release. Nothing is unpickled.
 
@@ -156,7 +169,7 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     arrays = _read(path)
     kind = _kind(path, arrays)
     _require_whole(path, kind, arrays)
-    stored = arrays["mean"].dtype
+    names, stored = _names(path, arrays), arrays["mean"].dtype
     usable = jax.dtypes.canonicalize_dtype(stored)
     if usable != stored:
         warn(
@@ -168,7 +181,7 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
             fields["_mean_error"] = jnp.asarray(lost)
-        return Moments(**fields)
+        return named(Moments(**fields), names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
     ddof, centered = arrays["ddof"].item(), bool(arrays["centered"])
-    return PCAResult(**fields, info=info, ddof=ddof, centered=centered)
+    return named(PCAResult(**fields, info=info, ddof=ddof, centered=centered), names)

@@ -10,10 +10,14 @@ from jaxpca._api.arrays import (
     host_platform,
     inspected,
     unread_rows,
+    weights_for,
 )
+from jaxpca._api.containers import is_sparse
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_rows, fit_source
 from jaxpca._api.host import fit_host, on_device
 from jaxpca._api.moments import covariance_source, require_moments
+from jaxpca._api.names import named, names_of
+from jaxpca._api.sparse import fit_sparse
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._engine.problem import Options
@@ -40,8 +44,8 @@ def fit(
 
     Parameters
     ----------
-    x : (n, d) array
-        Samples as rows, real or complex.
+    x : (n, d) array, data frame or sparse matrix
+        Samples as rows, real or complex. For missing entries, see `fit_missing`.
     n_components : int, optional
         How many components, `k`. The default is all `min(n, d)`.
     solver : {"auto", "eigh", "svd", "jacobi", "topk", "ascent"}
@@ -88,12 +92,16 @@ def fit(
     [0.925, 0.053]
     """
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
+    if is_sparse(x):
+        weights = weights_for(x, weights, options.ddof)
+        hints, options = as_hints(x.shape, n_components, options, init, key, tol, scale)
+        return fit_sparse(x, weights, hints, options)
     rows = unread_rows(x, weights, options.ddof)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
     if implementation != "mosaic" and (platform := host_platform(rows, hints)):
         held = HostRows(*rows, rows.dtype, options.center, platform)
-        return on_device(fit_host(held, hints, options))
-    return fit_rows(inspected("x", rows, ROW_HINT), hints, options=options)
+        return named(on_device(fit_host(held, hints, options)), names_of(x))
+    return named(fit_rows(inspected("x", rows, ROW_HINT), hints, options=options), names_of(x))
 
 
 def fit_batch(
@@ -137,7 +145,7 @@ def fit_batch(
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
     rows = as_rows(x, weights, options.ddof, batched=True)
     hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
-    return fit_rows(rows, hints, options=options)
+    return named(fit_rows(rows, hints, options=options), names_of(x))
 
 
 @program
@@ -184,4 +192,4 @@ def fit_moments(
     require_moments(moments)
     options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
     hints, options = as_hints((d, d), n_components, options, init, key, tol, scale)
-    return solve_moments(moments, hints, options=options)
+    return named(solve_moments(moments, hints, options=options), moments.feature_names)

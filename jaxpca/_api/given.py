@@ -10,7 +10,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_optional, cast, require_finite
+from jaxpca._api.arrays import as_optional, cast, require_finite
+from jaxpca._api.containers import as_array
 from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, final_components, pose_stack
 from jaxpca._api.narrowing import narrowed, on_host
 from jaxpca._autodiff.eigenpairs import leading_pairs

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxpca._api import arguments as check
+from jaxpca._api.names import named
 from jaxpca._api.transform import require_model
 from jaxpca._base.numerics import root
 from jaxpca._base.program import leading_axes, program_split_by
@@ -79,7 +80,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
     if k > most:
         raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
-    return dataclasses.replace(model, **_leading(model, k=k))
+    return named(dataclasses.replace(model, **_leading(model, k=k)), model.feature_names)
 
 
 @program_split_by(_by_member)
@@ -113,4 +114,4 @@ def summary(model: PCAResult, /) -> Summary:
       column 3           0.358  -0.075
     """
     require_model(model)
-    return _summary(model)
+    return named(_summary(model), model.feature_names)

@@ -12,12 +12,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_rows, cast
+from jaxpca._api.arrays import ROW_HINT, as_rows, as_weights, cast, inspected
+from jaxpca._api.containers import as_array
+from jaxpca._api.names import column_order, in_order, named, names_of
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum, working_dtype
 from jaxpca._base.numerics import adjoint, diagonal, divide, root
 from jaxpca._base.program import program
-from jaxpca._base.results import Moments
+from jaxpca._base.results import Moments, Names
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._kernels.floors import count_slack
 from jaxpca._sources.covariance import CovarianceSource
@@ -26,9 +28,10 @@ from jaxpca._sources.rows import RowSource
 # An update and the final eigensolver hold about this many d×d arrays at once.
 _MATRICES_HELD = 8
 Sum = tuple[Array, Array]  # a value, and what rounding has taken from it
+Data = RowSource | Moments
 
 
-def _memory_bytes() -> int | None:
+def memory_bytes() -> int | None:
     statistics = jax.local_devices()[0].memory_stats()
     if statistics and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
@@ -38,7 +41,7 @@ def _memory_bytes() -> int | None:
 
 
 def require_room(d: int, dtype: np.dtype) -> None:
-    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, _memory_bytes()
+    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, memory_bytes()
     if memory is not None and needed > memory:
         raise ValueError(
             f"Moments of {d} features need about {needed / 1e9:,.0f} GB for their {d}×{d} arrays, "
@@ -89,13 +92,21 @@ def require_moments(value: Any, weights: Any = None) -> None:
         raise ValueError("Moments have no rows to weigh. Give the weights to update_moments.")
 
 
-def as_data(x: Any, weights: Any, ddof: float) -> tuple[RowSource | Moments, tuple[int, int]]:
+def as_data(x: Any, weights: Any, ddof: float) -> tuple[Data, tuple[int, int]]:
     """Rows or their moments, and the shape that bounds the number of components."""
     if isinstance(x, Moments):
         require_moments(x, weights)
         return x, (len(x.mean), len(x.mean))
     rows = as_rows(x, weights, ddof)
     return rows, rows.sides
+
+
+def aligned(data: Data, given: Names | None, wanted: Names | None) -> Any:
+    """Rows or their moments, with the columns in the `wanted` order."""
+    if isinstance(data, RowSource):
+        return data._replace(x=in_order("x", data.x, given, wanted))
+    order = column_order("the moments", given, wanted)
+    return data if order is None else jax.tree.map(lambda a: a[np.ix_(*[order] * a.ndim)], data)
 
 
 def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
@@ -175,7 +186,8 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     require_moments(b)
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
-    return _merge(a, b)
+    merged = _merge(a, aligned(b, b.feature_names, a.feature_names))
+    return named(merged, a.feature_names or b.feature_names)
 
 
 def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
@@ -210,8 +222,9 @@ def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
         decay = jnp.where((decay >= 0) & (decay <= 1), decay, jnp.nan).astype(moments.count.dtype)
         count, error = moments.count * decay, moments._count_error * decay
         moments = dataclasses.replace(moments, count=count, _count_error=error)
-    if not len(rows.x):
+    if not rows.x.size:
         return moments
+    rows = RowSource(rows.x.reshape(-1, len(moments.mean)), jax.tree.map(jnp.ravel, rows.weights))
     if rows.dtype != moments.mean.dtype:
         rows = rows._replace(x=cast("x", rows.x, moments.mean.dtype))
     scatter = scatter_of(as_stack(rows.guarded(None)), True)
@@ -228,9 +241,10 @@ def update_moments(
     Parameters
     ----------
     moments : Moments
-    x : (m, d) array
-        May be empty or fully masked. It is cast to the dtype of `moments`.
-    weights : (m,) array, optional
+    x : (..., d) array
+        Every leading axis counts rows, as in `(batch, time, d)`. It may be empty or fully masked,
+        and is cast to the dtype of `moments`.
+    weights : (...) array, optional
         As for `fit`.
     decay : float, optional
         From 0 to 1. Multiplies the weight of all that came before. Decayed weights want `ddof=0`.
@@ -246,9 +260,13 @@ def update_moments(
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
     require_moments(moments)
-    rows = as_rows(x, weights, None)
-    if rows.x.shape[1] != len(moments.mean):
+    a, names, d = as_array("x", x), names_of(x), len(moments.mean)
+    if a.shape[-1:] != (d,):
         raise ValueError(
-            f"x has {rows.x.shape[1]} columns, but the moments have {len(moments.mean)} features."
+            f"x has {(a.shape or (0,))[-1]} columns, but the moments have {d} features. Its shape "
+            f"is {a.shape}, and the features must be on its last axis."
         )
-    return absorb(moments, rows, check.number("decay", decay, most=1))
+    rows = inspected("x", RowSource(a, as_weights(weights, a.shape[:-1])), ROW_HINT)
+    rows = aligned(rows, names, moments.feature_names)
+    updated = absorb(moments, rows, check.number("decay", decay, most=1))
+    return named(updated, moments.feature_names or names)

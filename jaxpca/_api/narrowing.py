@@ -78,16 +78,13 @@ def _damaged(a: np.ndarray, cast: np.ndarray, weights: Any) -> bool:
     return bool(((varies | (a.dtype.kind in "iu")) & (error > 4 * _VISIBLE_DAMAGE * spread)).any())
 
 
-def narrowed_together(chunks: Iterable[Any], weights: np.ndarray | None) -> Iterator[Any]:
-    """The chunks of a stream, cast. The damage is judged at its end, by rows from all of them."""
+def narrowed_together(chunks: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """A stream's rows, cast, with their weights. The damage is judged at its end, by a sample."""
     sample: list[np.ndarray] = []
-    seen, kept, stride = 0, 0, 1
-    for chunk in chunks:
-        start, seen = seen, seen + len(chunk)
+    kept, stride = 0, 1
+    for chunk, weights in chunks:
         if _is_narrowed(chunk):
-            counted = np.arange(len(chunk))
-            if weights is not None:
-                counted = np.flatnonzero(weights[start:seen])
+            counted = np.arange(len(chunk)) if weights is None else np.flatnonzero(weights)
             taken = counted[-kept % stride :: stride]
             if len(taken):
                 sample.append(chunk[taken])
@@ -98,7 +95,7 @@ def narrowed_together(chunks: Iterable[Any], weights: np.ndarray | None) -> Iter
                 with np.errstate(over="raise"):
                     chunk = chunk.astype(working_dtype(chunk.dtype))
             except FloatingPointError:  # the stream may end at this chunk, for its inf
-                chunk = narrowed("A chunk", chunk, np.isin(np.arange(len(chunk)), counted))
-        yield chunk
+                chunk = narrowed("A chunk", chunk, weights)
+        yield chunk, weights
     if sample:
         narrowed("The source", np.concatenate(sample))

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_directions, as_optional, as_rows, require_finite
+from jaxpca._api.arrays import as_directions, as_optional, as_rows, require_finite
+from jaxpca._api.containers import as_array
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.numerics import abs2, adjoint, matmul
 from jaxpca._base.program import program

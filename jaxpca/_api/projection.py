@@ -12,15 +12,22 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxpca._api.arrays import host_platform, inspect_values, inspected
+from jaxpca._api.containers import is_scipy, is_sparse
+from jaxpca._api.narrowing import on_host
+from jaxpca._api.sparse import as_sparse, from_scipy, padded_rows
 from jaxpca._base.floats import real_dtype, standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, divide, matmul, root
-from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import PCAResult
+from jaxpca._base.sparse import prepared
 from jaxpca._base.stacks import in_tiles, split_axes
 from jaxpca._engine.sizes import VECTOR
 from jaxpca._engine.tuning import MB, TUNING
-from jaxpca._host.tiles import Tiles, aligned, tile_rows
+from jaxpca._host.tiles import Tiles, aligned, eager_platform, tile_rows
+from jaxpca._kernels.covariance import implicit
+from jaxpca._kernels.covariance.blocks import Frame
 from jaxpca._sources.rows import RowSource
+from jaxpca._sources.sparse import SparseSource
 
 # Small host data is projected on this many components, so that one program serves every smaller k.
 _SPARE = 64
@@ -38,6 +45,11 @@ class Axes(NamedTuple):
     @classmethod
     def of(cls, model: PCAResult) -> Self:
         return cls(model.components, model.explained_variance, model.mean, model.scale)
+
+    @property
+    def unseen(self) -> Array:
+        """The columns in which `fit_missing` found no value. A failed model has none."""
+        return jnp.isnan(self.mean) & ~jnp.isnan(self.scale * self.variances.sum(-1, keepdims=True))
 
     def padded(self, k: int) -> Self:
         """In NumPy, with components of zeros up to `k`."""
@@ -58,14 +70,18 @@ def _result_spec(axes: Axes, rows: RowSource) -> PartitionSpec:
     return spec if any(spec) else leading_axes(axes.components, axes.components.ndim - 2)
 
 
+def _masked(y: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return y
+    return jnp.where(weights[..., None] >= 0, jnp.where(weights[..., None] == 0, 0, y), jnp.nan)
+
+
 def deviations(axes: Axes, rows: RowSource) -> Array:
-    """Centred and scaled, and zeros in a row of weight 0."""
+    """Centred and scaled, and zeros in a row of weight 0 and in a column that the model lacks."""
     x, weights = rows
     y = x.astype(working_dtype(x.dtype, axes.mean.dtype)) - axes.per_row(axes.mean)
-    if weights is not None:
-        y = jnp.where(weights[..., None] == 0, 0, y)
-        y = jnp.where(weights[..., None] >= 0, y, jnp.nan)
-    return y * axes.per_row(1 / axes.scale)
+    y = jnp.where(axes.per_row(axes.unseen), 0, y)
+    return _masked(y, weights) * axes.per_row(1 / axes.scale)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -89,10 +105,14 @@ def _on_device(axes: Axes, rows: RowSource, *, function: OfRows) -> Array:
 
 
 def _scores(axes: Axes, rows: RowSource) -> Array:
-    return matmul(deviations(axes, rows), adjoint(axes.components))
+    if not isinstance(rows, SparseSource):
+        return matmul(deviations(axes, rows), adjoint(axes.components))
+    vectors = axes.components.astype(working_dtype(rows.x.dtype, axes.mean.dtype))
+    frame = Frame(jnp.where(axes.unseen, 0, axes.mean), None, 1 / axes.scale)
+    return _masked(implicit.scores(vectors, rows.matrix, frame), rows.weights)
 
 
-def _white_scores(axes: Axes, rows: RowSource) -> Array:
+def white_scores(axes: Axes, rows: RowSource) -> Array:
     return divide(_scores(axes, rows), axes.per_row(root(axes.variances)))
 
 
@@ -106,10 +126,41 @@ def _samples_of_white(axes: Axes, rows: RowSource) -> Array:
     return _samples(axes, rows._replace(x=scores * axes.per_row(root(axes.variances))))
 
 
+def in_dense_blocks(function: OfRows, axes: Axes, rows: SparseSource) -> Array:
+    """For a function that needs every entry of a sparse row."""
+    (n, d), weights = rows.sides, rows.weights
+    size = min(n, max(TUNING["cpu"].block_bytes // (d * rows.dtype.itemsize), VECTOR))
+
+    @jax.checkpoint
+    def step(start: Array) -> Array:
+        shares = None if weights is None else weights.at[start + jnp.arange(size)].get(mode="clip")
+        return function(axes, RowSource(rows.matrix.block(start, size, 0), shares))
+
+    return jax.lax.map(step, jnp.arange(0, n, size, np.int32)).ravel()[:n]
+
+
+@program
+def _on_sparse(axes: Axes, x: Any, weights: Any, *, function: OfRows) -> Array:
+    return function(axes, SparseSource._make(prepared(as_sparse(x), weights)))
+
+
+def _for_sparse_rows(function: OfRows, axes: Axes, x: Any, weights: Any) -> Array:
+    if not is_scipy(x):
+        return _on_sparse(axes, x, weights, function=function)
+    n, eager = x.shape[0], (weights is None or on_host(weights)) and eager_platform(axes)
+    held = from_scipy(x, weights, padded_rows(n) if eager else n, transposed=False)
+    if not eager:
+        return _on_sparse(axes, held, weights, function=function)
+    weights = None if weights is None else np.pad(weights, (0, len(held) - n))
+    return jax.device_put(np.asarray(_on_sparse(axes, held, weights, function=function))[:n])
+
+
 def for_each_row(
     function: OfRows, axes: Axes, rows: RowSource, width: int | None = None, name: str = "x"
 ) -> Array:
     """`function` gives each row `width` numbers, or one real number if that is None."""
+    if is_sparse(rows.x):
+        return _for_sparse_rows(function, axes, *rows)
     platform = host_platform(rows, axes) if axes.components.ndim == 2 else None
     if platform is None:
         return _on_device(axes, inspected(name, rows), function=function)
@@ -120,9 +171,9 @@ def for_each_row(
     tail = () if width is None else (width,)
     result = aligned((len(x), math.prod(tail)), dtype if tail else real_dtype(dtype))
     # A bad value spoils its whole row of results, unless the first component counts for nothing.
-    sound = k > 0 and (function is not _white_scores or bool(np.asarray(axes.variances)[0] > 0))
+    sound = k > 0 and (function is not white_scores or bool(np.asarray(axes.variances)[0] > 0))
     small = length * d * dtype.itemsize <= MB
-    if function in (_scores, _white_scores) and small and k < min(d, _SPARE):
+    if function in (_scores, white_scores) and small and k < min(d, _SPARE):
         axes = axes.padded(min(d, _SPARE))
     parts = tiles.map(function, {"axes": axes}, tiles.block(platform, 4 * VECTOR))
     for index, blocks in enumerate(parts):
@@ -134,7 +185,7 @@ def for_each_row(
 
 
 def scores_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:
-    return for_each_row(_white_scores if whiten else _scores, axes, rows, axes.components.shape[-2])
+    return for_each_row(white_scores if whiten else _scores, axes, rows, axes.components.shape[-2])
 
 
 def samples_of(axes: Axes, rows: RowSource, whiten: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_weights, require_enough
-from jaxpca._api.chunks import Parcel, is_sliceable, pack, read_chunks
+from jaxpca._api.arrays import as_weights, require_enough
+from jaxpca._api.chunks import Chunks, Parcel, is_sliceable, pack
+from jaxpca._api.containers import as_array
 from jaxpca._api.fit import solve_moments
 from jaxpca._api.fitting import as_hints, as_options
 from jaxpca._api.moments import absorb, init_moments
+from jaxpca._api.names import named
 from jaxpca._api.narrowing import narrowed_together
 from jaxpca._base.extras import needs_extra
 from jaxpca._base.floats import working_dtype
@@ -34,21 +37,11 @@ def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], An
         yield bar.update
 
 
-def _parcel_weights(parcel: Parcel, weights: np.ndarray | None) -> Any:
-    filled = sum(piece.length for piece in parcel.pieces)
-    if weights is None:
-        return None if filled == len(parcel.x) else np.arange(len(parcel.x)) < filled
-    taken = np.concatenate([weights[p.start : p.start + p.length] for p in parcel.pieces])
-    if len(taken) < filled:
-        raise ValueError(f"The source has more rows than the {len(weights)} weights.")
-    return np.pad(taken, (0, len(parcel.x) - filled))
-
-
-def _require_sound(moments: Moments, parcel: Parcel, weights: np.ndarray | None) -> None:
+def _require_sound(moments: Moments, parcel: Parcel) -> None:
     """Wait for a parcel, and only if it spoiled the moments, search it for the cause."""
     if np.isfinite(moments.mean).all():
         return
-    x = np.asarray(parcel.x)
+    x, weights = np.asarray(parcel.x), parcel.weights
     faults = np.argwhere(~np.isfinite(x) & (True if weights is None else weights[:, None] != 0))
     if not len(faults):
         raise ValueError(f"chunk {parcel.pieces[0].chunk} has values too large for {x.dtype}.")
@@ -66,39 +59,37 @@ def _require_sound(moments: Moments, parcel: Parcel, weights: np.ndarray | None)
 
 def _read_moments(
     source: Any, weights: Any, chunk_rows: int | None, progress: bool, on_width: Callable
-) -> tuple[Moments, int]:
-    """The moments of a source, and its number of rows. `on_width` hears `d` before any work."""
-    n = source.shape[0] if is_sliceable(source) and len(source.shape) == 2 else None
-    if n is not None and source.shape[1]:
-        on_width(source.shape[1])
-        jax.eval_shape(lambda: init_moments(source.shape[1], dtype=np.float32))  # before reading
+) -> tuple[Moments, Chunks]:
+    """The moments of a source, and its spent reader. `on_width` hears `d` before any work."""
+    shape = tuple(source.shape) if is_sliceable(source) and len(source.shape) > 1 else None
+    if shape and shape[-1]:
+        on_width(shape[-1])
+        jax.eval_shape(lambda: init_moments(shape[-1], dtype=np.float32))  # before reading
     if weights is not None:
         weights = np.asarray(as_array("weights", weights))
-        weights = as_weights(weights, (weights.size if n is None else n,))
-    with _progress_bar(progress, n) as advance:
-        chunks = narrowed_together(read_chunks(source, chunk_rows), weights)
+        weights = as_weights(weights, shape[:-1] if shape else weights.shape).ravel()
+    with _progress_bar(progress, math.prod(shape[:-1]) if shape else None) as advance:
+        read = Chunks(source, chunk_rows, weights)
+        chunks = narrowed_together(read)
         first = next(chunks, None)
         if first is None:
             raise ValueError("The source is empty. A generator can be read only once.")
-        d, dtype = first.shape[1], working_dtype(first.dtype)
+        d, dtype = first[0].shape[1], working_dtype(first[0].dtype)
         on_width(d)
-        moments, seen, running = init_moments(d, dtype=dtype), 0, None
-        for parcel in pack(itertools.chain([first], chunks), d, dtype, chunk_rows, n is not None):
+        moments, running = init_moments(d, dtype=dtype), None
+        for parcel in pack(itertools.chain([first], chunks), d, dtype, chunk_rows, bool(shape)):
             # The device works on one parcel while the next is read.
-            shares = _parcel_weights(parcel, weights)
-            updated = absorb(moments, RowSource(parcel.x, shares), None)
+            updated = absorb(moments, RowSource(parcel.x, parcel.weights), None)
             if running:
-                _require_sound(moments, *running)
-            moments, running = updated, (parcel, shares)
-            length = sum(piece.length for piece in parcel.pieces)
-            seen += length
-            advance(length)
+                _require_sound(moments, running)
+            moments, running = updated, parcel
+            advance(parcel.length)
     if running is None:
         raise ValueError("The source is empty: none of its chunks has a row.")
-    _require_sound(moments, *running)
-    if weights is not None and len(weights) != seen:
-        raise ValueError(f"The source has {seen} rows, but there are {len(weights)} weights.")
-    return moments, seen
+    _require_sound(moments, running)
+    if weights is not None and len(weights) != read.count:
+        raise ValueError(f"The source has {read.count} rows, but there are {len(weights)} weights.")
+    return moments, read
 
 
 def fit_stream(
@@ -122,15 +113,16 @@ def fit_stream(
 
     Parameters
     ----------
-    source : iterable of (m, d) chunks, or an (n, d) object with row slices
-        Such as a generator, `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix.
+    source : iterable of (m, ..., d) chunks, or an (n, ..., d) object with row slices
+        Such as a generator, `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix. Every
+        leading axis counts rows. A chunk may be a tuple `(x, mask)`, with a boolean for each row.
     n_components : int, optional
         The default is all `min(n, d)`.
     chunk_rows : int, optional
         Rows sent to the device at a time. The default is about 32 MB.
     progress : bool
         Show a bar. Needs the extra `progress`.
-    weights : (n,) array, optional
+    weights : (n, ...) array, optional
         One for each row of the whole source.
     solver, center, scale, ddof, init, key, tol, max_steps
         As for `fit`.
@@ -153,9 +145,10 @@ def fit_stream(
     def check_early(d: int) -> None:
         as_hints((d, d), n_components, options, init if n_components else None, key, tol, scale)
 
-    moments, n = _read_moments(source, weights, rows, check.flag("progress", progress), check_early)
-    count = np.asarray(moments.count)
-    what = "The number of rows" if weights is None else "sum(weights)"
+    progress = check.flag("progress", progress)
+    moments, read = _read_moments(source, weights, rows, progress, check_early)
+    count, n = np.asarray(moments.count), read.count
+    what = "The number of rows" if weights is None and count == n else "sum(weights)"
     require_enough(count, options.ddof, count_slack(count.dtype, count.dtype), what)
     hints, options = as_hints((n, len(moments.mean)), n_components, options, init, key, tol, scale)
     model = solve_moments(moments, hints, options=options)
@@ -164,4 +157,4 @@ def fit_stream(
             f"The variance of the source is too large for {count.dtype}. Rescale the data, or "
             'call jax.config.update("jax_enable_x64", True) and pass float64.'
         )
-    return model
+    return named(model, read.names)

@@ -5,7 +5,9 @@ from typing import Any
 from jax import Array
 
 from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_array, as_weights
+from jaxpca._api.arrays import as_weights
+from jaxpca._api.containers import as_array, is_sparse
+from jaxpca._api.names import in_order, names_of
 from jaxpca._api.projection import Axes, samples_of, scores_of
 from jaxpca._base.results import PCAResult
 from jaxpca._sources.rows import RowSource
@@ -21,7 +23,9 @@ def as_samples(
 ) -> RowSource:
     """Samples whose last axis matches that axis of the components, and their weights."""
     require_model(model)
-    a, shape = as_array(name, value), model.components.shape
+    a, shape = value, model.components.shape
+    if not (is_sparse(a) and a.ndim == len(shape) == 2 and axis == -1 and a.shape[0]):
+        a = as_array(name, a.todense() if is_sparse(a) and 0 in (a.ndim - 1, a.shape[0]) else a)
     if a.shape[-1:] != (shape[axis],):
         raise ValueError(
             f"{name} must have {shape[axis]} entries on its last axis to match components of "
@@ -34,6 +38,8 @@ def as_samples(
             f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
             "of length 1 to share the same rows between members."
         )
+    if axis == -1:
+        a = in_order(name, a, names_of(value), model.feature_names)
     return RowSource(a, as_weights(weights, a.shape[:-1]))
 
 
@@ -43,8 +49,9 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     Parameters
     ----------
     model : PCAResult
-    x : (d,) or (..., d) array
-        For a batch of models, `(..., m, d)` with as many axes as `model.components`.
+    x : (d,) or (..., d) array, data frame or sparse matrix
+        For a batch of models, `(..., m, d)` with as many axes as `model.components`. A frame's
+        columns are aligned with `model.feature_names`.
     whiten : bool
         Scale the scores to unit variance. Along a component of zero variance they are 0.
     weights : (...) array, optional

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxpca._api import arguments as check
 from jaxpca._api.arrays import as_directions
-from jaxpca._api.moments import as_data, covariance_source
+from jaxpca._api.moments import aligned, as_data, covariance_source
+from jaxpca._api.names import names_of
 from jaxpca._base import linalg
 from jaxpca._base.control import cond
 from jaxpca._base.floats import epsilon, power_of_two, working_dtype
@@ -148,6 +149,7 @@ def verify(
         directions = directions.components
     ddof = check.static_number("ddof", 1 if ddof is None else ddof)
     data, (n, d) = as_data(x, weights, ddof)
+    data = aligned(data, names_of(x), getattr(model_or_directions, "feature_names", None))
     prove = isinstance(data, Moments) or min(n, d) <= CERTIFIED_SIZE
     directions = as_directions(directions, d, orthonormal=True)
     arrays = directions, stated, scale, data, check.number("tol", tol), check.random_key(key)

@@ -47,13 +47,21 @@ def in_words(findings: Findings) -> Iterator[str]:
 
 
 def table_of_components(
-    deviations: np.ndarray, shares: np.ndarray, cumulative: np.ndarray, loadings: np.ndarray
+    names: tuple | None,
+    deviations: np.ndarray,
+    shares: np.ndarray,
+    cumulative: np.ndarray,
+    loadings: np.ndarray,
 ) -> str:
     (k, d), shown = loadings.shape, min(len(loadings), _MOST_COMPONENTS)
     columns = np.sort(np.argsort(-abs(loadings[:shown]).max(0), kind="stable")[:_MOST_COLUMNS])
 
-    def line(label: str, values: Any, form: str) -> list[str]:
-        return [label, *(form.format(value) for value in values[:shown])]
+    def line(first: str, values: Any, form: str) -> list[str]:
+        return [first, *(form.format(value) for value in values[:shown])]
+
+    def label(j: int) -> str:
+        name = f"column {j}" if names is None else str(names[j])
+        return name if name.isprintable() else repr(name)
 
     lines = [
         line("", range(1, k + 1), "PC{}"),
@@ -61,7 +69,7 @@ def table_of_components(
         line("Share of variance", shares, "{:.1%}"),
         line("Cumulative share", cumulative, "{:.1%}"),
         ["Loadings"] + [""] * shown,
-        *(line(f"  column {j}", loadings[:, j], "{:z.3f}") for j in columns),
+        *(line(f"  {label(j)}", loadings[:, j], "{:z.3f}") for j in columns),
     ]
     first, *widths = (max(map(len, cells)) for cells in zip(*lines, strict=True))
     text = ["  ".join([a.ljust(first), *map(str.rjust, b, widths)]).rstrip() for a, *b in lines]

@@ -20,6 +20,7 @@ from jaxpca._base.printing import (
 )
 
 T = TypeVar("T")
+Names = tuple[Any, ...]  # of columns
 
 
 def static(default: Any) -> Any:
@@ -27,8 +28,8 @@ def static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def tuples(value: Any) -> Any:
+    return tuple(map(tuples, value)) if isinstance(value, list) else value
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
@@ -43,7 +44,7 @@ def record(*shown: str) -> Callable[[type[T]], type[T]]:
             jax.tree_util.register_dataclass(made),
             serialized_name=f"jaxpca.{cls.__name__}",
             serialize_auxdata=lambda static: json.dumps(static).encode(),
-            deserialize_auxdata=lambda data: _tuples(json.loads(data)),
+            deserialize_auxdata=lambda data: tuples(json.loads(data)),
         )
 
     return make
@@ -101,6 +102,9 @@ class PCAResult:
     centered : bool
         Whether the mean was subtracted. Static.
     info : Info
+    feature_names : tuple or None
+        The column names, if the data was a frame. They are no part of the tree, so a model that
+        has been through a JAX transformation has none.
 
     Examples
     --------
@@ -119,6 +123,7 @@ class PCAResult:
     info: Info
     ddof: float = static(1)
     centered: bool = static(True)
+    feature_names: ClassVar[Names | None] = None  # set on the results that have them
 
 
 PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
@@ -162,6 +167,8 @@ class Summary:
         Of the total variance.
     loadings : (k, d) array
         The components.
+    feature_names : tuple or None
+        The model's.
 
     Examples
     --------
@@ -173,10 +180,11 @@ class Summary:
     shares: Array
     cumulative_shares: Array
     loadings: Array
+    feature_names: ClassVar[Names | None] = None
 
     def __repr__(self) -> str:
         if is_concrete(self.loadings) and self.loadings.ndim == 2:
-            return table_of_components(*map(np.asarray, jax.tree.leaves(self)))
+            return table_of_components(self.feature_names, *map(np.asarray, jax.tree.leaves(self)))
         return one_line(self, [field.name for field in dataclasses.fields(self)])
 
 
@@ -294,6 +302,8 @@ class Moments:
     count : float array
         The sum of the weights.
     mean : (d,) array
+    feature_names : tuple or None
+        As in a `PCAResult`, from the first frame that was added.
 
     Examples
     --------
@@ -310,6 +320,7 @@ class Moments:
     _unit: Array
     _matrix: Array
     _matrix_error: Array
+    feature_names: ClassVar[Names | None] = None
 
 
 @record()

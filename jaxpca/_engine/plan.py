@@ -21,6 +21,7 @@ from jaxpca._kernels.fused import mosaic, xla
 _MAX_STEPS = 1000
 # After an eigh larger than this, OpenBLAS's threads spin for 0.1 s on the cores that XLA needs.
 _QUIET_SIZE = 64
+_SPARSE_DEPTH = 3  # its spectra are flat, and its products cheap beside the rest of a step
 
 
 class Stage(NamedTuple):
@@ -54,17 +55,19 @@ class Plan(NamedTuple):
 def affords_basis(shape: Shape, options: Options) -> bool:
     """Whether derivatives use the whole spectrum, or else conjugate gradients."""
     size = shape.size(options)
+    if shape.sparse and size < shape.d:  # the Gram matrix's is of no use without the dense rows
+        return False
     if options.solver == "auto":
         return size <= BASIS_UP_TO or options.k > size * TUNING["cpu"].topk_share
     return options.solver not in ("topk", "ascent")
 
 
-def _lanczos(size: int, options: Options, tuning: Tuning) -> Lanczos:
-    k = options.k
+def _lanczos(shape: Shape, options: Options, tuning: Tuning) -> Lanczos:
+    k, size = options.k, shape.size(options)
     width = k + max(min(max(8 - k % 8, 4, k // 8), size // 4 - k), 2)
     if width > 24 and size >= VECTOR * width:  # 48 vectors multiply faster than 40
         width = -(-width // VECTOR) * VECTOR
-    depth = min(tuning.depth, size // width - 2)
+    depth = min(_SPARSE_DEPTH if shape.sparse else tuning.depth, size // width - 2)
     room = _QUIET_SIZE - depth * width
     keep = room if 1.5 * width <= room < 2 * width else 2 * width
     return Lanczos(width, keep, depth, options.max_steps or _MAX_STEPS)
@@ -76,7 +79,7 @@ def _eigh(shape: Shape, platform: Platform) -> Eigh:
 
 def _solver(shape: Shape, options: Options, platform: Platform) -> tuple[Solver, str]:
     tuning, size, batch = TUNING[platform], shape.size(options), shape.members > 1
-    eigh, lanczos = _eigh(shape, platform), _lanczos(size, options, tuning)
+    eigh, lanczos = _eigh(shape, platform), _lanczos(shape, options, tuning)
     jacobi = Jacobi(shape.d, platform)
     iterable = lanczos.supports(size, shape.dtype) and not options.want_basis
     if options.solver == "topk" and not iterable:
@@ -117,7 +120,9 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
     provisional, proved = isinstance(solver, Tridiagonal), False
     if isinstance(solver, Lanczos):
         provisional = options.solver == "auto" and (size <= tuning.exact_up_to or options.signed)
-        if provisional:  # it gives up after about a third of the exact solver's time
+        if (
+            provisional and not shape.sparse
+        ):  # it gives up after about a third of the exact solver's time
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)
@@ -125,7 +130,7 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
         if proved := provisional and (options.warm or options.signed):
             cause = "A warm start" if options.warm else "The shift"
             reasons.append(f"{cause} could hide a larger variance, so the answer is proved.")
-        elif shape.n is not None and size >= free_from:
+        elif shape.n is not None and (shape.sparse or size >= free_from):
             route = "matrix-free"
             reasons.append("Iterating on the data costs less than forming that matrix.")
     blocking, by_qr = choose_blocking(shape, platform, route), isinstance(solver, Svd)
@@ -172,9 +177,11 @@ def _fusion(shape: Shape, options: Options, target: Target) -> Fusion | None:
     if options.implementation == "mosaic":
         if not rotates:
             raise mosaic.refusal(f"it solves by rotations, and solver={options.solver!r} was given")
+        if shape.sparse:
+            raise mosaic.refusal("it serves dense data")
         mosaic.require_problem(shape.d, shape.dtype, target)
         return Fusion("mosaic", platform, reads and mosaic.reads(n, shape.d))
-    if shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or not rotates:
+    if shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or shape.sparse or not rotates:
         return None
     short = n * shape.d <= TUNING[platform].fused_entries
     large = shape.members > 1 and not shape.is_lean(platform)

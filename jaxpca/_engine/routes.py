@@ -18,6 +18,7 @@ from jaxpca._kernels.eigen.lanczos import Lanczos
 from jaxpca._kernels.eigen.shift import shifted
 from jaxpca._kernels.eigen.solver import Operator, Spectrum, Start, checked, least_norm, proved
 from jaxpca._sources.rows import RowSource
+from jaxpca._sources.sparse import SparseSource
 
 
 class Measured(NamedTuple):
@@ -190,6 +191,9 @@ def _matrix_free(problem: Problem, options: Options, stage: Stage, measured: Mea
     (n, d), frame = rows.sides, columns.frame
     times = rows.times(frame, stage.blocking, columns.idle)
     spectrum = run_solver(problem, options, stage, Operator(None, None, times, frame.shift))
+    if isinstance(rows, SparseSource):
+        cancels = rows.cancels(frame, columns.variances, columns.n_samples)
+        spectrum = spectrum._replace(converged=spectrum.converged & ~cancels)
     tiny = floors.is_tiny(spectrum.values)[-1]
     if d > n:
         spectrum = denoised(spectrum, floors.absolute_floor(spectrum.values), options)[0]

@@ -12,6 +12,7 @@ from jaxpca._engine.problem import Options, Source
 from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
 from jaxpca._kernels.covariance import entrywise
 from jaxpca._kernels.covariance.blocks import Blocking, strip_length
+from jaxpca._sources.sparse import SparseSource
 
 VECTOR = 16  # float32 entries in the widest vector register
 _PANEL_WIDTH = 96  # about, in two to four panels
@@ -27,12 +28,14 @@ class Shape(NamedTuple):
     sharded: bool  # over several devices, so that slicing blocks would gather the data
     on_host: bool = False  # in NumPy, from where only the covariance route reads it without a copy
     partial: bool = False  # one tile of many
+    sparse: bool = False
 
     @classmethod
     def of(cls, source: Source, members: int) -> Self:
-        sharded = any(map(split_axes, jax.tree.leaves(source)))
+        sparse = isinstance(source, SparseSource)
+        sharded = not sparse and any(map(split_axes, jax.tree.leaves(source)))
         n, d = source.sides
-        return cls(members, n, d, source.dtype, sharded)
+        return cls(members, n, d, source.dtype, sharded, sparse=sparse)
 
     @property
     def member_bytes(self) -> int:
@@ -60,7 +63,12 @@ def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
 def _by_entry(shape: Shape, platform: Platform) -> bool:
     """Whether the entrywise kernel forms the covariance. Its code grows as the square of `d`."""
     most = 4 if shape.is_lean(platform) else TUNING[platform].entrywise_up_to
-    return shape.members > 1 and shape.d <= most and entrywise.supports(shape.n or 1)
+    return (
+        shape.members > 1
+        and shape.d <= most
+        and not shape.sparse
+        and entrywise.supports(shape.n or 1)
+    )
 
 
 def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
@@ -91,7 +99,7 @@ def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool =
     tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.member_bytes
     side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
     formed, lean = route != "matrix-free", shape.is_lean(platform)
-    by_entry = _by_entry(shape, platform)
+    by_entry, implicit = _by_entry(shape, platform), shape.sparse and not formed
     if shape.sharded:
         return Blocking(by_entry, n, d, n)
 
@@ -100,7 +108,7 @@ def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool =
     strip = strip_length(side if formed else 0, side < 8, split)
     strips = strip if side < tuning.strips_below else None
     if lean:
-        return Blocking(by_entry, n, d, n, strips, split)
+        return Blocking(by_entry, n, d, n, strips, split, implicit=implicit)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = n if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
@@ -116,4 +124,4 @@ def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool =
     edges = () if whole else _panel_edges(side)
     outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(by_entry, rows, columns, sample, strips, split, edges, outer)
+    return Blocking(by_entry, rows, columns, sample, strips, split, edges, outer, implicit)

@@ -50,7 +50,7 @@ def changed(a, index, value):
         ([[1, None], [3, 4]], {}, ValueError, "column 1"),
         ([[1, 2], [3]], {}, ValueError, "differ in length"),
         (np.ma.masked_less(X, 0), {}, ValueError, "masked array.*weights"),
-        (sparse.eye(3), {}, TypeError, "fit_stream"),
+        (sparse.eye(3), {"solver": "ascent"}, ValueError, "would hold this sparse matrix dense"),
     ],
 )
 def test_fit_refuses(x, options, error, message):

@@ -27,6 +27,7 @@ def use_a_model(model, x):
         jaxpca.hotelling_t2(model, x),
         jaxpca.q_residual(model, x),
         jaxpca.log_likelihood(model, x, jaxpca.noise_variance(model, x)),
+        jaxpca.impute(jaxpca.fit_missing(holed := x.at[::3, 1].set(np.nan), 1), holed),
         jaxpca.center(x),
         jaxpca.projection_variance(u, x),
         jaxpca.reconstruction_error(u, x),

@@ -41,7 +41,16 @@ def test_version_1_files_open():
     model, moments = (jaxpca.load(FIXTURES / f"{name}-v1.npz") for name in ("model", "moments"))
     assert_promise(model, x)
     assert (model.ddof, model.centered, model.n_samples) == (1, True, 6)
+    assert model.feature_names is None and moments.feature_names is None
     assert_promise(jaxpca.fit_moments(jaxpca.update_moments(moments, 2 * x)), np.r_[x, 2 * x])
+
+
+def test_version_2_files_open():
+    """Both hold `axes(3, 2, 1) + 10` with names. They are never written again."""
+    model, moments = (jaxpca.load(FIXTURES / f"{name}-v2.npz") for name in ("model", "moments"))
+    for found in model, jaxpca.fit_moments(moments):
+        assert_promise(found, f32(axes(3, 2, 1) + 10))
+        assert found.feature_names == ("größe", 2, ("c", 0.5))
 
 
 def test_version_1_pickles_and_checkpoints_open():
@@ -101,7 +110,9 @@ def test_truncated_and_foreign_files(saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "version 2.*newer.*Upgrade"),
+        ({"format_version": 3}, "version 3.*newer.*Upgrade"),
+        ({"feature_names": None}, "damaged: 'feature_names'"),
+        ({"feature_names": '["a"]'}, "damaged: 'feature_names'"),
         ({"format_version": None}, "not a jaxpca file"),
         ({"scale": None}, "'scale' is missing"),
         ({"mean": np.zeros(5)}, r"'mean' has the shape \(5,\)"),

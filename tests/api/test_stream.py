@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -119,3 +120,26 @@ def test_the_cast_is_judged_over_the_whole_stream():
     assert fit([X.astype(float), times], weights=np.arange(1256) < 1000).info.converged
     with pytest.warns(UserWarning, match="jax_enable_x64"), pytest.raises(ValueError, match="inf"):
         fit([X.astype(float), np.full((1, 5), 1e300)])
+
+
+def test_chunks_of_any_rank_with_their_masks():
+    mask = np.arange(1000).reshape(20, 50) % 7 > 0
+    x = np.where(mask[..., None], X.reshape(20, 50, 5), np.nan)
+    pairs = list(zip(np.split(x, [3, 11]), np.split(mask, [3, 11]), strict=True))
+    moments = jaxpca.init_moments(5)
+    for chunk, kept in pairs:
+        moments = jaxpca.update_moments(moments, chunk, weights=kept)
+    for model in (
+        fit(pairs),
+        fit(jax.device_put(pairs)),
+        fit(x, weights=mask),
+        fit([chunk for chunk, _ in pairs], weights=mask),
+        jaxpca.fit_moments(moments),
+    ):
+        assert_promise(model, X[mask.ravel()])
+    weights = np.arange(1000) % 3
+    assert_promise(fit(pairs, weights=weights), X, weights=weights * mask.ravel())
+    with pytest.raises(ValueError, match="chunk 0.*boolean mask.*Leave labels out"):
+        fit([(X, np.arange(1000) % 2)])
+    with pytest.raises(ValueError, match="50 columns.*last axis"):
+        jaxpca.update_moments(moments, x.mT)

@@ -47,6 +47,7 @@ CALLS = {
         ),
         TALL,
     ),
+    "fit_missing impute": (lambda x: jaxpca.impute(jaxpca.fit_missing(x, 2), x), TALL),
     "eigenpairs": (lambda a: jaxpca.eigenpairs(a, 2, solver="topk"), (100, 100)),
     "maximize_variance": (lambda x: jaxpca.maximize_variance(x, 2), TALL),
     "maximize_variance wide": (lambda x: jaxpca.maximize_variance(x, 2), WIDE),

@@ -13,6 +13,7 @@ from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import two_sum, working_dtype
 from jaxpca._base.lanes import fold, from_lanes, stored, summed, total
 from jaxpca._base.numerics import abs2, adjoint, matmul, sum_of_outer
+from jaxpca._base.sparse import Sparse
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class Blocking(NamedTuple):
     split: bool = False  # multiply float32 as bfloat16 terms
     edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
     outer: bool = False  # sum outer products, which XLA fuses across a batch where a product is not
+    implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
 
     @property
     def panels(self) -> list[slice]:
@@ -120,7 +122,9 @@ def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size
     return repeat(blocks, compensated, (zero, zero))[0]
 
 
-def _cut(a: Array, start: Array, size: int, axis: int = 0) -> Array:
+def _cut(a: Array | Sparse, start: Array, size: int, axis: int = 0) -> Array:
+    if isinstance(a, Sparse):
+        return a.block(start, size, axis)
     return a if size == a.shape[axis] else lax.dynamic_slice_in_dim(a, start, size, axis)
 
 

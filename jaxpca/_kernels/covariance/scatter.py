@@ -111,7 +111,12 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking, partial: bool = Fa
 
 
 def measure(
-    rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
+    rows: Rows,
+    center: bool,
+    blocking: Blocking,
+    diagonal_only: bool,
+    guess: Guess,
+    kernel: Any = None,
 ) -> tuple[Scatter, Guess]:
     """One pass, and a better guess. A member with no weight has count 0 and zeros throughout."""
     rows, count, mass = _normalised(rows)
@@ -119,7 +124,7 @@ def measure(
     if blocking.entrywise and not diagonal_only:
         sums, products = entrywise.sums_and_products(rows, frame)
     else:
-        kernel = blocks.sums_and_squares if diagonal_only else blocks.sums_and_products
+        kernel = kernel or (blocks.sums_and_squares if diagonal_only else blocks.sums_and_products)
         member = functools.partial(kernel, blocking=blocking)
         sums, products = lanes.to_lanes(each_member(member, rows, frame.by_member()))
     return summarise(sums, products, count, mass, guess, center)

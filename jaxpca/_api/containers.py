@@ -1,0 +1,163 @@
+"""From whatever holds the data to an array of numbers. What it is follows from its type alone."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpca._api.frames import DataFrame, as_frame
+from jaxpca._api.names import in_order, names_of
+from jaxpca._base.results import Moments, PCAResult
+
+_ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
+_NULLS = "NoneType", "NAType"  # the types of None and of pandas.NA
+_NOT_IN_NUMPY = "torch.bfloat16", "torch.float8"
+_TEXT = str | bytes
+_ADVICE: dict[Any, str] = {
+    Moments: "Fit it with fit_moments.",
+    PCAResult: "Pass data here. A model goes first, as in transform(model, x).",
+    _TEXT | os.PathLike: "Read the file first, as with np.load(path, mmap_mode='r').",
+    Iterator: "Give chunks to fit_stream, or collect rows in a list.",
+    Mapping: "Make a data frame of it, or use np.column_stack on its values.",
+}
+
+
+def is_scipy(value: Any) -> bool:
+    return hasattr(type(value), "tocsr")
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether it is of scipy.sparse, a BCOO or a BCSR, without importing any."""
+    return is_scipy(value) or hasattr(type(value), "n_batch")
+
+
+def _refusal(name: str, value: Any) -> TypeError:
+    advice = "Pass the array that it holds, such as the .X of an AnnData."
+    if is_sparse(value):
+        return TypeError(
+            f"{name} is sparse, which fit, transform and the per-row scores take. Here, densify "
+            "it with .todense(), or give scipy.sparse to fit_stream."
+        )
+    if hasattr(type(value), "todense"):
+        advice = "Convert it to scipy.sparse, or densify it with .todense()."
+    elif hasattr(type(value), "collect"):
+        advice = "Collect it first, or give its batches to fit_stream."
+    advice = next((text for kind, text in _ADVICE.items() if isinstance(value, kind)), advice)
+    return TypeError(f"{name} is of type {type(value).__name__}, which is not an array. {advice}")
+
+
+def _is_number(kind: type) -> bool:
+    converts = hasattr(kind, "__float__") or hasattr(kind, "__complex__")
+    timed = issubclass(kind, np.datetime64 | np.timedelta64)
+    return converts and not timed and not hasattr(kind, "__len__")
+
+
+def _from_objects(name: str, a: np.ndarray, label: Any) -> np.ndarray:
+    kinds = set(map(type, a.flat))
+    nulls = {kind for kind in kinds if kind.__name__ in _NULLS}
+    if foreign := {kind for kind in kinds - nulls if not _is_number(kind)}:
+        index, entry = next(pair for pair in enumerate(a.flat) if type(pair[1]) in foreign)
+        column = index % (a.shape or (1,))[-1] if label is None else label
+        raise ValueError(
+            f"{name} must hold numbers, but column {column!r} holds text or another object: "
+            f"{entry!r}. Drop or encode that column."
+        )
+    if nulls:
+        is_null = np.fromiter((type(entry) in nulls for entry in a.flat), bool, a.size)
+        a = np.where(is_null.reshape(a.shape), np.nan, a)
+    is_complex = any(issubclass(kind, complex | np.complexfloating) for kind in kinds)
+    return a.astype(complex if is_complex else float)
+
+
+def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
+    """In a dtype that JAX takes, with NaN for a null. `label` is that of a frame's column."""
+    if a.dtype.names:
+        raise TypeError(f"{name} is a structured array. Make a data frame of it.")
+    if a.dtype.kind in "USTMm":  # its first entry is enough to refuse it
+        a = a.flat[:1].astype(str).astype(object) if a.size else np.empty(a.shape)
+    if a.dtype.kind == "O":
+        return _from_objects(name, a, label)
+    if a.dtype == np.longdouble or a.dtype == np.clongdouble:
+        return a.astype(complex if a.dtype.kind == "c" else float)
+    return a if a.dtype.isnative else a.astype(a.dtype.newbyteorder())
+
+
+def _from_frame(name: str, frame: DataFrame) -> np.ndarray:
+    if not all(frame.table.shape):
+        return np.empty(frame.table.shape)
+    if frame.is_uniform:
+        return _numbers(name, frame.table.to_numpy())
+    columns = []
+    for label, column in zip(frame.names, frame.columns(), strict=True):
+        flat = column if column.ndim == 1 else np.fromiter([column[0].tolist()], object)
+        columns.append(_numbers(name, flat, label))
+    return np.stack(columns).T
+
+
+def _unmasked(name: str, a: np.ma.MaskedArray, holes: bool) -> np.ndarray:
+    data = _numbers(name, np.asarray(a))
+    if not np.ma.is_masked(a):
+        return data
+    if holes:
+        return np.where(a.mask, np.nan, data)
+    raise ValueError(
+        f"{name} is a masked array, and its mask would be lost. Use fit_missing and impute, or "
+        "pass its data and mask whole rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
+    )
+
+
+def _opened(name: str, items: Sequence, holes: bool, traced: list) -> Sequence:
+    """With arrays for the containers in it, which NumPy would open blindly. It notes tracers."""
+    plain = int | float | complex | _TEXT | np.generic
+    closed = {
+        kind
+        for kind in set(map(type, items))
+        if not (issubclass(kind, plain) or kind is np.ndarray or kind.__name__ in _NULLS)
+    }
+    if not closed:
+        return items
+    first, parts = names_of(items), []
+    for item in items:
+        if isinstance(item, list | tuple):
+            item = _opened(name, item, holes, traced)
+        elif isinstance(item, jax.core.Tracer):
+            traced.append(item)
+        elif type(item) in closed and hasattr(type(item), "__len__"):
+            item = in_order(name, as_array(name, item, holes), names_of(item), first)
+        parts.append(item)
+    return parts
+
+
+def _from_sequence(name: str, items: Sequence, holes: bool) -> Any:
+    traced: list = []
+    items = _opened(name, items, holes, traced)
+    if traced:
+        return jnp.asarray(items)
+    try:
+        a = np.asarray(items)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights."
+        ) from error
+    return _numbers(name, np.array(items, object) if a.dtype.kind in "US" else a)
+
+
+def as_array(name: str, value: Any, holes: bool = False) -> Any:
+    """A JAX array as it is, and anything else in NumPy. With `holes`, a masked entry is NaN."""
+    if isinstance(value, jax.Array):
+        return value
+    if frame := as_frame(value):
+        return _from_frame(name, frame)
+    if isinstance(value, Sequence) and not isinstance(value, _TEXT):
+        buffered = isinstance(value, memoryview) or hasattr(value, "buffer_info")
+        return _numbers(name, np.asarray(value)) if buffered else _from_sequence(name, value, holes)
+    readable = any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS)
+    if hasattr(type(value), "todense") or not (readable or _is_number(type(value))):
+        raise _refusal(name, value)
+    if str(getattr(value, "dtype", "")).startswith(_NOT_IN_NUMPY):
+        value = value.float()
+    a = np.asanyarray(value)
+    return _unmasked(name, a, holes) if np.ma.isMaskedArray(a) else _numbers(name, np.asarray(a))

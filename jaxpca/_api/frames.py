@@ -1,0 +1,58 @@
+"""Data frames of pandas, polars and Arrow, read through narwhals."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpca._base.results import Names
+
+
+class DataFrame(NamedTuple):
+    table: Any  # narwhals' view of it
+    names: Names
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all columns hold one type of float or integer, and so convert at once."""
+        kinds = {type(dtype) for dtype in self.table.schema.values()}
+        return len(kinds) <= 1 and all(map(_is_plain, kinds))
+
+    @property
+    def has_times(self) -> bool:
+        return any(dtype.is_temporal() for dtype in self.table.schema.values())
+
+    def columns(self) -> Iterator[np.ndarray]:
+        import narwhals.stable.v2 as nw
+
+        for column in self.table.iter_columns():
+            wide = column.dtype.is_numeric() and not _is_plain(type(column.dtype))
+            yield (column.cast(nw.Float64) if wide else column).to_numpy()
+
+
+def _is_plain(kind: Any) -> bool:
+    return (kind.is_float() or kind.is_integer()) and "128" not in kind.__name__
+
+
+def _name(label: Any) -> Any:
+    """Text, a number or a tuple of those, all of which a file can keep."""
+    if isinstance(label, tuple):
+        return tuple(map(_name, label))
+    label = label.item() if isinstance(label, np.number | np.str_) else label
+    return label if isinstance(label, str | int | float) and label == label else str(label)
+
+
+def as_frame(value: Any) -> DataFrame | None:
+    if not hasattr(type(value), "columns"):
+        return None
+    import narwhals.stable.v2 as nw
+
+    if nw.dependencies.is_pandas_like_dataframe(value):  # whose names may repeat
+        table = nw.from_native(value.set_axis(range(value.shape[1]), axis=1))
+        return DataFrame(table, tuple(map(_name, value.columns)))
+    table = nw.from_native(value, pass_through=True)
+    if table is value and hasattr(value, "column_names") and hasattr(value, "__arrow_c_stream__"):
+        table = nw.from_arrow(value, backend="pyarrow")  # a record batch
+    if not hasattr(table, "iter_columns"):
+        return None
+    return DataFrame(table, tuple(map(_name, table.columns)))

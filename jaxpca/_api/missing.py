@@ -1,0 +1,241 @@
+"""Data with missing entries: its model, and the entries that a model expects."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpca._api.arrays import require_enough, require_finite, weights_for
+from jaxpca._api.containers import as_array
+from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
+from jaxpca._api.names import column_order, named, names_of
+from jaxpca._api.narrowing import narrowed, on_host
+from jaxpca._api.projection import Axes
+from jaxpca._api.transform import as_samples, require_model
+from jaxpca._autodiff.fixed_point import as_fixed_point
+from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
+from jaxpca._base.numerics import divide, matmul, root
+from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import Info, PCAResult
+from jaxpca._engine.finish import align
+from jaxpca._engine.problem import Options
+from jaxpca._engine.sizes import even_size
+from jaxpca._engine.tuning import MB
+from jaxpca._kernels import floors, missing
+from jaxpca._kernels.missing import Factors, Incomplete
+from jaxpca._sources.rows import RowSource
+
+_MAX_STEPS = 1000
+
+
+def _checked(x: Any, weights: Any = None) -> Any:
+    """Host data may hold NaN but not inf."""
+    if not on_host(x):
+        return x
+    if np.isinf(x).any():
+        require_finite("x", np.where(np.isnan(x), 0, x), weights)
+    return narrowed("x", x, weights)
+
+
+def _mean_filled(x: Array, seen: Array, weights: Array, center: bool) -> Array:
+    """The pivot is an entry of its column, so a constant column stays exactly constant."""
+    if not center:
+        return jnp.where(seen, x, 0)
+    shares = seen * weights[:, None]
+    pivot = jnp.take_along_axis(jnp.where(seen, x, 0), shares.argmax(0)[None], 0)
+    shares = divide(shares, shares.sum(0))
+    return jnp.where(seen, x, pivot + (shares * (jnp.where(seen, x, pivot) - pivot)).sum(0))
+
+
+def _as_model(found: Factors, rough: PCAResult, unit: Array, present: Array) -> PCAResult:
+    """The eigenpairs of `WᴴW + noise`, in the place of those of the `rough` model."""
+    k, count = len(rough.components), rough.n_samples
+    w = jnp.pad(found.loadings, ((0, k - len(found.loadings)), (0, 0)))
+    axes = fit_source(RowSource(w, None), Hints(), Options(k, "svd", center=False, ddof=k - 1))
+    least = 2 * missing.least_spread(present)
+    noise = jnp.where(found.spread > least, found.spread**2, 0)
+    own = jnp.where(axes.explained_variance > least**2, axes.explained_variance, 0)
+    variances = jnp.where(np.arange(k) < present.sum(), own + noise, 0)
+    total, gain = own.sum() + present.sum() * noise, count / (count - rough.ddof)
+    return dataclasses.replace(
+        rough,
+        components=axes.components,
+        explained_variance=variances * gain * unit * unit,
+        explained_variance_ratio=divide(variances, total),
+        singular_values=root(variances) * (root(count) * unit),
+        mean=rough.mean + found.mean * unit * rough.scale,
+        total_variance=total * gain * unit * unit,
+    )
+
+
+@program
+def _fit_missing(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    x, real = rows.x.astype(rows.dtype), real_dtype(rows.dtype)
+    weights = jnp.ones(len(x), real) if rows.weights is None else rows.weights.astype(real)
+    seen = ~jnp.isnan(x) & (weights != 0)[:, None]
+    weights, present = jnp.where(seen.any(1) | ~(weights > 0), weights, 0), seen.any(0)
+    complete = (seen == (weights != 0)[:, None] & present).all()
+
+    filled = RowSource(_mean_filled(x, seen, weights, options.center), weights)
+    exact = fit_source(filled, hints._replace(tol=None), options._replace(max_steps=None))
+    shares, rough = weights / exact.n_samples, exact
+    if options.scale:  # filling has shrunk each column that varies
+        share = matmul(shares, seen.astype(real))
+        varies = (filled.x != exact.mean).any(0, where=seen)
+        rough = dataclasses.replace(exact, scale=exact.scale / root(jnp.where(varies, share, 1)))
+    y = jnp.where(seen, filled.x - rough.mean, 0) / rough.scale
+    unit = power_of_two(root(rough.total_variance))
+    data = Incomplete(y / unit, seen.astype(real), shares)
+
+    # With one direction left to the noise, the model already allows any covariance.
+    k, most = max(min(options.k, x.shape[1] - 1), 1), options.max_steps or _MAX_STEPS
+    tol = jnp.asarray(floors.doubt_level(real) / 4 if hints.tol is None else hints.tol, real)
+    sizes = root(rough.explained_variance[:k]) / unit
+    idle = complete | ~(rough.total_variance > 0)
+    start = missing.first_guess(rough.components[:k], sizes)
+    found, steps, residual = missing.solve(
+        *lax.stop_gradient((data, start, tol)), jnp.where(idle, 0, most), options.center
+    )
+    step = functools.partial(missing.step, data, options.center)
+    found = as_fixed_point(step, found, lax.stop_gradient(tol), most)
+
+    info = Info(converged=residual <= tol, steps=steps, residual=residual)
+    model = dataclasses.replace(_as_model(found, rough, unit, present.astype(real)), info=info)
+    if hints.init is not None:
+        init = jnp.atleast_2d(lax.stop_gradient(hints.init))
+        model = dataclasses.replace(model, components=align(model.components, jnp.nan_to_num(init)))
+    model = jax.tree.map(functools.partial(jnp.where, idle), exact, model)
+    unseen = ~present & (model.explained_variance[:, None] > 0)
+    components, mean = (
+        jnp.where(unseen, 0, model.components),
+        jnp.where(present, model.mean, np.nan),
+    )
+    return dataclasses.replace(model, components=components, mean=mean)
+
+
+def fit_missing(
+    x: Any,
+    /,
+    n_components: int,
+    *,
+    solver: str = "auto",
+    center: bool = True,
+    scale: Any = False,
+    weights: Any = None,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """Fit data with missing entries, as the most likely probabilistic PCA model of the others.
+
+    With nothing missing it is `fit`. A row with no value is ignored. A column with none gets zero
+    loadings and a NaN mean, and `transform` passes over it.
+
+    Parameters
+    ----------
+    x : (n, d) array or data frame
+        NaN, a null or a mask marks a missing entry. Use `jax.vmap` for a batch.
+    n_components : int
+        The rank of the model. Unlike in `fit`, it has an effect on every component.
+    solver, init, key
+        As for `fit`, which gives the start from rows filled with the columns' means.
+    center, scale, weights, ddof
+        As for `fit`. `scale=True` divides by the deviation of the entries that a column has.
+    tol : float, optional
+        It stops when a step moves no component, nor the mean or the noise, by more than this share
+        of its own size. That is `info.residual`. The default is 9e-5 in float32, 4e-9 in float64.
+    max_steps : int, optional
+        The default is 1000.
+
+    Examples
+    --------
+    >>> holed = np.where(np.arange(600).reshape(150, 4) % 7, x, np.nan)
+    >>> round(float(jaxpca.fit_missing(holed, 2).explained_variance[0]), 1)
+    4.2
+    """
+    options = as_options(solver, center, scale, ddof, max_steps)
+    a = as_array("x", x, holes=True)
+    weights = weights_for(a, weights, options.ddof)
+    if n_components is None:
+        raise TypeError("n_components must be an integer: it is the rank that fills the holes.")
+    hints, options = as_hints(a.shape, n_components, options, init, key, tol, scale)
+    if on_host(a) and (weights is None or on_host(weights)):
+        count = (~np.isnan(a).all(1) * (1 if weights is None else weights)).sum(dtype=float)
+        require_enough(count, options.ddof, 0, "The count of rows that have a value")
+    model = _fit_missing(RowSource(_checked(a, weights), weights), hints, options=options)
+    return named(model, names_of(x))
+
+
+def _filled(axes: Axes, total: Array, x: Array) -> Array:
+    """One model's, for rows `(n, d)`."""
+    (k, d), present = axes.components.shape, ~axes.unseen
+    unit = power_of_two(root(total))
+    variances, total, lacking = axes.variances / unit / unit, total / unit / unit, present.sum() - k
+    # The noise is a difference, and where that cancels it is taken to be the rounding.
+    rest = jnp.maximum(total - variances.sum(), 2 * epsilon(total.dtype) * total)
+    least = jnp.where(variances > 0, variances, 1).min()
+    noise = jnp.minimum(rest / jnp.maximum(lacking, 1), least)
+    # With all directions, the model is the same if the last is taken for the noise.
+    noise = jnp.where((lacking <= 0) & (variances[-1] > 0), least, noise)
+    loadings = root(variances - noise)[:, None] * axes.components
+    model = Factors(jnp.zeros(d, x.dtype), loadings, jnp.sqrt(noise + (total == 0)))
+    mean, size = jnp.where(present, axes.mean, 0), axes.scale * unit
+
+    def fill(x: Array) -> Array:
+        seen = ~jnp.isnan(x) & present
+        y = (jnp.where(seen, x, mean) - mean) * (1 / size)
+        z = missing.posterior(model, y, seen.astype(total.dtype))[0]
+        return jnp.where(jnp.isnan(x) & present, mean + matmul(z.T, loadings) * size, x)
+
+    length = even_size(len(x), max(4 * MB // (k * k + d), 1))  # each row needs a k×k matrix
+    blocks = jnp.pad(x, ((0, -len(x) % length), (0, 0))).reshape(-1, length, d)
+    return lax.map(fill, blocks).reshape(-1, d)[: len(x)]
+
+
+@program_split_by(lambda axes, total, x: leading_axes(x, x.ndim - 1))
+def _impute(axes: Axes, total: Array, x: Array) -> Array:
+    x = x.astype(working_dtype(x.dtype, axes.mean.dtype))
+    if not x.size:
+        return x
+    if axes.mean.ndim == 1:
+        return _filled(axes, total, x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    signature = "(k,d),(k),(d),(d),(),(n,d)->(n,d)"
+    each = jnp.vectorize(lambda *a: _filled(Axes(*a[:4]), *a[4:]), signature=signature)
+    return each(*axes[:4], total, x)
+
+
+def impute(model: PCAResult, x: Any, /) -> Array:
+    """Fill each missing entry with the value that a model expects, given the rest of its row.
+
+    Parameters
+    ----------
+    model : PCAResult
+        From `fit_missing`, or from any other fit.
+    x : (d,) or (..., d) array or data frame
+        As for `transform`. NaN, a null or a mask marks a missing entry.
+
+    Returns
+    -------
+    array
+        Like `x`, and with a frame's columns in their own order. Only the missing entries change.
+        A row with no value gets the mean, and a column in which the fit found none stays NaN.
+
+    Examples
+    --------
+    >>> round(float(jaxpca.impute(jaxpca.fit(x, 2), [5.1, 3.5, np.nan, 0.2])[2]), 1)
+    1.6
+    """
+    require_model(model)
+    a = _checked(as_samples("x", as_array("x", x, holes=True), model, -1).x)
+    axes, order = Axes.of(model), column_order("x", names_of(x), model.feature_names)
+    if order is not None:
+        order = order.argsort()
+        moved = {name: getattr(axes, name)[..., order] for name in ("components", "mean", "scale")}
+        axes = axes._replace(**moved)
+    return _impute(axes, model.total_variance, a)

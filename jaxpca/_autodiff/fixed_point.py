@@ -1,0 +1,46 @@
+"""The derivative of an iteration's limit, which does not depend on the way there."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca._base.control import while_loop
+from jaxpca._base.numerics import abs2
+
+T = TypeVar("T")
+
+
+def _size(tree: Any) -> Array:
+    return jnp.sqrt(sum(abs2(a).sum() for a in jax.tree.leaves(tree)))
+
+
+def as_fixed_point(step: Callable[[T], T], limit: T, tol: Array, max_steps: int) -> T:
+    """`limit`, differentiated as the solution of `step(x) = x` in what `step` closes over.
+
+    The linear equation is solved by the same iteration, so it converges as fast as that did.
+    """
+
+    def iterate(times: Callable[[T], T], right: T) -> T:
+        largest = jnp.stack([abs(a).max() for a in jax.tree.leaves(right)]).max()
+        unit = jnp.where(largest > 0, largest, 1)
+        right = jax.tree.map(lambda a: a / unit, right)
+
+        def advance(state: tuple[T, Array, Array]) -> tuple[T, Array, Array]:
+            left = jax.tree.map(jnp.subtract, right, times(state[0]))
+            return jax.tree.map(jnp.add, state[0], left), _size(left), state[2] + 1
+
+        def unfinished(state: tuple[T, Array, Array]) -> Array:
+            return (state[1] > tol * _size(state[0])) & (state[2] < max_steps)
+
+        found = while_loop(unfinished, advance, (right, _size(right), jnp.int32(0)))[0]
+        return jax.tree.map(lambda a: a * unit, found)
+
+    return lax.custom_root(
+        lambda x: jax.tree.map(jnp.subtract, x, step(x)),
+        lax.stop_gradient(limit),
+        lambda _, x: x,
+        lambda times, right: lax.custom_linear_solve(times, right, iterate, iterate),
+    )

@@ -1,0 +1,105 @@
+"""Masked arrays, tensors, sequences, and objects that are no data."""
+
+import array
+import collections
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from scipy import sparse
+
+import jaxpca
+from jaxpca.sklearn import PCA
+from tests.reference import assert_promise, f32
+
+X = f32([[1, 10], [2, 30], [3, 20], [4, 60]])
+MASKED = np.ma.masked_equal(f32([*X, [5, -999]]), -999)
+
+
+class Variable:
+    """As netCDF4's, which masks its fill value when it is read."""
+
+    shape = MASKED.shape
+
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+    def __getitem__(self, rows):
+        return MASKED[rows]
+
+    def __len__(self):
+        return len(MASKED)
+
+
+class Tensor:
+    """As PyTorch's of bfloat16."""
+
+    dtype = "torch.bfloat16"
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Got unsupported ScalarType BFloat16")
+
+    def float(self):
+        return X
+
+
+class Untouchable:
+    shape = 10**9, 10
+
+    def __len__(self):
+        return self.shape[0]
+
+    def __getitem__(self, index):
+        raise AssertionError("It was read.")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        Tensor(),
+        np.ma.masked_invalid(X),
+        list(np.ma.masked_invalid(X)),
+        collections.deque(X),
+        memoryview(X),
+        [array.array("f", row) for row in X],
+        X.astype(object),
+        X.astype(jax.numpy.bfloat16),
+        sparse.csr_matrix(X).todense(),
+    ],
+)
+def test_holders_of_numbers(data):
+    assert_promise(jaxpca.fit(data), X)
+
+
+@pytest.mark.parametrize("data", [MASKED, Variable(), list(MASKED), [list(r) for r in MASKED]])
+def test_a_mask_is_never_lost(data):
+    calls = jaxpca.fit, lambda a: jaxpca.fit_batch([a, a]), lambda a: jaxpca.fit_stream([a])
+    for call in (*calls, lambda a: jaxpca.transform(jaxpca.fit(X), a)):
+        with pytest.raises(ValueError, match="masked array.*fit_missing"):
+            call(data)
+    with pytest.raises(ValueError, match="masked array|contains NaN"):
+        PCA().fit(data)
+    model = jaxpca.fit(X, 1)
+    filled = jaxpca.impute(model, MASKED.filled(np.nan))
+    np.testing.assert_allclose(jaxpca.impute(model, data), filled, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: jaxpca.init_moments(2), "Moments.*fit_moments"),
+        (lambda: jaxpca.fit(X), r"PCAResult.*transform\(model, x\)"),
+        (lambda: (row for row in X), "generator.*fit_stream"),
+        (lambda: {"a": [1, 2]}, "dict.*data frame"),
+        (lambda: "rows.npy", "str.*np.load"),
+        (lambda: pathlib.Path("rows.npy"), "Path.*np.load"),
+        (lambda: np.zeros(3, "f4,f4"), "structured.*data frame"),
+        (Untouchable, "Untouchable.*the array that it holds"),
+        (lambda: [Untouchable()], "Untouchable.*the array that it holds"),
+        (lambda: [sparse.eye(2)], "sparse.*todense"),
+    ],
+)
+def test_other_objects_are_refused_by_type(make, advice):
+    with pytest.raises(TypeError, match=advice):
+        jaxpca.fit(make())
