@@ -27,7 +27,7 @@ def main() -> None:
         "from_numpy",
         "transform",
         "untidy",
-        *(["gradients", "ascent", "sparse", "missing"] if on_cpu() else []),
+        *(["gradients", "ascent", "missing"] if on_cpu() else []),
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(

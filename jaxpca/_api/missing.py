@@ -72,13 +72,24 @@ def _as_model(found: Factors, rough: PCAResult, unit: Array, present: Array) -> 
     )
 
 
+def _most_likely(
+    data: Incomplete, start: Factors, idle: Array, tol: Any, options: Options
+) -> tuple[Factors, Info]:
+    real, most = data.seen.dtype, jnp.where(idle, 0, options.max_steps or _MAX_STEPS)
+    tol = lax.stop_gradient(jnp.asarray(floors.doubt_level(real) / 4 if tol is None else tol, real))
+    constants = lax.stop_gradient((data, start))
+    found, steps, residual = missing.solve(*constants, tol, most, options.center)
+    found = as_fixed_point(functools.partial(missing.step, data, options.center), found, tol, most)
+    return found, Info(converged=residual <= tol, steps=steps, residual=residual)
+
+
 @program
 def _fit_missing(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
     x, real = rows.x.astype(rows.dtype), real_dtype(rows.dtype)
     weights = jnp.ones(len(x), real) if rows.weights is None else rows.weights.astype(real)
     seen = ~jnp.isnan(x) & (weights != 0)[:, None]
     weights, present = jnp.where(seen.any(1) | ~(weights > 0), weights, 0), seen.any(0)
-    complete = (seen == (weights != 0)[:, None] & present).all()
+    complete = (seen == ((weights != 0)[:, None] & present)).all()
 
     filled = RowSource(_mean_filled(x, seen, weights, options.center), weights)
     exact = fit_source(filled, hints._replace(tol=None), options._replace(max_steps=None))
@@ -92,29 +103,18 @@ def _fit_missing(rows: RowSource, hints: Hints, *, options: Options) -> PCAResul
     data = Incomplete(y / unit, seen.astype(real), shares)
 
     # With one direction left to the noise, the model already allows any covariance.
-    k, most = max(min(options.k, x.shape[1] - 1), 1), options.max_steps or _MAX_STEPS
-    tol = jnp.asarray(floors.doubt_level(real) / 4 if hints.tol is None else hints.tol, real)
-    sizes = root(rough.explained_variance[:k]) / unit
+    k = max(min(options.k, x.shape[1] - 1), 1)
+    start = missing.first_guess(rough.components[:k], root(rough.explained_variance[:k]) / unit)
     idle = complete | ~(rough.total_variance > 0)
-    start = missing.first_guess(rough.components[:k], sizes)
-    found, steps, residual = missing.solve(
-        *lax.stop_gradient((data, start, tol)), jnp.where(idle, 0, most), options.center
-    )
-    step = functools.partial(missing.step, data, options.center)
-    found = as_fixed_point(step, found, lax.stop_gradient(tol), most)
-
-    info = Info(converged=residual <= tol, steps=steps, residual=residual)
+    found, info = _most_likely(data, start, idle, hints.tol, options)
     model = dataclasses.replace(_as_model(found, rough, unit, present.astype(real)), info=info)
     if hints.init is not None:
         init = jnp.atleast_2d(lax.stop_gradient(hints.init))
         model = dataclasses.replace(model, components=align(model.components, jnp.nan_to_num(init)))
     model = jax.tree.map(functools.partial(jnp.where, idle), exact, model)
     unseen = ~present & (model.explained_variance[:, None] > 0)
-    components, mean = (
-        jnp.where(unseen, 0, model.components),
-        jnp.where(present, model.mean, np.nan),
-    )
-    return dataclasses.replace(model, components=components, mean=mean)
+    model = dataclasses.replace(model, components=jnp.where(unseen, 0, model.components))
+    return dataclasses.replace(model, mean=jnp.where(present, model.mean, np.nan))
 
 
 def fit_missing(

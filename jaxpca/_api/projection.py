@@ -49,7 +49,7 @@ class Axes(NamedTuple):
     @property
     def unseen(self) -> Array:
         """The columns in which `fit_missing` found no value. A failed model has none."""
-        return jnp.isnan(self.mean) & ~jnp.isnan(self.scale * self.variances.sum(-1, keepdims=True))
+        return jnp.isnan(self.mean) & ~jnp.isnan(self.variances).any(-1, keepdims=True)
 
     def padded(self, k: int) -> Self:
         """In NumPy, with components of zeros up to `k`."""

@@ -17,7 +17,7 @@ def _size(tree: Any) -> Array:
     return jnp.sqrt(sum(abs2(a).sum() for a in jax.tree.leaves(tree)))
 
 
-def as_fixed_point(step: Callable[[T], T], limit: T, tol: Array, max_steps: int) -> T:
+def as_fixed_point(step: Callable[[T], T], limit: T, tol: Array, max_steps: Array) -> T:
     """`limit`, differentiated as the solution of `step(x) = x` in what `step` closes over.
 
     The linear equation is solved by the same iteration, so it converges as fast as that did.
