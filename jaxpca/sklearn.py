@@ -52,8 +52,8 @@ def _vetted(X: Any) -> Any:
     """Without what scikit-learn's checks would lose in silence: a mask, or the unit of a time."""
     frame = as_frame(X)
     if frame is None:
-        first = X[0] if isinstance(X, list | tuple) and X else X
-        masked = hasattr(first, "__array__") and np.ma.isMaskedArray(np.asanyarray(first))
+        parts = (a for a in (X if isinstance(X, list | tuple) else [X]) if hasattr(a, "__array__"))
+        masked = any(np.ma.isMaskedArray(np.asanyarray(a)) for a in parts)
         return as_array("X", X) if masked else X
     if frame.has_times:
         as_array("X", X)  # which names the column

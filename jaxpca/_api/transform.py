@@ -24,8 +24,10 @@ def as_samples(
     """Samples whose last axis matches that axis of the components, and their weights."""
     require_model(model)
     a, shape = value, model.components.shape
-    if not (is_sparse(a) and a.ndim == len(shape) == 2 and axis == -1 and a.shape[0]):
-        a = as_array(name, a.todense() if is_sparse(a) and 0 in (a.ndim - 1, a.shape[0]) else a)
+    if is_sparse(a) and (a.ndim == 1 or not a.shape[0]):  # one row, or none
+        a = a.todense()
+    if not (is_sparse(a) and a.ndim == len(shape) == 2 and axis == -1):
+        a = as_array(name, a)
     if a.shape[-1:] != (shape[axis],):
         raise ValueError(
             f"{name} must have {shape[axis]} entries on its last axis to match components of "

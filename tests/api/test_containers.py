@@ -72,7 +72,7 @@ def test_holders_of_numbers(data):
     assert_promise(jaxpca.fit(data), X)
 
 
-@pytest.mark.parametrize("data", [MASKED, Variable(), list(MASKED), [list(r) for r in MASKED]])
+@pytest.mark.parametrize("data", [MASKED, Variable(), [*X, MASKED[4]], [list(r) for r in MASKED]])
 def test_a_mask_is_never_lost(data):
     calls = jaxpca.fit, lambda a: jaxpca.fit_batch([a, a]), lambda a: jaxpca.fit_stream([a])
     for call in (*calls, lambda a: jaxpca.transform(jaxpca.fit(X), a)):

@@ -218,3 +218,11 @@ def test_the_estimator_on_wide_data(solver):
     scores = ours.fit_transform(sparse.csr_matrix(x))
     np.testing.assert_allclose(scores, theirs.transform(x), atol=1e-8)
     np.testing.assert_allclose(ours.score(sparse.csr_matrix(x)), theirs.score(x), rtol=1e-6)
+
+
+def test_the_estimator_with_no_component_and_with_another_dtype():
+    x = thinned(NARROW)
+    assert PCA(0).fit(x).transform(sparse.csr_matrix(x)).shape == (len(x), 0)
+    for fitted, given in (x, x.astype(float)), (x.astype(float), x):
+        ours = PCA(3).fit(fitted)
+        assert_relative(ours.transform(sparse.csr_matrix(given)), ours.transform(given), 1e-6)
