@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxpca._api import arguments as check
 from jaxpca._api.containers import as_array, is_scipy
-from jaxpca._api.narrowing import narrowed, on_host, sampled_rows
+from jaxpca._api.narrowing import narrowed, none_or_on_host, on_host, sampled_rows
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.platforms import Platform
 from jaxpca._host.tiles import eager_platform
@@ -34,7 +34,7 @@ def _place(index: np.ndarray) -> str:
 
 def require_finite(name: str, a: Any, weights: Any = None, hint: str = "") -> None:
     """Refuse host data with NaN or inf in a row that counts."""
-    if not on_host(a) or a.dtype.kind in "biu" or not (weights is None or on_host(weights)):
+    if not on_host(a) or a.dtype.kind in "biu" or not none_or_on_host(weights):
         return
     with np.errstate(all="ignore"):
         if np.isfinite(a.sum()):  # one quick pass in the usual case
@@ -111,7 +111,7 @@ def as_rows(x: Any, weights: Any, ddof: float, *, batched: bool = False) -> RowS
 
 def host_platform(rows: RowSource, *others: Any) -> Platform | None:
     """Where these rows would go a tile at a time, or None if they cannot."""
-    held = on_host(rows.x) and rows.x.size and (rows.weights is None or on_host(rows.weights))
+    held = on_host(rows.x) and rows.x.size and none_or_on_host(rows.weights)
     return eager_platform(others) if held else None
 
 

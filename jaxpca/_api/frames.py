@@ -48,8 +48,9 @@ def as_frame(value: Any) -> DataFrame | None:
     import narwhals.stable.v2 as nw
 
     if nw.dependencies.is_pandas_like_dataframe(value):  # whose names may repeat
-        table = nw.from_native(value.set_axis(range(value.shape[1]), axis=1))
-        return DataFrame(table, tuple(map(_name, value.columns)))
+        numbered = value.copy(deep=False)  # `set_axis` would copy the data in pandas 2
+        numbered.columns = range(value.shape[1])
+        return DataFrame(nw.from_native(numbered), tuple(map(_name, value.columns)))
     table = nw.from_native(value, pass_through=True)
     if table is value and hasattr(value, "column_names") and hasattr(value, "__arrow_c_stream__"):
         table = nw.from_arrow(value, backend="pyarrow")  # a record batch

@@ -13,7 +13,7 @@ from jaxpca._api.arrays import require_enough, require_finite, weights_for
 from jaxpca._api.containers import as_array
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
 from jaxpca._api.names import column_order, named, names_of
-from jaxpca._api.narrowing import narrowed, on_host
+from jaxpca._api.narrowing import narrowed, none_or_on_host, on_host
 from jaxpca._api.projection import Axes
 from jaxpca._api.transform import as_samples, require_model
 from jaxpca._autodiff.fixed_point import as_fixed_point
@@ -165,7 +165,7 @@ def fit_missing(
     if n_components is None:
         raise TypeError("n_components must be an integer: it is the rank that fills the holes.")
     hints, options = as_hints(a.shape, n_components, options, init, key, tol, scale)
-    if on_host(a) and (weights is None or on_host(weights)):
+    if on_host(a) and none_or_on_host(weights):
         count = (~np.isnan(a).all(1) * (1 if weights is None else weights)).sum(dtype=float)
         require_enough(count, options.ddof, 0, "The count of rows that have a value")
     model = _fit_missing(RowSource(_checked(a, weights), weights), hints, options=options)

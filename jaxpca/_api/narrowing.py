@@ -19,6 +19,11 @@ def on_host(a: Any) -> bool:
     return isinstance(a, np.ndarray)
 
 
+def none_or_on_host(weights: Any) -> bool:
+    """Whether Python can tell which rows count, without waiting for a device."""
+    return weights is None or on_host(weights)
+
+
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     frame, level = sys._getframe(), 1

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jaxpca._api.arrays import host_platform, inspect_values, inspected
 from jaxpca._api.containers import is_scipy, is_sparse
-from jaxpca._api.narrowing import on_host
+from jaxpca._api.narrowing import none_or_on_host
 from jaxpca._api.sparse import as_sparse, from_scipy, padded_rows
 from jaxpca._base.floats import real_dtype, standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, divide, matmul, root
@@ -147,7 +147,7 @@ def _on_sparse(axes: Axes, x: Any, weights: Any, *, function: OfRows) -> Array:
 def _for_sparse_rows(function: OfRows, axes: Axes, x: Any, weights: Any) -> Array:
     if not is_scipy(x):
         return _on_sparse(axes, x, weights, function=function)
-    n, eager = x.shape[0], (weights is None or on_host(weights)) and eager_platform(axes)
+    n, eager = x.shape[0], none_or_on_host(weights) and eager_platform(axes)
     held = from_scipy(x, weights, padded_rows(n) if eager else n, transposed=False)
     if not eager:
         return _on_sparse(axes, held, weights, function=function)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxpca._api.containers import is_scipy
 from jaxpca._api.fitting import Hints, fit_source
 from jaxpca._api.moments import memory_bytes
-from jaxpca._api.narrowing import narrowed, on_host, sampled_rows
+from jaxpca._api.narrowing import narrowed, none_or_on_host, sampled_rows
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
@@ -75,7 +75,7 @@ def _lines(x: Any, count: int, size: int) -> Lines:
 
 def from_scipy(x: Any, weights: Any, n: int, transposed: bool) -> Sparse:
     """Checked, cast and padded to `n` rows. Weights on the device are not read."""
-    known = weights is None or on_host(weights)
+    known = none_or_on_host(weights)
     x = _canonical(x, weights if known else None)
     d, size = x.shape[1], round_up(max(x.nnz + 1, 2**10), fine=x.nnz > _COARSE)
     if max(size, n, d) >= 2**31 - 2**24:
@@ -122,8 +122,8 @@ def fit_sparse(x: Any, weights: Any, hints: Hints, options: Options) -> PCAResul
         )
     if not is_scipy(x):
         return _fit(x, weights, hints, options=options)
-    length = padded_rows(n) if n >= d and (weights is None or on_host(weights)) else n
+    length = padded_rows(n) if n >= d and none_or_on_host(weights) else n
     held = from_scipy(x, weights, length, transposed=True)
-    if weights is None or on_host(weights):
+    if none_or_on_host(weights):
         weights = np.pad(np.ones(n, bool) if weights is None else weights, (0, length - n))
     return _fit(held, weights, hints, options=options)

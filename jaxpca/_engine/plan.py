@@ -120,9 +120,8 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
     provisional, proved = isinstance(solver, Tridiagonal), False
     if isinstance(solver, Lanczos):
         provisional = options.solver == "auto" and (size <= tuning.exact_up_to or options.signed)
-        if (
-            provisional and not shape.sparse
-        ):  # it gives up after about a third of the exact solver's time
+        # It gives up after about a third of the exact solver's time. Sparse steps cost far less.
+        if provisional and not shape.sparse:
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)

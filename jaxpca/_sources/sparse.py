@@ -12,7 +12,7 @@ from jaxpca._base.sparse import Sparse, prepared
 from jaxpca._base.stacks import count_members, each_member
 from jaxpca._kernels.covariance import implicit, scatter
 from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows
-from jaxpca._kernels.covariance.scatter import Guess, Scatter
+from jaxpca._kernels.covariance.scatter import Guess
 from jaxpca._sources.rows import RowSource
 
 # A mean that is subtracted after a product may be this many standard deviations.
@@ -45,17 +45,6 @@ class SparseSource(RowSource):
             part = scatter.first_guess(dense, center, Blocking(False, n, m, n))
             shift, unit = self._at_full(shift, part.shift), self._at_full(unit, part.unit)
         return Guess(shift, unit, jnp.ones(count_members(self), bool))
-
-    def scatter(
-        self,
-        center: bool,
-        blocking: Blocking,
-        diagonal_only: bool,
-        guess: Guess,
-        kernel: Any = None,
-    ) -> tuple[Scatter, Guess]:
-        kernel = implicit.sums_and_squares if blocking.implicit else kernel
-        return scatter.measure(self, center, blocking, diagonal_only, guess, kernel)
 
     def remeasured(self, values: Array, vectors: Array, frame: Frame, blocking: Blocking) -> Array:
         if blocking.implicit:

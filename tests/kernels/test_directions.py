@@ -33,3 +33,11 @@ def test_one_pass_is_a_qr_and_says_when_it_is_not():
     for last in 0, rows[0]:
         rows[-1] = last
         assert not jax.jit(cholesky_qr)(rows)[2]
+
+
+def test_one_pass_over_rows_too_many_for_the_librarys_solve():
+    rows = normal((45, 20_000), np.complex64)
+    q, r = np.linalg.qr(rows.T.astype(complex))
+    found, _, exact = jax.jit(cholesky_qr)(rows)
+    assert exact
+    np.testing.assert_allclose(found, (q * np.sign(np.diag(r))).T, atol=1e-7)

@@ -19,7 +19,7 @@ from jaxpca._base.control import traced_once, while_loop, zeros_for
 from jaxpca._base.floats import power_near_root, power_of_two, real_dtype, reciprocal
 from jaxpca._base.numerics import abs2
 from jaxpca._base.stacks import count_members, each_member
-from jaxpca._kernels.covariance import blocks, entrywise
+from jaxpca._kernels.covariance import blocks, entrywise, implicit
 from jaxpca._kernels.covariance.blocks import Blocking, Frame, Rows, heaviest_row
 
 T = TypeVar("T")
@@ -111,12 +111,7 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking, partial: bool = Fa
 
 
 def measure(
-    rows: Rows,
-    center: bool,
-    blocking: Blocking,
-    diagonal_only: bool,
-    guess: Guess,
-    kernel: Any = None,
+    rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
 ) -> tuple[Scatter, Guess]:
     """One pass, and a better guess. A member with no weight has count 0 and zeros throughout."""
     rows, count, mass = _normalised(rows)
@@ -124,7 +119,8 @@ def measure(
     if blocking.entrywise and not diagonal_only:
         sums, products = entrywise.sums_and_products(rows, frame)
     else:
-        kernel = kernel or (blocks.sums_and_squares if diagonal_only else blocks.sums_and_products)
+        squares = implicit.sums_and_squares if blocking.implicit else blocks.sums_and_squares
+        kernel = squares if diagonal_only else blocks.sums_and_products
         member = functools.partial(kernel, blocking=blocking)
         sums, products = lanes.to_lanes(each_member(member, rows, frame.by_member()))
     return summarise(sums, products, count, mass, guess, center)
