@@ -24,10 +24,9 @@ def main() -> None:
         "first_call",
         "first_use",
         "eigenpairs",
-        "from_numpy",
         "transform",
         "untidy",
-        *(["gradients", "ascent", "missing"] if on_cpu() else []),
+        *(["from_numpy", "host_memory", "gradients", "ascent", "missing"] if on_cpu() else []),
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(

@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS
 
 CHECKOUT = Path(__file__).parents[1]
 TESTS = [
-    *(f"tests/{folder}" for folder in ("fused", "engine", "kernels", "autodiff")),
+    *(f"tests/{folder}" for folder in ("fused", "engine", "kernels", "autodiff", "host")),
     *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
     *(f"tests/api/test_{name}.py" for name in ("ascent", "verify")),
     "tests/test_properties.py",

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxpca
 from benchmarks.peers import Peer
-from benchmarks.timing import in_turns, print_table, progress, seconds, temporary_bytes
+from benchmarks.timing import in_turns, print_table, progress, race, seconds, temporary_bytes
 from benchmarks.tuning import EXACT, judge, tuned
 from benchmarks.workloads import Truth, Workload, make_data
 
@@ -113,8 +113,7 @@ def measure_fit(
         "floor %": 100 * floor / ms["jaxpca"],
         "first call s": first_call,
         "temp %": 100 * temporary_bytes(fit, x) / x.nbytes,
-        "first from NumPy s": seconds(lambda: fit(host)),
-        "from NumPy ms": in_turns({"host": lambda: fit(host)}, 3)["host"],
+        "from NumPy ms": race({"host": lambda: fit(host)}, 3)["host"],
         "accuracy": promise,
         "contenders": contenders,
     }

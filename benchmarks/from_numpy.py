@@ -5,8 +5,6 @@ import importlib.util
 import multiprocessing
 import os
 import re
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,9 +14,8 @@ from unittest import mock
 import numpy as np
 
 import jaxpca
-from benchmarks.first_call import memory_maps
 from benchmarks.timing import race, seconds
-from benchmarks.workloads import make_data, sized
+from benchmarks.workloads import Truth, make_data, sized
 
 Rows = Iterator[dict[str, Any]]
 LARGE = "skinny", "tall", "images"
@@ -34,83 +31,84 @@ def status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _extra_memory(name: str) -> float:
+LAYOUTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "float32": lambda x: x,
+    "float64": lambda x: x.astype(float),
+    "Fortran order": np.asfortranarray,
+    "every other row": lambda x: x.repeat(2, axis=0)[::2],
+    "uint8": lambda x: (128 + 64 * x).clip(0, 255).astype(np.uint8),
+    "one column 1e6 times the rest": lambda x: x * np.r_[1e6, [1] * (x.shape[1] - 1)].astype("f4"),
+}
+
+
+def _extra_memory(name: str) -> dict[str, float]:
     """The rise of a warm fit's resident memory, as a share of its input. It needs Linux."""
-    workload = sized(name)
-    host = np.array(make_data(workload.shape))
-    jaxpca.fit(host, workload.k)
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before = status("VmRSS")
-    jaxpca.fit(host, workload.k)
-    return (status("VmHWM") - before) / host.nbytes
+    workload, shares = sized(name), {}
+    data = np.array(make_data(workload.shape))
+    for layout, convert in LAYOUTS.items():
+        host = convert(data)
+        jaxpca.fit(host, workload.k)
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+        before = status("VmRSS")
+        jaxpca.fit(host, workload.k)
+        shares[layout] = 100 * (status("VmHWM") - before) / host.nbytes
+    return shares
 
 
-def _grid_search(ours: bool) -> list[float]:
-    """Seconds for the first search, in which JAX also starts, and for the best of three more."""
+def host_memory(turns: int) -> Rows:
+    for name in (*LARGE, "square", "wide"):
+        # With this setting the allocator keeps no freed buffer, which would hide its next use.
+        shares = in_a_new_process(_extra_memory, name, MALLOC_MMAP_THRESHOLD_="65536")
+        yield {"workload": name, **{f"{layout} %": share for layout, share in shares.items()}}
+
+
+def _first_use(ours: bool) -> float:
+    """Seconds for the first fit and transform of a process, in which JAX also starts."""
+    from sklearn.decomposition import PCA
+
+    x = np.random.default_rng(0).normal(size=(30_000, 200)) / np.sqrt(np.arange(1, 201))
+    x = x.astype(np.float32)
+    if ours:
+        return seconds(lambda: jaxpca.transform(jaxpca.fit(x, 10), x))
+    return seconds(lambda: PCA(10).fit(x).transform(x))
+
+
+def _grid_search(ours: bool) -> float:
+    """Seconds for the first search of a process."""
     from sklearn import datasets, decomposition, model_selection, naive_bayes, pipeline
 
     from jaxpca.sklearn import PCA
 
     steps = pipeline.make_pipeline(PCA() if ours else decomposition.PCA(), naive_bayes.GaussianNB())
     search = model_selection.GridSearchCV(steps, {"pca__n_components": [5, 10, 20, 30, 40]}, cv=5)
-    run = functools.partial(search.fit, *datasets.load_digits(return_X_y=True))
-    return [seconds(run), min(seconds(run) for _ in range(3))]
+    return seconds(functools.partial(search.fit, *datasets.load_digits(return_X_y=True)))
 
 
-def _many_sizes() -> tuple[float, int]:
-    x, start = np.random.default_rng(0).normal(size=(499, 12)), time.perf_counter()
-    for n in range(100, 500):
-        jaxpca.fit(x[:n].astype(np.float32), 3)
-    return time.perf_counter() - start, memory_maps()
-
-
-def _row(work: str, ms: float, beside: str | None, its: float | None, note: str = "") -> dict:
-    times = its and ms / its
-    return {"work": work, "ms": ms, "beside": beside, "its ms": its, "time ×": times, "note": note}
+def _row(work: str, ours: float, theirs: float, promise: str | None = None) -> dict[str, Any]:
+    times = {"ms": ours, "scikit-learn ms": theirs, "time ×": ours / theirs}
+    return {"work": work, **times, "promise": promise}
 
 
 def from_numpy(turns: int) -> Rows:
-    has_sklearn = importlib.util.find_spec("sklearn")
-    for workload in map(sized, LARGE):
-        x = make_data(workload.shape)
-        host, fit = np.array(x), functools.partial(jaxpca.fit, n_components=workload.k)
-        calls = {"host": functools.partial(fit, host), "device": functools.partial(fit, x)}
-        ms = race(calls, turns)
-        # With this setting the allocator keeps no freed buffer, which would hide its next use.
-        extra = in_a_new_process(_extra_memory, workload.name, MALLOC_MMAP_THRESHOLD_="65536")
-        note = f"{extra:.0%} extra memory"
-        yield _row(f"fit, {workload.name}", ms["host"], "a device array", ms["device"], note)
-    took, maps = in_a_new_process(_many_sizes)
-    yield _row("400 fits of n×12, new process", 1e3 * took, None, None, f"{maps:,} memory maps")
-    if not has_sklearn:
-        return
     from sklearn import decomposition
 
     from jaxpca.sklearn import PCA
 
-    tall = sized("tall")
-    host = np.array(make_data(tall.shape))
-    ms = race(
-        {
-            i: functools.partial(p(tall.k).fit, host)
-            for i, p in (("ours", PCA), ("theirs", decomposition.PCA))
-        },
-        turns,
-    )
-    yield _row("the estimator's fit, tall", ms["ours"], "scikit-learn", ms["theirs"])
-    ours, theirs = (in_a_new_process(_grid_search, choice) for choice in (True, False))
-    with tempfile.TemporaryDirectory() as folder:
-        cache = {
-            "JAX_COMPILATION_CACHE_DIR": folder,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    for work, function in ("first fit and transform", _first_use), ("grid search", _grid_search):
+        took = [[in_a_new_process(function, ours) for ours in (True, False)] for _ in range(turns)]
+        yield _row(f"{work}, new process", *(1e3 * np.median(took, axis=0)).tolist())
+    for workload in map(sized, ("small", *LARGE, "square", "wide")):
+        host, k = np.array(make_data(workload.shape)), workload.k
+        calls = {
+            "fit": functools.partial(jaxpca.fit, host, k),
+            "theirs": functools.partial(decomposition.PCA(k, random_state=0).fit, host),
         }
-        cached = [in_a_new_process(_grid_search, True, **cache) for _ in range(2)][1]
-    for work, a, b in (
-        ("new process", ours[0], theirs[0]),
-        ("new process, persistent cache", cached[0], theirs[0]),
-        ("repeated", ours[1], theirs[1]),
-    ):
-        yield _row(f"grid search, {work}", 1e3 * a, "scikit-learn", 1e3 * b)
+        if workload.name in ("small", "tall"):
+            calls["estimator"] = functools.partial(PCA(k).fit, host)
+        ms, kept = race(calls, turns), Truth(host, k).promise(calls["fit"]())["kept"]
+        yield _row(f"fit, {workload.name}", ms["fit"], ms["theirs"], "kept" if kept else "BROKEN")
+        if "estimator" in ms:
+            yield _row(f"the estimator, {workload.name}", ms["estimator"], ms["theirs"])
 
 
 def transform(turns: int) -> Rows:

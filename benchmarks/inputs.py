@@ -1,6 +1,7 @@
 """Sparse matrices beside scikit-learn's ARPACK, and missing entries beside statsmodels."""
 
 import functools
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -55,9 +56,13 @@ def _accuracy(model: jaxpca.PCAResult, x: Any) -> dict[str, Any]:
     return {"error": float(error), "promise": "kept" if kept else "BROKEN"}
 
 
-def _peak_megabytes(make: Any, shape: tuple[int, int], density: float, k: int) -> float:
-    jaxpca.fit(make(shape, density), k).components.block_until_ready()
-    return status("VmHWM") / 1e6
+def _first_call(
+    ours: bool, make: Any, shape: tuple[int, int], density: float, k: int
+) -> list[float]:
+    """Seconds for the first fit of a process, and the peak of its resident memory in MB."""
+    importlib.import_module("sklearn.decomposition")
+    x = make(shape, density)
+    return [seconds(lambda: (jaxpca.fit if ours else _arpack)(x, k)), status("VmHWM") / 1e6]
 
 
 def sparse(turns: int) -> Rows:
@@ -67,20 +72,21 @@ def sparse(turns: int) -> Rows:
         (_noise, (200_000, 100_000), 1e-4, 10),
         (_noise, (200_000, 100_000), 1e-3, 10),
     ):
-        x = make(shape, density)
-        calls = {"ours": functools.partial(jaxpca.fit, x, k)}
-        first = seconds(calls["ours"])
-        calls["arpack"] = functools.partial(_arpack, x, k)
-        ms, model = race(calls, min(turns, 1 if x.nnz > 10**7 else 5)), calls["ours"]()
+        x, repeats = make(shape, density), min(turns, 1 if density == 1e-3 else 3)
+        runs = [
+            [in_a_new_process(_first_call, ours, make, shape, density, k) for ours in (True, False)]
+            for _ in range(repeats)
+        ]
+        (ours, peak), (theirs, _) = np.median(runs, axis=0).tolist()
+        model = jaxpca.fit(x, k)
         yield {
             "data": f"{make.__name__[1:]}, {shape[0]:,}×{shape[1]:,}, {k}",
             "entries": x.nnz,
-            "s": ms["ours"] / 1e3,
-            "ARPACK s": ms["arpack"] / 1e3,
-            "ratio": ms["arpack"] / ms["ours"],
-            "first call s": first,
+            "first call s": ours,
+            "ARPACK s": theirs,
+            "time ×": ours / theirs,
             "steps": int(model.info.steps),
-            "peak MB": in_a_new_process(_peak_megabytes, make, shape, density, k),
+            "peak MB": peak,
             **_accuracy(model, x),
         }
 

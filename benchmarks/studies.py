@@ -13,7 +13,7 @@ import numpy as np
 import jaxpca
 from benchmarks.first_call import first_call, first_use
 from benchmarks.fits import contest, fitter
-from benchmarks.from_numpy import from_numpy, transform
+from benchmarks.from_numpy import from_numpy, host_memory, transform
 from benchmarks.given import eigenpairs
 from benchmarks.inputs import missing, sparse
 from benchmarks.peers import PEERS, plain_jax
@@ -267,6 +267,7 @@ STUDIES = {
         first_call,
         first_use,
         from_numpy,
+        host_memory,
         transform,
         untidy,
         gradients,

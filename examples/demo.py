@@ -3,15 +3,17 @@
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.datasets import load_digits
 
 import jaxpca
 
-x = load_digits().data.astype(np.float32)
+x = jnp.asarray(load_digits().data, jnp.float32)  # a JAX array takes the compiled kernels
 model = jaxpca.fit(x, 10)
 
 print(f"Digits: {x.shape[0]} images of {x.shape[1]} pixels\n")
+print(jaxpca.explain(x, 10), end="\n\n")
 print("component  variance   share  cumulative")
 shares = np.asarray(model.explained_variance_ratio)
 for i, variance in enumerate(model.explained_variance.tolist()):

@@ -4,12 +4,18 @@ from jaxpca._api.ascent import ascent_step, maximize_variance
 from jaxpca._api.distances import hotelling_t2, log_likelihood, noise_variance, q_residual
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
-from jaxpca._api.fit import fit, fit_batch, fit_moments
+from jaxpca._api.fit import fit, fit_batch
 from jaxpca._api.given import eigenpairs, fit_covariance
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
-from jaxpca._api.moments import init_moments, merge_moments, psum_moments, update_moments
+from jaxpca._api.moments import (
+    fit_moments,
+    init_moments,
+    merge_moments,
+    psum_moments,
+    update_moments,
+)
 from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
 from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import inverse_transform, transform

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import jaxpca
-from jaxpca._api.arguments import choice
-from jaxpca._api.names import names_of
 from jaxpca._base.extras import needs_extra
+from jaxpca._input.arguments import choice
+from jaxpca._input.names import names_of
 
 with needs_extra("plot", "jaxpca.plot"):
     import matplotlib.pyplot as plt

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -11,41 +10,39 @@ import jax
 import numpy as np
 
 import jaxpca
-from jaxpca._api.arguments import choice
-from jaxpca._api.arrays import as_weights, inspect_values
-from jaxpca._api.containers import as_array
-from jaxpca._api.fitting import as_hints
-from jaxpca._api.frames import as_frame
-from jaxpca._api.host import fit_host, moments_of
-from jaxpca._api.likelihood import left_out, most_likely_rank, orthonormal
-from jaxpca._api.moments import require_room
 from jaxpca._base.extras import needs_extra
-from jaxpca._base.platforms import platform_of
-from jaxpca._engine.problem import Options
-from jaxpca._host.rows import HostRows
-from jaxpca._host.tiles import eager_platform
-from jaxpca._sources.rows import RowSource
+from jaxpca._input.arguments import choice
+from jaxpca._input.containers import as_array
+from jaxpca._input.frames import as_frame
+from jaxpca._input.placement import require_room_for_moments
+from jaxpca._model.rank import most_likely_rank
+from jaxpca._numpy.directions import completed, oriented
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
     from scipy import sparse
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-    from sklearn.utils import assert_all_finite, check_array, check_random_state, gen_batches
+    from sklearn.utils import assert_all_finite, check_array, check_random_state
     from sklearn.utils.validation import check_is_fitted, validate_data
 
 __all__ = ["PCA"]
 
-# scikit-learn's names, then jaxpca's own. Its approximate solvers are replaced by an exact one.
-_SOLVERS = {"full": "svd", "covariance_eigh": "eigh", "arpack": "auto", "randomized": "auto"}
-_SOLVERS |= {name: name for name in ("auto", "eigh", "svd", "jacobi", "topk")}
+# scikit-learn's solvers trade accuracy for speed. "auto" has both, so it stands for them all.
+_SOLVERS = dict.fromkeys(["auto", "full", "covariance_eigh", "arpack", "randomized"], "auto")
+_SOLVERS |= {name: name for name in ("eigh", "svd", "jacobi", "topk")}
 # Up to this many features, `fit` keeps the d×d moments that `partial_fit` continues from.
 _RESUMABLE_FEATURES = 1024
-_PART_ENTRIES = 2**23  # densified, or widened to float64, at a time
-_FORMATS: dict[str, Any] = {"dtype": [np.float64, np.float32], "accept_sparse": "csr"}
-_UNREAD = _FORMATS | {"ensure_all_finite": False}
+# Arrays of these dtypes are not converted, since jaxpca reads them a block at a time.
+_DTYPES = [np.dtype(code) for code in "dfe?" + np.typecodes["AllInteger"]]
+_UNREAD: dict[str, Any] = {"dtype": _DTYPES, "accept_sparse": "csr", "ensure_all_finite": False}
 
 
-def _precision_of(*arrays: Any) -> contextlib.AbstractContextManager:
-    return jax.enable_x64(any(a.dtype == np.float64 for a in arrays))
+def _dtype_of(*arrays: Any) -> np.dtype:
+    """scikit-learn's rule: float32 is kept, and all else becomes float64."""
+    return np.dtype("float32" if all(a.dtype == np.float32 for a in arrays) else "float64")
+
+
+def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
+    return jax.enable_x64(dtype == np.float64)
 
 
 def _vetted(X: Any) -> Any:
@@ -60,34 +57,38 @@ def _vetted(X: Any) -> Any:
     return X
 
 
-def _parts(x: Any) -> list[slice]:
-    return list(gen_batches(x.shape[0], max(1, _PART_ENTRIES // x.shape[1])))
-
-
-def _dense(x: Any) -> Any:
-    return x.toarray() if sparse.issparse(x) else x
-
-
 def _size(rows: int, count: float, d: int) -> int:
     """`min(n, d)`, where a row of weight 3 counts as three."""
     return min(max(rows, round(count)), d)
 
 
-def _host_rows(x: Any, weights: Any, dtype: np.dtype) -> HostRows:
-    platform = eager_platform() or platform_of(jax.default_backend())
-    return HostRows(x, as_weights(weights, x.shape[:1]), dtype, True, platform)
+def _model_of(components: Any, variances: Any, mean: Any, dtype: np.dtype) -> jaxpca.PCAResult:
+    """A model with the fields that its functions of each row read."""
+    unused: Any = None
+    return jaxpca.PCAResult(
+        components=components.astype(dtype),
+        explained_variance=variances.astype(dtype),
+        mean=mean.astype(dtype),
+        scale=np.ones_like(mean, dtype),  # type: ignore[arg-type]
+        explained_variance_ratio=unused,
+        singular_values=unused,
+        total_variance=unused,
+        n_samples=unused,
+        info=unused,
+        ddof=1,
+        centered=True,
+    )
 
 
-def _moments_of(x: Any, weights: Any, dtype: np.dtype) -> jaxpca.Moments:
-    def of_part(part: slice) -> jaxpca.Moments:
-        rows = RowSource(_dense(x[part]), None if weights is None else weights[part])
-        moments = moments_of(_host_rows(*rows, dtype))
-        inspect_values("x", rows, np.isfinite(moments.mean).all())
-        return moments
+def _orthonormal(components: np.ndarray) -> np.ndarray:
+    """The same rows up to sign, orthonormal in float64, so that no large score leaks out."""
+    return np.linalg.qr(components.T.astype(float))[0].T
 
-    require_room(x.shape[1], dtype)
-    parts = _parts(x) if sparse.issparse(x) else [slice(None)]
-    return functools.reduce(jaxpca.merge_moments, map(of_part, parts))
+
+def _is_resolved(model: jaxpca.PCAResult) -> bool:
+    """Whether moments, which hold a rounded covariance, have kept the digits of every variance."""
+    shares = model.explained_variance_ratio
+    return bool(shares[-1] > np.sqrt(np.finfo(shares.dtype).eps) * shares[0])
 
 
 def _with_matrices(moments: Any, change: Callable[[np.ndarray], np.ndarray]) -> jaxpca.Moments:
@@ -109,17 +110,12 @@ def _unpacked(packed: np.ndarray, d: int) -> np.ndarray:
 
 
 def _completed(components: np.ndarray, count: int) -> np.ndarray:
-    """Extend orthonormal rows to `count`, in a way that depends on their span alone.
+    """Directions of zero variance are arbitrary, so they are made from the span of the others.
 
-    Directions of zero variance are arbitrary. This makes them the same for a repeated row as for
-    a weighted one, and however the data was cut into pieces.
+    They are then the same for a repeated row as for a weighted one, and for any chunks.
     """
-    if len(components) == count:
-        return components
-    random = np.random.default_rng(0).normal(size=(count - len(components), components.shape[1]))
-    extra = np.linalg.qr(np.r_[components, random].T)[0].T[len(components) :]
-    extra *= np.sign(np.take_along_axis(extra, abs(extra).argmax(1)[:, None], axis=1))
-    return np.r_[components, extra.astype(components.dtype)]
+    extra = completed(components.astype(float), count)[len(components) :]
+    return np.concatenate([components, oriented(extra, 0)], dtype=components.dtype)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -135,7 +131,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     whiten : bool
         Scale the scores to unit variance. Along a component of zero variance they are 0.
     svd_solver : str
-        One of scikit-learn's names or of `jaxpca.fit`'s. Every choice is exact.
+        One of `jaxpca.fit`'s, or of scikit-learn's, which all mean "auto". All are exact.
     random_state : int or RandomState, optional
         Seeds the top-k solver. The answer does not depend on it beyond rounding.
     copy, tol, iterated_power, n_oversamples, power_iteration_normalizer
@@ -144,6 +140,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     Attributes
     ----------
     components_ : (k, d) array
+        The methods read the fitted attributes, so those may be edited or set by hand.
     explained_variance_, explained_variance_ratio_, singular_values_ : (k,) array
     mean_ : (d,) array
     noise_variance_ : float
@@ -200,35 +197,32 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         size = _size(rows, n if weights is None else weights.sum(), d)
         k = self._count_to_fit(size, d)
         resumable = d <= min(_RESUMABLE_FEATURES, max(n, 64))
-        if sparse.issparse(x) or weights is not None:  # a row of weight 0 would hide a NaN
+        if weights is not None:  # a row of weight 0 would hide a NaN
             self._require_finite(x)
-        with _precision_of(x), self._naming_faults(x):
-            moments: jaxpca.Moments | None
-            if sparse.issparse(x) and resumable:
-                moments = _moments_of(x, weights, x.dtype)
-                model = jaxpca.fit_moments(moments, k, **self._options())
-            elif sparse.issparse(x):
-                model, moments = self._fit_sparse(x, weights, min(k, n)), None
-            else:
-                model, held = self._fit_dense(x, weights, min(k, n))
-                moments = moments_of(held) if resumable else None
+        dtype, moments, model = _dtype_of(x), None, None
+        with _precision(dtype), self._naming_faults(x):
+            if resumable:
+                moments = jaxpca.update_moments(jaxpca.init_moments(d), x, weights=weights)
+            if moments and self._options()["solver"] == "auto":
+                model = jax.device_get(jaxpca.fit_moments(moments, k))
+            # Narrow data was multiplied with digits to spare.
+            if model is None or (x.dtype == dtype and not _is_resolved(model)):
+                model = self._fit_rows(x, weights, min(k, n))
+            self._adopt(model, size, dtype)
+            if self._noise_cancels(size):
+                self.noise_variance_ = self._measured_noise(x, weights, size)
         validate_data(self, X, skip_check_array=True)
-        self._moments, self._rows = jax.device_get(moments) if resumable else None, rows
-        self._adopt(model, size)
-        if self._noise_cancels(size):
-            shares = np.ones(n) if weights is None else weights.astype(float)
-
-            def read() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-                return ((_dense(x[part]), shares[part]) for part in _parts(x))
-
-            rest = left_out(read, self.mean_, self.components_) / (shares.sum() - 1)
-            self.noise_variance_ = float(rest / (size - self.n_components_))
+        self._moments, self._rows = jax.device_get(moments), rows
+        if moments:  # one chunk needs no compensated sum, and a pickle is half the size without
+            zeros = np.zeros_like(self._moments._matrix)
+            self._moments = dataclasses.replace(self._moments, _matrix_error=zeros)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add the rows `X` `(m, d)`. The result is that of one `fit` of all rows so far."""
         first = not hasattr(self, "_moments")
-        x = self._validated(X, reset=first)
+        x = validate_data(self, _vetted(X), reset=first, **_UNREAD)
+        self._require_finite(x)
         d = x.shape[1]
         weights, k = self._weights(sample_weight, x), self._count_to_fit(d, d)
         if not first and self._moments is None:
@@ -236,15 +230,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 "fit keeps no moments to continue from for wide data or over "
                 f"{_RESUMABLE_FEATURES} features. Use partial_fit from the first chunk on."
             )
-        with _precision_of(x if first else self._moments.mean):
-            moments = _moments_of(x, weights, x.dtype if first else self._moments.mean.dtype)
-            moments = moments if first else jaxpca.merge_moments(self._moments, moments)
+        dtype = _dtype_of(x if first else self._moments.mean)
+        with _precision(dtype):
+            moments = jaxpca.init_moments(d) if first else self._moments
+            moments = jaxpca.update_moments(moments, x, weights=weights)
             rows = x.shape[0] if weights is None else int(np.count_nonzero(weights))
             self._moments, self._rows = jax.device_get(moments), rows + (0 if first else self._rows)
-            if moments.count <= 1 + 1e-5:  # there is no variance yet
+            count = float(self._moments.count)
+            if count <= 1 + 1e-5:  # there is no variance yet
                 return self
-            size = _size(self._rows, float(moments.count), d)
-            self._adopt(jaxpca.fit_moments(moments, k, **self._options()), size)
+            size = _size(self._rows, count, d)
+            self._adopt(jaxpca.fit_moments(moments, k, **self._options()), size, dtype)
             if self._noise_cancels(size):
                 variances = np.asarray(jaxpca.fit_moments(moments).explained_variance)
                 self.noise_variance_ = float(variances[self.n_components_ : size].mean())
@@ -254,40 +250,32 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """The scores `(n, k)` of `X` `(n, d)`."""
         check_is_fitted(self)
         x = validate_data(self, _vetted(X), reset=False, **_UNREAD)
-        with _precision_of(x, self.components_), self._naming_faults(x):
-            return np.array(jaxpca.transform(self._as_model(), x, whiten=self._whitens()))
+        with self._naming_faults(x):
+            return self._project(jaxpca.transform, x)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The samples `(n, d)` that have the scores `X` `(n, k)`."""
         check_is_fitted(self)
-        scores = check_array(X, dtype=[np.float64, np.float32], ensure_min_features=0)
-        with _precision_of(scores, self.components_):
-            model, whiten = self._as_model(), self._whitens()
-            return np.array(jaxpca.inverse_transform(model, scores, whiten=whiten))
+        scores = check_array(X, dtype=_DTYPES, ensure_min_features=0)
+        return self._project(jaxpca.inverse_transform, scores)
 
     def get_covariance(self) -> np.ndarray:
         """The `(d, d)` covariance of the probabilistic PCA model."""
-        return self._spectral_matrix(*self._model_variances())
+        return self._spectral_matrix(*self._spectrum())
 
     def get_precision(self) -> np.ndarray:
         """The `(d, d)` inverse of `get_covariance`."""
-        kept, noise = self._invertible_variances()
-        return self._spectral_matrix(1 / kept, 1 / noise)
+        basis, kept, noise = self._invertible_spectrum()
+        return self._spectral_matrix(basis, 1 / kept, 1 / noise)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-likelihood `(n,)` of each row under the probabilistic PCA model."""
-        kept, noise = self._invertible_variances()
-        x = self._validated(X, reset=False)
-        model = dataclasses.replace(
-            self._model,
-            components=orthonormal(self.components_),
-            explained_variance=kept.astype(float),
-            mean=self.mean_.astype(float),
-        )
-        floor = noise if len(kept) < self.n_features_in_ else 0
-        with jax.enable_x64(True):
-            found = jaxpca.log_likelihood(model, x, floor)
-        return np.array(found, np.result_type(x.dtype, self.mean_.dtype))
+        basis, kept, noise = self._invertible_spectrum()
+        x, mean = validate_data(self, _vetted(X), reset=False, **_UNREAD), np.asarray(self.mean_)
+        model = _model_of(basis, kept, mean, np.dtype(float))
+        floor = noise if len(kept) < len(mean) else 0
+        with jax.enable_x64(True), self._naming_faults(x):
+            return np.array(jaxpca.log_likelihood(model, x, floor), _dtype_of(x, mean))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
@@ -319,9 +307,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def _validated(self, X: Any, **options: Any) -> Any:
-        return validate_data(self, _vetted(X), **_FORMATS, **options)
-
     def _require_finite(self, x: Any) -> None:
         assert_all_finite(x, estimator_name=type(self).__name__, input_name="X")
 
@@ -340,7 +325,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if isinstance(sample_weight, Real):
             sample_weight = np.full(x.shape[0], sample_weight)
         weights = check_array(
-            sample_weight, ensure_2d=False, dtype=x.dtype, input_name="sample_weight"
+            sample_weight, ensure_2d=False, dtype=_dtype_of(x), input_name="sample_weight"
         )
         if weights.shape != x.shape[:1]:
             raise ValueError(f"sample_weight must have shape {x.shape[:1]}, got {weights.shape}.")
@@ -349,7 +334,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _options(self) -> dict[str, Any]:
         self._whitens()
         solver, state = choice("svd_solver", self.svd_solver, list(_SOLVERS)), self.random_state
-        key = None if state is None else jax.random.key(check_random_state(state).randint(2**31))
+        key = None
+        if state is not None:  # a raw key, since making a typed one would compile
+            key = np.array([0, check_random_state(state).randint(2**31)], np.uint32)
         return {"solver": _SOLVERS[solver], "key": key}
 
     def _count_to_fit(self, size: int, d: int) -> int:
@@ -366,25 +353,23 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             f"{size}, a fraction between 0 and 1, 'mle' or None."
         )
 
-    def _fit_dense(self, x: np.ndarray, weights: Any, k: int) -> tuple[jaxpca.PCAResult, HostRows]:
-        given, rows = self._options(), _host_rows(x, weights, x.dtype)
-        options = Options(solver=given["solver"])
-        return fit_host(rows, *as_hints(x.shape, k, options, None, given["key"], None)), rows
+    def _fit_rows(self, x: Any, weights: Any, k: int) -> jaxpca.PCAResult:
+        """Sparse data takes "eigh" in the place of "svd", and where an iteration falls short."""
+        options = self._options() | {"weights": weights}
+        if not sparse.issparse(x):
+            return jaxpca.fit(x, k, **options)
+        if options["solver"] != "svd":
+            model = jaxpca.fit(x, k, **options)
+            if model.info.converged or np.isnan(model.total_variance):
+                return model
+        require_room_for_moments(min(x.shape), _dtype_of(x))
+        return jaxpca.fit(x, k, solver="eigh", weights=weights)
 
-    def _fit_sparse(self, x: Any, weights: Any, k: int) -> jaxpca.PCAResult:
-        """By "eigh" in the place of "svd", and where iteration leaves a small variance in doubt."""
-        options, fit = self._options(), functools.partial(jaxpca.fit, x, k, weights=weights)
-        model = None if options["solver"] == "svd" else fit(**options)
-        if model is not None and (model.info.converged or np.isnan(model.total_variance)):
-            return model
-        require_room(min(x.shape), x.dtype)
-        return fit(solver="eigh")
-
-    def _adopt(self, model: jaxpca.PCAResult, size: int) -> None:
+    def _adopt(self, model: jaxpca.PCAResult, size: int, dtype: np.dtype) -> None:
         model = jax.tree.map(np.array, model)
         if not model.info.converged:
             raise ValueError(
-                f"The fit failed, with {model.info}. Is the variance too large for its dtype?"
+                f"The fit failed, with {model.info}. Is the variance out of its dtype's range?"
             )
         count, wanted = float(model.n_samples), self.n_components
         if wanted is None:
@@ -397,49 +382,83 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             k = min(size, 1 + int((model.explained_variance_ratio.cumsum() <= wanted).sum()))
 
         def leading(a: np.ndarray) -> np.ndarray:
-            return np.pad(a[:k], (0, k - len(a[:k])))
+            return np.concatenate([a[:k], np.zeros(k - len(a[:k]))], dtype=dtype)
 
         self.explained_variance_ = leading(model.explained_variance)
         self.explained_variance_ratio_ = leading(model.explained_variance_ratio)
         self.singular_values_ = leading(model.singular_values)
         rank = np.count_nonzero(self.explained_variance_)
-        self.components_ = _completed(model.components[:rank], k)
-        self.mean_, self.n_components_, self.n_samples_ = model.mean, k, round(count)
+        self.components_ = _completed(model.components[:rank].astype(dtype), k)
+        self.mean_ = model.mean.astype(dtype)
+        self.n_components_, self.n_samples_ = k, round(count)
         rest = max(model.total_variance - self.explained_variance_.sum(), 0)
         self.noise_variance_ = float(rest / (size - k)) if k < size else 0.0
-        self._model = dataclasses.replace(model, components=self.components_)
 
     def _noise_cancels(self, size: int) -> bool:
         """Whether the total less the kept variance has too few digits left to give the noise."""
         rest, digits = 1 - self.explained_variance_ratio_.sum(), np.finfo(self.mean_.dtype).eps
         return self.n_components_ < size and rest < digits**0.25
 
+    def _measured_noise(self, x: Any, weights: Any, size: int) -> float:
+        """From the residuals, and 0 if those are only rounding."""
+        (n, d), k = x.shape, self.n_components_
+        basis = _orthonormal(self.components_)
+        model = _model_of(basis, self.explained_variance_, self.mean_, np.dtype(float))
+        with jax.enable_x64(True):
+            rest = float(jaxpca.noise_variance(model, x, weights=weights)) * (d - k)
+        if rest < np.sqrt(np.finfo(self.mean_.dtype).eps) * self.explained_variance_[0]:
+            # It may be rounding alone, and then a fit calls the next variance 0.
+            variances = np.asarray(self._fit_rows(x, weights, min(k + 1, n)).explained_variance)
+            rest = rest if variances[-1] else 0.0
+        return rest / (size - k)
+
     def _whitens(self) -> bool:
         if not isinstance(self.whiten, Integral | np.bool_) or self.whiten not in (0, 1):
             raise ValueError(f"whiten must be True or False, got {self.whiten!r}.")
         return bool(self.whiten)
 
-    def _as_model(self) -> jaxpca.PCAResult:
-        names = "components", "explained_variance", "mean"
-        return dataclasses.replace(self._model, **{n: getattr(self, f"{n}_") for n in names})
+    def _variances(self) -> np.ndarray:
+        variances = np.asarray(self.explained_variance_)
+        if variances.shape != (len(self.components_),):
+            raise ValueError(
+                f"components_ has {len(self.components_)} rows, but explained_variance_ has the "
+                f"shape {variances.shape}. Cut both alike."
+            )
+        return variances
 
-    def _model_variances(self) -> tuple[np.ndarray, float]:
-        """The probabilistic model's variances along the components, and everywhere else."""
+    def _project(self, function: Callable[..., jax.Array], a: Any) -> np.ndarray:
+        components, whiten = np.asarray(self.components_), self._whitens()
+        variances = self._variances() if whiten else np.ones(len(components))
+        dtype = _dtype_of(a, components)
+        model = _model_of(components, variances, np.asarray(self.mean_), dtype)
+        with _precision(dtype):
+            return np.array(function(model, a, whiten=whiten))
+
+    def _spectrum(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """The probabilistic model's axes, its variances along them, and that everywhere else."""
         check_is_fitted(self)
-        excess = np.maximum(self.explained_variance_ - self.noise_variance_, 0)
-        # With `whiten`, scikit-learn's model stretches each component by its standard deviation.
-        excess = excess * self.explained_variance_ if self._whitens() else excess
-        return excess + self.noise_variance_, self.noise_variance_
+        components, variances = np.asarray(self.components_, float), self._variances().astype(float)
+        noise = float(self.noise_variance_)
+        excess = np.maximum(variances - noise, 0)
+        if self._whitens():  # scikit-learn then stretches each component by its standard deviation
+            excess *= variances
+        if np.allclose(components @ components.T, np.eye(len(components)), rtol=0, atol=1e-4):
+            return _orthonormal(components), excess + noise, noise
+        # They were edited, as by a varimax rotation of the loadings.
+        loadings = np.sqrt(excess)[:, None] * components
+        _, deviations, basis = np.linalg.svd(loadings, full_matrices=False)
+        return basis, deviations**2 + noise, noise
 
-    def _invertible_variances(self) -> tuple[np.ndarray, float]:
-        kept, noise = self._model_variances()
-        if not kept.all() or (noise == 0 and len(kept) < self.n_features_in_):
+    def _invertible_spectrum(self) -> tuple[np.ndarray, np.ndarray, float]:
+        basis, kept, noise = self._spectrum()
+        is_whole = len(basis) == basis.shape[1]
+        if not kept.all() or (noise == 0 and not is_whole):
             raise np.linalg.LinAlgError(
                 "The model's covariance is singular. Choose n_components below the data's rank."
             )
-        return kept, noise if len(kept) < self.n_features_in_ else float(kept[0])
+        return basis, kept, float(kept[0]) if is_whole else noise
 
-    def _spectral_matrix(self, kept: np.ndarray, elsewhere: float) -> np.ndarray:
-        basis = orthonormal(self.components_)
-        outside = np.eye(self.n_features_in_) - basis.T @ basis
-        return ((basis.T * kept) @ basis + elsewhere * outside).astype(self.mean_.dtype)
+    def _spectral_matrix(self, basis: np.ndarray, kept: np.ndarray, elsewhere: float) -> np.ndarray:
+        outside = np.eye(basis.shape[1]) - basis.T @ basis
+        matrix = (basis.T * kept) @ basis + elsewhere * outside
+        return matrix.astype(_dtype_of(np.asarray(self.components_)))

@@ -28,7 +28,14 @@ import pytest
 
 import jaxpca
 from benchmarks.first_call import memory_maps
-from tests.plans import fit_by, fit_in_a_batch, in_one_program, in_small_tiles, tuned
+from tests.plans import (
+    IMPLEMENTATIONS,
+    fit_by,
+    fit_in_a_batch,
+    in_one_program,
+    in_small_blocks,
+    tuned,
+)
 from tests.reference import SOLVERS
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -61,6 +68,13 @@ def x64():
         yield
 
 
+@pytest.fixture(params=["numpy", "xla"])
+def implementation(request):
+    """What NumPy data is given to. A test that uses it holds both to the same reference."""
+    with IMPLEMENTATIONS[request.param]():
+        yield request.param
+
+
 @pytest.fixture(autouse=True)
 def _free_compiled_programs():
     """Each kernel holds memory maps, and a process that needs more than Linux allows crashes."""
@@ -77,7 +91,7 @@ def _free_compiled_programs():
         "jacobi",
         "topk",
         "ascent",
-        "tiles",
+        "blocks",
         "device",
         "large device",
         "batch",
@@ -85,7 +99,7 @@ def _free_compiled_programs():
     ]
 )
 def fit(request):
-    """Every way to fit one small data set, for which "auto" is "eigh".
+    """Every way to fit one small data set. "auto" and "blocks" are by NumPy, and the rest compile.
 
     "large" gives it the plans of data that is not lean.
     """
@@ -94,7 +108,7 @@ def fit(request):
         for word, context in (
             ("large", functools.partial(tuned, lean_bytes=0)),
             ("device", in_one_program),
-            ("tiles", in_small_tiles),
+            ("blocks", in_small_blocks),
         ):
             if word in way:
                 stack.enter_context(context())

@@ -7,9 +7,12 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
 
 import jaxpca
 from jaxpca._engine.tuning import TUNING
+from jaxpca._input import placement
 
 _thresholds = jax.make_user_context(default_value=None)  # keeps their programs apart in jit's cache
 
@@ -23,12 +26,43 @@ def tuned(**changes):
 
 
 def in_one_program():
-    """Fit NumPy data by the program that JAX arrays get. Its bad values still raise."""
-    return mock.patch("jaxpca._api.fit.host_platform", return_value=None)
+    """Send NumPy data through the programs that JAX arrays get. Its bad values still raise."""
+    return mock.patch.object(placement, "eager_platform", return_value=None)
 
 
-def in_small_tiles():
-    return tuned(lean_bytes=0, host_bytes=4096, block_bytes=1024)
+def as_for_an_accelerator():
+    """Pad NumPy data and send it to the device, whose plans stay its own."""
+    real = placement.eager_platform
+    return mock.patch.object(placement, "eager_platform", lambda *a: real(*a) and "gpu")
+
+
+@contextlib.contextmanager
+def in_small_blocks():
+    """Cut small data into many blocks, in both implementations."""
+    with (
+        tuned(lean_bytes=0, block_bytes=1024),
+        mock.patch.multiple("jaxpca._numpy.rows", BLOCK_BYTES=1024, _DEPTH=16),
+        mock.patch("jaxpca._numpy.sparse._ENTRIES", 64),
+        threadpool_limits(3, "blas"),
+    ):
+        yield
+
+
+IMPLEMENTATIONS = {
+    "numpy": contextlib.nullcontext,
+    "xla": in_one_program,
+    "padded": as_for_an_accelerator,
+}
+
+
+def by(*implementations):
+    """Run a test by these, in the place of the two that the fixture gives."""
+
+    def mark(test):
+        test = pytest.mark.parametrize("implementation", implementations, indirect=True)(test)
+        return pytest.mark.usefixtures("implementation")(test)
+
+    return mark
 
 
 def assert_plan(shape, k, solver, route, asked="auto", dtype=np.float32):

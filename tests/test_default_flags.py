@@ -41,9 +41,10 @@ def run():
 def test_fits_with_and_without_repair(run, shape, k):
     for rank in k - 1, min(shape) // 2:
         x = with_spectrum(*shape, 1 / np.arange(1, rank + 1), offset=30)
-        model = run(jaxpca.fit, x, k)
-        assert_promise(model, x)
-        assert np.count_nonzero(model.explained_variance) == min(k, rank)
+        for implementation in "auto", "xla":
+            model = run(jaxpca.fit, x, k, implementation=implementation)
+            assert_promise(model, x)
+            assert np.count_nonzero(model.explained_variance) == min(k, rank)
 
 
 @pytest.mark.parametrize("shape", [(30_001, 16, 3), (500, 40, 8), (5001, 64, 8)])
@@ -74,7 +75,7 @@ def test_one_nan_in_a_large_batch_is_seen(run, shape, solver):
 def test_mixed_units_in_a_stream(run):
     """A compiler that reordered sums would undo the compensated ones."""
     x = dataset("wine") + np.float32(1e4)
-    model = run(jaxpca.fit_stream, x, chunk_rows=8)
+    model = run(jaxpca.fit_stream, x, chunk_rows=8, solver="eigh")
     assert_promise(model, x)
     np.testing.assert_allclose(model.explained_variance, pca(x)[0], rtol=1e-2)
 

@@ -14,7 +14,7 @@ import pytest
 
 import jaxpca
 from jaxpca._base.platforms import force_platform
-from tests.plans import fit_in_a_batch, in_small_tiles, tuned
+from tests.plans import fit_in_a_batch, in_small_blocks, tuned
 from tests.reference import (
     assert_promise,
     assert_relative,
@@ -164,10 +164,10 @@ def test_values_and_gradients(way, n, d, size):
     assert checked > SEEDS / 4
 
 
-@pytest.mark.parametrize(("n", "d", "tiled"), [(300, 20, False), (700, 40, True), (25, 200, False)])
-def test_values_from_numpy(n, d, tiled):
+@pytest.mark.parametrize(("n", "d", "cut"), [(300, 20, False), (700, 40, True), (25, 200, False)])
+def test_values_from_numpy(n, d, cut):
     """With any number of rows and of components."""
-    with in_small_tiles() if tiled else contextlib.nullcontext():
+    with in_small_blocks() if cut else contextlib.nullcontext():
         for seed in range(SEEDS):
             print("seed", seed)
             (x, weights), k = draw(seed, n + seed % 7, d), 1 + seed % 15

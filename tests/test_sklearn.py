@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from jaxpca.sklearn import PCA
+from tests.plans import by
 from tests.reference import compilations, dataset, f32, normal, with_spectrum
 
 X = dataset("iris").astype(float)
@@ -167,13 +168,51 @@ def test_a_pickle_holds_one_triangle_and_resumes():
     assert pca.partial_fit(x).n_samples_ == 400  # pickling left it as it was
 
 
-def test_row_counts_and_component_counts_share_programs():
+def test_the_attributes_are_its_state():
+    for whiten in False, True:
+        ours, theirs = PCA(3, whiten=whiten).fit(X), decomposition.PCA(3, whiten=whiten).fit(X)
+        by_hand = PCA(whiten=whiten)
+        for pca in ours, theirs, by_hand:
+            pca.components_ = np.array([[1, 0.5, 0], [0, 2, 1]]) @ PCA(3).fit(X).components_
+            pca.explained_variance_, pca.noise_variance_ = np.array([3.0, 0.5]), 0.1
+            pca.mean_, pca.n_components_ = X[0], 2
+        for pca in ours, by_hand, pickle.loads(pickle.dumps(ours)):
+            scores = pca.transform(X)
+            np.testing.assert_allclose(scores, theirs.transform(X), atol=1e-12)
+            np.testing.assert_allclose(
+                pca.inverse_transform(scores), theirs.inverse_transform(scores)
+            )
+            np.testing.assert_allclose(pca.get_covariance(), theirs.get_covariance(), atol=1e-12)
+            np.testing.assert_allclose(pca.score_samples(X), theirs.score_samples(X))
+
+
+def test_cut_components():
+    pca = PCA(3).fit(X)
+    pca.components_ = pca.components_[:2]
+    np.testing.assert_allclose(pca.transform(X), decomposition.PCA(2).fit_transform(X), atol=1e-12)
+    assert len(pca.get_feature_names_out()) == 2
+    with pytest.raises(ValueError, match="2 rows.*Cut both"):
+        pca.set_params(whiten=True).transform(X)
+
+
+@pytest.mark.parametrize("options", [{"svd_solver": "svd"}, {"random_state": 0}])
+@by("xla", "padded")
+def test_by_the_compiled_kernels(options):
+    for x in X, sparse.csr_array(X):
+        ours, theirs = PCA(3, **options).fit(x), decomposition.PCA(3).fit(X)
+        assert_same(ours, theirs)
+        np.testing.assert_allclose(ours.transform(x), theirs.transform(X), atol=1e-12)
+        assert_same(ours.partial_fit(x), decomposition.PCA(3).fit(np.r_[X, X]))
+
+
+@by("numpy", "padded")
+def test_row_counts_and_component_counts_share_programs(implementation):
     x = normal((400, 11), float)
     with compilations() as compiled:
         for n in range(100, 400, 10):
-            pca = PCA(1 + n % 7).fit(x[:n])
-            assert pca.partial_fit(x[: n // 2]).transform(x[:n]).shape == (n, 1 + n % 7)
-    assert 0 < len(compiled) <= 20
+            pca = PCA(1 + n % 3, random_state=0).fit(x[:n])
+            assert pca.partial_fit(x[: n // 2]).transform(x[:n]).shape == (n, 1 + n % 3)
+    assert len(compiled) <= (0 if implementation == "numpy" else 30)
 
 
 @pytest.mark.parametrize("weights", [None, np.arange(150) != 7])

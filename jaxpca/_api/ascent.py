@@ -6,17 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_directions, as_rows, require_finite
 from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, pose
-from jaxpca._api.narrowing import on_host
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.host import on_host
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, History
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.problem import Options
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_directions, require_finite
+from jaxpca._input.device import checked_rows
+from jaxpca._input.table import as_data_set
 from jaxpca._kernels import sphere
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._kernels.directions import are_independent
@@ -107,8 +109,10 @@ def maximize_variance(
         raise ValueError('step_size needs method="gradient": "conjugate" finds the best step.')
     options = as_options("ascent", center, scale, ddof, max_steps)
     options = options._replace(method=method, history=check.flag("history", history))
-    rows = as_rows(x, weights, options.ddof)
-    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
+    table = as_data_set(x, weights, options.ddof)
+    shape, names = table.x.shape, table.names
+    hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
+    rows = checked_rows(table, options.center, options.scale)
     return _maximize(rows, step_size, hints, options=options)
 
 
@@ -169,9 +173,9 @@ def ascent_step(
     >>> bool(jaxpca.verify(u, x).ok)
     True
     """
-    ddof = check.static_number("ddof", ddof)
-    rows = as_rows(x, weights, ddof)
-    directions = as_directions(directions, rows.x.shape[1], orthonormal=True)
+    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
+    table = as_data_set(x, weights, ddof)
+    directions = as_directions(directions, table.x.shape[1], table.names, orthonormal=True)
     require_finite("directions", directions)
     if on_host(directions):
         lines = np.atleast_2d(directions).astype(complex)
@@ -181,4 +185,4 @@ def ascent_step(
     if step_size is None:
         raise TypeError("step_size must be a number, got None.")
     size = check.number("step_size", step_size)
-    return _step(directions, rows, size, center=check.flag("center", center), ddof=ddof)
+    return _step(directions, checked_rows(table, center), size, center=center, ddof=ddof)

@@ -1,6 +1,5 @@
 """How far each row lies from a model, along its components and away from them."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,48 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._api.arrays import as_optional, require_enough
-from jaxpca._api.containers import is_scipy
-from jaxpca._api.narrowing import on_host
-from jaxpca._api.projection import Axes, deviations, for_each_row, in_dense_blocks, white_scores
+from jaxpca._api.rowwise import for_each_row, on_the_host
 from jaxpca._api.transform import as_samples
-from jaxpca._base.floats import working_dtype
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root
+from jaxpca._base.host import on_host, private_copy
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
-from jaxpca._kernels.floors import count_slack
+from jaxpca._input.arrays import as_optional
+from jaxpca._input.containers import is_sparse
+from jaxpca._model.projection import LOG_DENSITY, SPARSE_T2, T2, Axes, Q
 from jaxpca._sources.rows import RowSource
-from jaxpca._sources.sparse import SparseSource
-
-
-def _split(axes: Axes, rows: RowSource) -> tuple[Array, Array]:
-    """Each row's scores, and what they leave of it.
-
-    Large scores leave their rounding behind, along the components. A second pass takes it back.
-    """
-    y, v = deviations(axes, rows), axes.components
-    scores = matmul(y, adjoint(v))
-    left = y - matmul(scores, v)
-    missed = matmul(left, adjoint(v))
-    whole = v.shape[-2] == v.shape[-1]
-    return scores + missed, 0 * y if whole else left - matmul(missed, v)  # NaN stays NaN
-
-
-def _lacking(axes: Axes) -> Array:
-    """The number of directions besides the components."""
-    return (~axes.unseen).sum(-1, axes.scale.dtype) - axes.components.shape[-2]
-
-
-def _t2(axes: Axes, rows: RowSource) -> Array:
-    if isinstance(rows, SparseSource):
-        return abs2(white_scores(axes, rows)).sum(-1)
-    return abs2(_split(axes, rows)[0] * axes.per_row(divide(1, root(axes.variances)))).sum(-1)
-
-
-def _q(axes: Axes, rows: RowSource) -> Array:
-    if isinstance(rows, SparseSource):
-        return in_dense_blocks(_q, axes, rows)
-    return abs2(_split(axes, rows)[1]).sum(-1)
 
 
 def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
@@ -72,8 +38,8 @@ def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
     >>> round(float(jaxpca.hotelling_t2(jaxpca.fit(x, 2), x).sum()) / 149, 3)
     2.0
     """
-    rows = as_samples("x", x, model, -1)
-    return for_each_row(_t2, Axes.of(model), rows)
+    table = as_samples(model, x)
+    return for_each_row(SPARSE_T2 if is_sparse(table.x) else T2, Axes.of(model), table)
 
 
 def q_residual(model: PCAResult, x: Any, /) -> Array:
@@ -96,13 +62,13 @@ def q_residual(model: PCAResult, x: Any, /) -> Array:
     >>> int(jaxpca.q_residual(jaxpca.fit(x, 2), x).argmax())
     100
     """
-    rows = as_samples("x", x, model, -1)
-    return for_each_row(_q, Axes.of(model), rows)
+    table = as_samples(model, x)
+    return for_each_row(Q, Axes.of(model), table)
 
 
 @program_split_by(lambda q, *_: leading_axes(q, q.ndim - 1))
 def _mean_square(q: Array, weights: Array | None, axes: Axes, *, ddof: float) -> Array:
-    directions = jnp.maximum(_lacking(axes), 1)
+    directions = jnp.maximum(axes.lacking, 1)
     rows = RowSource(q[..., None], weights).guarded(ddof)
     shares = jnp.ones(q.shape[-1], q.dtype) if rows.weights is None else rows.weights
     count = shares.sum(-1, keepdims=True)
@@ -132,36 +98,16 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     >>> round(float(jaxpca.noise_variance(jaxpca.fit(x, 2), x)), 3)
     0.051
     """
-    x, weights = as_samples("x", x, model, -1, weights)
-    *batch, _, d = model.components.shape
-    if not batch and x.ndim != 2:
-        x, weights = x.reshape(-1, d), None if weights is None else weights.reshape(-1)
-    if on_host(weights):
-        slack = count_slack(weights.dtype, working_dtype(x.dtype))
-        require_enough(weights.sum(-1, dtype=float), model.ddof, slack, "sum(weights)")
-    elif weights is None and (on_host(x) or is_scipy(x) or 0 in x.shape):
-        require_enough(np.array(x.shape[-2]), model.ddof, 0, "The number of rows")
-    q = for_each_row(_q, Axes.of(model), RowSource(x, weights))
-    return _mean_square(q, weights, Axes.of(model), ddof=model.ddof)
-
-
-def _log_density(axes: Axes, rows: RowSource) -> Array:
-    if isinstance(rows, SparseSource):
-        return in_dense_blocks(_log_density, axes, rows)
-    (scores, left), (k, d) = _split(axes, rows), axes.components.shape[-2:]
-    noise = jnp.asarray(axes.noise, scores.real.dtype)[..., None]
-    noise = jnp.where((noise >= 0) & (noise < jnp.inf), noise, jnp.nan)
-    noise = jnp.broadcast_to(noise, (*axes.mean.shape[:-1], 1))
-    variances = jnp.where(axes.variances >= noise, axes.variances, noise)
-    distance = abs2(scores / axes.per_row(jnp.sqrt(variances))).sum(-1)
-    volume = axes.per_row(jnp.log(variances)).sum(-1)
-    volume += 2 * axes.per_row(jnp.log(axes.scale)).sum(-1)
-    if k < d:
-        distance += abs2(left / axes.per_row(jnp.sqrt(noise))).sum(-1)
-        volume += axes.per_row(_lacking(axes)[..., None] * jnp.log(noise)).sum(-1)
-    parts = 2 if jnp.iscomplexobj(scores) else 1  # real numbers in an entry
-    columns = axes.per_row(~axes.unseen).sum(-1, volume.dtype)
-    return -parts / 2 * (distance + volume + columns * math.log(2 * math.pi / parts))
+    table, axes = as_samples(model, x, weights), Axes.of(model)
+    table = table.flattened() if model.components.ndim == 2 else table
+    table.require_enough(model.ddof)
+    q = on_the_host(Q, axes, table, "x")
+    if q is None:
+        return _mean_square(for_each_row(Q, axes, table), table.weights, axes, ddof=model.ddof)
+    weights = np.ones(len(q)) if table.weights is None else table.weights.astype(float)
+    directions = max(jax.tree.map(np.asarray, axes).lacking, 1)
+    mean_square = weights @ q / (weights.sum() - model.ddof) / directions
+    return jax.device_put(np.asarray(mean_square, q.dtype))
 
 
 def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -> Array:
@@ -189,7 +135,7 @@ def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -
     >>> round(float(jaxpca.log_likelihood(model, x, jaxpca.noise_variance(model, x)).mean()), 2)
     -2.7
     """
-    rows = as_samples("x", x, model, -1)
+    table = as_samples(model, x)
     *batch, k, d = model.components.shape
     noise = as_optional("noise_variance", noise_variance, (), tuple(batch))
     if noise is None or noise.dtype.kind in "bc":
@@ -199,4 +145,5 @@ def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -
             f"noise_variance must be positive, got {noise.min()}. If the rows leave none, fit "
             "fewer components than their rank."
         )
-    return for_each_row(_log_density, Axes.of(model)._replace(noise=jax.device_put(noise)), rows)
+    axes = Axes.of(model)._replace(noise=jax.device_put(private_copy(noise)))
+    return for_each_row(LOG_DENSITY, axes, table)

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import stat
+import warnings
 import zipfile
 from collections.abc import Iterator
 from operator import attrgetter
@@ -16,9 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpca._api.names import named
-from jaxpca._api.narrowing import warn
+from jaxpca._api.moments import of_precise_rows
 from jaxpca._base.results import Info, Moments, Names, PCAResult, tuples
+from jaxpca._input.names import named, names_of
+from jaxpca._model.mean import with_exact_mean
 
 FORMAT_VERSION = 2
 
@@ -85,7 +87,9 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
     kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
     names = (*_AXES[kind], *_STATIC[kind])
     arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
-    arrays["feature_names"] = json.dumps(model_or_moments.feature_names)
+    arrays["feature_names"] = json.dumps(names_of(model_or_moments))
+    if getattr(model_or_moments, "_precise_rows", False):
+        arrays["precise_rows"] = True
     with _replacing(Path(path)) as file:
         np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
 
@@ -169,19 +173,22 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     arrays = _read(path)
     kind = _kind(path, arrays)
     _require_whole(path, kind, arrays)
-    names, stored = _names(path, arrays), arrays["mean"].dtype
+    names = _names(path, arrays)
+    stored = arrays["_matrix" if kind == "Moments" else "components"].dtype
     usable = jax.dtypes.canonicalize_dtype(stored)
     if usable != stored:
-        warn(
+        warnings.warn(
             f"{path} holds {stored}, which is loaded as {usable}. To keep its precision, first "
-            'call jax.config.update("jax_enable_x64", True).'
+            'call jax.config.update("jax_enable_x64", True).',
+            stacklevel=2,
         )
     fields: dict[str, Any] = {name: jnp.asarray(arrays[name]) for name in _AXES[kind]}
     if kind == "Moments":
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
             fields["_mean_error"] = jnp.asarray(lost)
-        return named(Moments(**fields), names)
+        return named(of_precise_rows(Moments(**fields), "precise_rows" in arrays), names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
     ddof, centered = arrays["ddof"].item(), bool(arrays["centered"])
-    return named(PCAResult(**fields, info=info, ddof=ddof, centered=centered), names)
+    model = PCAResult(**fields, info=info, ddof=ddof, centered=centered)
+    return named(with_exact_mean(model, arrays["mean"]), names)

@@ -1,27 +1,91 @@
-"""Fitting data, batches of data, and moments."""
+"""Fitting data, and batches of data."""
 
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 
-from jaxpca._api.arrays import (
-    ROW_HINT,
-    as_rows,
-    host_platform,
-    inspected,
-    unread_rows,
-    weights_for,
+from jaxpca._api.fitting import (
+    Hints,
+    as_hints,
+    as_options,
+    as_request,
+    fit_dense,
+    fit_sparse,
+    from_numpy,
 )
-from jaxpca._api.containers import is_sparse
-from jaxpca._api.fitting import Hints, as_hints, as_options, fit_rows, fit_source
-from jaxpca._api.host import fit_host, on_device
-from jaxpca._api.moments import covariance_source, require_moments
-from jaxpca._api.names import named, names_of
-from jaxpca._api.sparse import fit_sparse
-from jaxpca._base.program import program
-from jaxpca._base.results import Moments, PCAResult
+from jaxpca._api.stream import fit_stream
+from jaxpca._base.host import on_host
+from jaxpca._base.platforms import Platform
+from jaxpca._base.results import PCAResult
 from jaxpca._engine.problem import Options
-from jaxpca._host.rows import HostRows
+from jaxpca._input.containers import is_sparse
+from jaxpca._input.device import to_device
+from jaxpca._input.names import named
+from jaxpca._input.placement import has_room, padded_length, require_room, round_up
+from jaxpca._input.sparse import sparse_to_device
+from jaxpca._input.table import Table, as_data_set
+from jaxpca._model.mean import with_origin
+from jaxpca._numpy.fit import fit_rows
+
+_COPIES_OF_ROWS = 3  # that a compiled fit may hold
+_COPIES_OF_COMPONENTS = 8  # about, that a solver holds
+
+Path = Literal["numpy", "stream", "padded", "as it is"]
+
+
+def choose_path(table: Table, options: Options, platform: Platform | None) -> Path:
+    """How one data set is fitted. `platform` is its `host_platform`."""
+    if platform is None or options.implementation != "auto":
+        return "as it is"
+    if platform == "cpu" and options.solver == "auto":
+        return "numpy"
+    n, d = table.x.shape
+    if on_host(table.x) and n >= d and not has_room(_COPIES_OF_ROWS * n * d * table.dtype.itemsize):
+        return "stream"
+    return "padded"
+
+
+def padded_rows(n: int, d: int) -> int:
+    """One of a few lengths. Wide data must stay wide, as its matrix is then the smaller one."""
+    return padded_length(n) if n >= d else min(round_up(n, fine=n > 64), d - 1)
+
+
+def _require_sparse_solver(table: Table, options: Options) -> None:
+    n, d = table.x.shape
+    if options.solver == "ascent" or (options.solver == "svd" and d > n):
+        raise ValueError(
+            f"solver={options.solver!r} would hold this sparse matrix dense. Use another solver, "
+            "or densify it with .todense()."
+        )
+    needed = _COPIES_OF_COMPONENTS * options.k * d * table.dtype.itemsize
+    what = f"{options.k:,} components of {d:,} columns are dense, and"
+    require_room(needed, what, "Lower n_components.")
+
+
+def _by_numpy(table: Table, hints: Hints, options: Options) -> PCAResult:
+    model = fit_rows(table.x, table.weights, as_request(hints, options, table.dtype))
+    if not model.info.converged:  # only now is a search for NaN and inf worth its pass
+        table.require_finite()
+    return from_numpy(model, table.x.dtype)
+
+
+def _by_stream(table: Table, hints: Hints, options: Options) -> PCAResult:
+    given = hints._asdict()
+    if hints.scale is None:
+        given["scale"] = options.scale
+    for name in "solver", "center", "ddof", "max_steps":
+        given[name] = getattr(options, name)
+    return fit_stream(table.x, options.k, weights=table.weights, **given)
+
+
+def _compiled(table: Table, hints: Hints, options: Options, length: int | None = None) -> PCAResult:
+    table.require_finite()
+    how = options.center, options.scale, length
+    if is_sparse(table.x):
+        rows, origin = sparse_to_device(table, *how, transposed=True)
+        return with_origin(fit_sparse(rows, hints, options=options), origin)
+    rows, origin = to_device(table, *how)
+    return with_origin(fit_dense(rows, hints, options=options), origin)
 
 
 def fit(
@@ -55,9 +119,11 @@ def fit(
         Subtract the mean.
     scale : bool or (d,) array
         Divide each column by its standard deviation, or by its root mean square without centring.
-        An array holds positive numbers to divide them by, and may be traced.
+        An array holds positive numbers to divide them by, and may be traced. A Series is
+        aligned with a frame's columns by name.
     weights : (n,) array, optional
-        Frequencies, or a boolean mask. A row of weight 0 is ignored, even if it holds NaN.
+        Frequencies, or a boolean mask. A row of weight 0 is ignored, even if it holds NaN. A
+        Series is aligned with a frame's rows by its index.
     ddof : number
         Variances are divided by `n - ddof`, where `n` is the sum of the weights. Probability,
         kernel and decayed weights want `ddof=0`.
@@ -72,8 +138,10 @@ def fit(
     max_steps : int, optional
         The most steps that "topk" takes, by default 1000, or "ascent" for each component, 5000.
     implementation : {"auto", "xla", "mosaic"}
+        With "auto" and the default solver, host data on a CPU is fitted by BLAS and LAPACK, and
+        nothing is compiled. "xla" sends it through the compiled program, as a JAX array goes.
         "mosaic" runs a batch of real float32 with `d` up to 16 as one kernel on an NVIDIA GPU. It
-        has been compiled and simulated, but has not run on a card, so "auto" is "xla".
+        has been compiled and simulated, but has not run on a card, so "auto" never takes it.
 
     Returns
     -------
@@ -92,16 +160,21 @@ def fit(
     [0.925, 0.053]
     """
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
-    if is_sparse(x):
-        weights = weights_for(x, weights, options.ddof)
-        hints, options = as_hints(x.shape, n_components, options, init, key, tol, scale)
-        return fit_sparse(x, weights, hints, options)
-    rows = unread_rows(x, weights, options.ddof)
-    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
-    if implementation != "mosaic" and (platform := host_platform(rows, hints)):
-        held = HostRows(*rows, rows.dtype, options.center, platform)
-        return named(on_device(fit_host(held, hints, options)), names_of(x))
-    return named(fit_rows(inspected("x", rows, ROW_HINT), hints, options=options), names_of(x))
+    table = as_data_set(x, weights, options.ddof, sparse=True)
+    shape, names = table.x.shape, table.names
+    hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
+    if is_sparse(table.x):
+        _require_sparse_solver(table, options)
+    match choose_path(table, options, table.host_platform(hints)):
+        case "numpy":
+            model = _by_numpy(table, hints, options)
+        case "stream":
+            model = _by_stream(table, hints, options)
+        case "padded":
+            model = _compiled(table, hints, options, padded_rows(*shape))
+        case "as it is":
+            model = _compiled(table, hints, options)
+    return named(model, names)
 
 
 def fit_batch(
@@ -143,53 +216,7 @@ def fit_batch(
     (3, 2, 4)
     """
     options = as_options(solver, center, scale, ddof, max_steps, implementation)
-    rows = as_rows(x, weights, options.ddof, batched=True)
-    hints, options = as_hints(rows.x.shape, n_components, options, init, key, tol, scale)
-    return named(fit_rows(rows, hints, options=options), names_of(x))
-
-
-@program
-def solve_moments(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
-    """`fit_moments` without its checks."""
-    return fit_source(covariance_source(moments, options.center, options.ddof), hints, options)
-
-
-def fit_moments(
-    moments: Moments,
-    /,
-    n_components: int | None = None,
-    *,
-    solver: str = "auto",
-    center: bool = True,
-    scale: Any = False,
-    ddof: float = 1,
-    init: Any = None,
-    key: Array | None = None,
-    tol: float | Array | None = None,
-    max_steps: int | None = None,
-) -> PCAResult:
-    """The model that `fit` would give for all the rows in `moments`.
-
-    Parameters
-    ----------
-    moments : Moments
-    n_components : int, optional
-        The default is all `d`.
-    solver, center, scale, ddof, init, key, tol, max_steps
-        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
-
-    Returns
-    -------
-    PCAResult
-        NaN, with `info.converged` false, if the count is not above `ddof`.
-
-    Examples
-    --------
-    >>> moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
-    >>> round(float(jaxpca.fit_moments(moments, 2).explained_variance[0]), 3)
-    4.228
-    """
-    require_moments(moments)
-    options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
-    hints, options = as_hints((d, d), n_components, options, init, key, tol, scale)
-    return named(solve_moments(moments, hints, options=options), moments.feature_names)
+    table = as_data_set(x, weights, options.ddof, batched=True)
+    shape, names = table.x.shape, table.names
+    hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
+    return named(_compiled(table, hints, options), names)

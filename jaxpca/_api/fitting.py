@@ -1,25 +1,34 @@
 """What the fitting functions share: from checked arguments to a `PCAResult`."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_optional, as_scale, cast
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base import lanes
-from jaxpca._base.floats import real_dtype
+from jaxpca._base.floats import loses_digits, real_dtype
 from jaxpca._base.numerics import divide, root
-from jaxpca._base.program import leading_axes, program_split_by
-from jaxpca._base.results import PCAResult
+from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import Names, PCAResult
+from jaxpca._base.sparse import as_sparse
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.finish import align, orient
+from jaxpca._engine.plan import TOPK_STEPS
 from jaxpca._engine.problem import Decomposition, Options, Problem, Source
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_optional, as_scale, cast, require_castable
 from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.eigen.solver import Start
+from jaxpca._kernels.floors import residual_level
+from jaxpca._model.mean import with_exact_mean
+from jaxpca._numpy.fit import Request
+from jaxpca._numpy.spectrum import Effort
 from jaxpca._sources.rows import RowSource
+from jaxpca._sources.sparse import SparseSource
 
 
 class Hints(NamedTuple):
@@ -52,14 +61,47 @@ def as_hints(
     key: Any,
     tol: Any,
     scale: Any = False,
+    names: Names | None = None,
 ) -> tuple[Hints, Options]:
-    """Check the arguments that depend on the data's shape `(..., n, d)`."""
+    """Check the arguments that depend on the data's shape `(..., n, d)` and its names."""
     *batch, n, d = shape
     k = check.component_count(n_components, min(n, d))
-    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1))
-    scale = as_scale(scale, (*batch, d), (d,)) if check.is_array(scale) else None
+    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1), names=names)
+    scale = as_scale(scale, (*batch, d), (d,), names=names) if check.is_array(scale) else None
     hints = Hints(init, check.random_key(key), check.number("tol", tol), scale)
     return hints, options._replace(k=k, warm=init is not None, divided=scale is not None)
+
+
+def as_request(hints: Hints, options: Options, dtype: np.dtype) -> Request:
+    """The same options for the NumPy implementation."""
+    init, key, tol, scale = hints
+    if init is not None:
+        require_castable("init", init, dtype)
+    if key is not None and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    effort = Effort(
+        tol=residual_level(dtype) if tol is None else float(np.asarray(tol)),
+        max_steps=options.max_steps or TOPK_STEPS,
+        seed=() if key is None else tuple(np.asarray(key).ravel().tolist()),
+    )
+    return Request(
+        k=options.k,
+        dtype=dtype,
+        center=options.center,
+        scale=options.scale if scale is None else np.asarray(scale).astype(float),
+        ddof=options.ddof,
+        init=None if init is None else np.atleast_2d(init),
+        effort=effort,
+    )
+
+
+def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
+    """On the device, from the NumPy implementation's model of data of this dtype."""
+    mean = np.asarray(model.mean)
+    with np.errstate(all="ignore"):
+        rounded: Any = mean.astype(model.components.dtype)
+    placed = jax.device_put(dataclasses.replace(model, mean=rounded))
+    return with_exact_mean(placed, mean) if loses_digits(stored) else placed
 
 
 def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
@@ -119,5 +161,11 @@ def fit_source(
 
 
 @program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
-def fit_rows(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+def fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
     return fit_source(rows, hints, options, rows.x.shape[:-2])
+
+
+@program
+def fit_sparse(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    matrix: Any = as_sparse(rows.x)
+    return fit_source(SparseSource(matrix, rows.weights), hints, options)

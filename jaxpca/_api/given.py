@@ -9,34 +9,26 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_optional, cast, require_finite
-from jaxpca._api.containers import as_array
 from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, final_components, pose_stack
-from jaxpca._api.narrowing import narrowed, on_host
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.floats import real_dtype, working_dtype
+from jaxpca._base.host import on_host
 from jaxpca._base.numerics import diagonal, divide, hermitian_part
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import Eigenpairs, PCAResult
 from jaxpca._base.stacks import from_stack
 from jaxpca._engine.problem import Decomposition, Options
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_optional, cast
+from jaxpca._input.device import upload
+from jaxpca._input.matrices import as_matrices
+from jaxpca._input.names import named
 from jaxpca._kernels.floors import is_negative
+from jaxpca._model.mean import with_exact_mean
 from jaxpca._sources.covariance import CovarianceSource
 
 # A covariance may have negative eigenvalues down to this share of λ₁: a tenth, and its rounding.
 _SLACK = 0.101
-
-
-def _as_matrices(name: str, value: Any) -> Any:
-    a = as_array(name, value)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or not a.size:
-        raise ValueError(
-            f"{name} must be square and not empty, of shape (..., d, d), got {a.shape}. Use fit "
-            "for data."
-        )
-    require_finite(name, a)
-    return a
 
 
 def _by_member(a: Array, *_: Any) -> PartitionSpec:
@@ -85,7 +77,8 @@ def eigenpairs(
     Parameters
     ----------
     a : (..., d, d) array
-        Real or complex, with eigenvalues of any signs. It is symmetrised.
+        Real or complex, with eigenvalues of any signs. It is symmetrised, so both triangles must
+        be filled.
     k : int, optional
         How many pairs. The default is all `d`.
     which : {"largest", "smallest"}
@@ -109,11 +102,11 @@ def eigenpairs(
     sign = 1 if check.choice("which", which, ("largest", "smallest")) == "largest" else -1
     check.choice("solver", solver, [name for name in check.SOLVERS if name != "ascent"])
     options = as_options(solver, True, False, 0, max_steps, implementation)._replace(signs="any")
-    a = _as_matrices("a", a)
+    a, names = as_matrices("a", a)
     if k is not None and check.integer("k", k, 1) > a.shape[-1]:
         raise ValueError(f"k must be at most d = {a.shape[-1]}, got {k}.")
-    hints, options = as_hints(a.shape, k, options, init, key, tol)
-    return _eigenpairs(narrowed("a", a), hints, options=options, sign=sign)
+    hints, options = as_hints(a.shape, k, options, init, key, tol, names=names)
+    return _eigenpairs(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
 
 
 def _deficits(cov: Any, xp: Any) -> Any:
@@ -215,7 +208,7 @@ def fit_covariance(
 
     Parameters
     ----------
-    cov : (..., d, d) array
+    cov : (..., d, d) array or data frame
         As from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised. It may have negative
         eigenvalues down to a tenth of the largest. One that is among the first `k` is returned as
         0, with its eigenvector, and with `info.converged` false.
@@ -233,7 +226,7 @@ def fit_covariance(
     [3.0, 2.0]
     """
     options = as_options(solver, True, scale, ddof, max_steps, implementation)
-    cov = _as_matrices("cov", cov)
+    cov, names = as_matrices("cov", cov)
     if on_host(cov):
         _require_covariance(cov)
     *batch, _, d = cov.shape
@@ -244,7 +237,11 @@ def fit_covariance(
     given = count if check.is_array(n_samples) else n_samples
     if not isinstance(given, Array | None) and np.min(given) <= options.ddof:
         raise ValueError(f"n_samples must be above ddof={ddof}, got {np.min(given)}.")
-    mean = as_optional("mean", mean, (*batch, d), (d,))
+    mean = as_optional("mean", mean, (*batch, d), (d,), names=names)
     options = options._replace(signs="doubtful")
-    hints, options = as_hints(cov.shape, n_components, options, init, key, tol, scale)
-    return _fit_covariance(narrowed("cov", cov), mean, count, hints, options=options)
+    hints, options = as_hints(cov.shape, n_components, options, init, key, tol, scale, names)
+    placed = upload("cov", cov, scaled=options.scale) if on_host(cov) else cov
+    model = _fit_covariance(placed, mean, count, hints, options=options)
+    if on_host(cov) and on_host(mean):
+        model = with_exact_mean(model, mean)
+    return named(model, names)

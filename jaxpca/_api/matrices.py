@@ -5,8 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_rows
 from jaxpca._api.fitting import Hints, as_hints, as_options, pose
 from jaxpca._api.moments import as_data, covariance_source
 from jaxpca._autodiff.eigenpairs import leading_pairs
@@ -18,6 +16,9 @@ from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Moments
 from jaxpca._base.stacks import as_stack, from_stack
 from jaxpca._engine.problem import Options, Source
+from jaxpca._input import arguments as check
+from jaxpca._input.device import checked_rows
+from jaxpca._input.table import as_data_set
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._sources.rows import RowSource
 
@@ -46,7 +47,7 @@ def center(x: Any, /, *, weights: Any = None) -> Array:
     >>> jaxpca.center([[1.0, 10.0], [3.0, 30.0]]).tolist()
     [[-1.0, -10.0], [1.0, 10.0]]
     """
-    return _center(as_rows(x, weights, 0))
+    return _center(checked_rows(as_data_set(x, weights, 0), center=True))
 
 
 @program
@@ -61,7 +62,7 @@ def _covariance(data: RowSource | Moments, *, center: bool, ddof: float) -> Arra
 
 
 def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1) -> Array:
-    """The covariance of the columns, as `np.cov(x, rowvar=False)`. Large data is not copied.
+    """The covariance of the columns, as `np.cov(x, rowvar=False)`. A large JAX array is not copied.
 
     Parameters
     ----------
@@ -78,8 +79,8 @@ def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: flo
     >>> jaxpca.covariance([[1.0, 10.0], [3.0, 30.0]]).tolist()
     [[2.0, 20.0], [20.0, 200.0]]
     """
-    ddof = check.static_number("ddof", ddof)
-    return _covariance(as_data(x, weights, ddof)[0], center=check.flag("center", center), ddof=ddof)
+    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
+    return _covariance(as_data(x, weights, ddof, center).held, center=center, ddof=ddof)
 
 
 def _source(data: RowSource | Moments, options: Options) -> Source:
@@ -132,8 +133,8 @@ def projector(
     2.0
     """
     options = as_options(solver, center, scale, ddof, max_steps)._replace(rotate=False)
-    data, shape = as_data(x, weights, options.ddof)
-    hints, options = as_hints(shape, n_components, options, init, key, tol, scale)
+    data, shape, names = as_data(x, weights, options.ddof, options.center, options.scale)
+    hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     return _projector(data, hints, options=options)
 
 
@@ -187,7 +188,7 @@ def whitening_matrix(
     True
     """
     options = as_options(solver, center, scale, ddof, None)
-    data, (_, d) = as_data(x, weights, options.ddof)
-    hints, options = as_hints((d, d), d, options, None, None, None, scale)
+    data, (_, d), names = as_data(x, weights, options.ddof, options.center, options.scale)
+    hints, options = as_hints((d, d), d, options, None, None, None, scale, names)
     ridge = check.number("ridge", 0.0 if ridge is None else ridge)
     return _whitening_matrix(data, ridge, hints, options=options)

@@ -9,13 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpca._api.arrays import require_enough, require_finite, weights_for
-from jaxpca._api.containers import as_array
 from jaxpca._api.fitting import Hints, as_hints, as_options, fit_source
-from jaxpca._api.names import column_order, named, names_of
-from jaxpca._api.narrowing import narrowed, none_or_on_host, on_host
-from jaxpca._api.projection import Axes
-from jaxpca._api.transform import as_samples, require_model
+from jaxpca._api.transform import require_match, require_model
 from jaxpca._autodiff.fixed_point import as_fixed_point
 from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
 from jaxpca._base.numerics import divide, matmul, root
@@ -25,20 +20,22 @@ from jaxpca._engine.finish import align
 from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import even_size
 from jaxpca._engine.tuning import MB
+from jaxpca._input.arrays import require_enough
+from jaxpca._input.device import samples_to_device, to_device
+from jaxpca._input.names import column_order, named, names_of
+from jaxpca._input.table import Table, as_data_set, as_table
 from jaxpca._kernels import floors, missing
 from jaxpca._kernels.missing import Factors, Incomplete
+from jaxpca._model.mean import shifted, with_origin
+from jaxpca._model.projection import Axes
 from jaxpca._sources.rows import RowSource
 
 _MAX_STEPS = 1000
 
 
-def _checked(x: Any, weights: Any = None) -> Any:
-    """Host data may hold NaN but not inf."""
-    if not on_host(x):
-        return x
-    if np.isinf(x).any():
-        require_finite("x", np.where(np.isnan(x), 0, x), weights)
-    return narrowed("x", x, weights)
+def _require_no_inf(table: Table) -> None:
+    if table.on_host and np.isinf(table.x).any():
+        table._replace(x=np.where(np.isnan(table.x), 0, table.x)).require_finite(hint="")
 
 
 def _mean_filled(x: Array, seen: Array, weights: Array, center: bool) -> Array:
@@ -160,16 +157,17 @@ def fit_missing(
     4.2
     """
     options = as_options(solver, center, scale, ddof, max_steps)
-    a = as_array("x", x, holes=True)
-    weights = weights_for(a, weights, options.ddof)
+    table = as_data_set(x, weights, options.ddof, holes=True)
+    x, weights, names = table
     if n_components is None:
         raise TypeError("n_components must be an integer: it is the rank that fills the holes.")
-    hints, options = as_hints(a.shape, n_components, options, init, key, tol, scale)
-    if on_host(a) and none_or_on_host(weights):
-        count = (~np.isnan(a).all(1) * (1 if weights is None else weights)).sum(dtype=float)
+    hints, options = as_hints(x.shape, n_components, options, init, key, tol, scale, names)
+    if table.on_host:
+        count = (~np.isnan(x).all(1) * (1 if weights is None else weights)).sum(dtype=float)
         require_enough(count, options.ddof, 0, "The count of rows that have a value")
-    model = _fit_missing(RowSource(_checked(a, weights), weights), hints, options=options)
-    return named(model, names_of(x))
+    _require_no_inf(table)
+    rows, origin = to_device(table, options.center, options.scale)
+    return named(with_origin(_fit_missing(rows, hints, options=options), origin), names)
 
 
 def _filled(axes: Axes, total: Array, x: Array) -> Array:
@@ -210,6 +208,13 @@ def _impute(axes: Axes, total: Array, x: Array) -> Array:
     return each(*axes[:4], total, x)
 
 
+@program_split_by(lambda x, *_: leading_axes(x, x.ndim - 1))
+def _restored(x: Array, filled: Array, origin: Array) -> Array:
+    """The entries of `x`, and where it has none, those that were filled in less an origin."""
+    origin = origin if origin.ndim == 1 else origin[..., None, :]
+    return jnp.where(jnp.isnan(x), filled + origin, x.astype(filled.dtype))
+
+
 def impute(model: PCAResult, x: Any, /) -> Array:
     """Fill each missing entry with the value that a model expects, given the rest of its row.
 
@@ -232,10 +237,16 @@ def impute(model: PCAResult, x: Any, /) -> Array:
     1.6
     """
     require_model(model)
-    a = _checked(as_samples("x", as_array("x", x, holes=True), model, -1).x)
-    axes, order = Axes.of(model), column_order("x", names_of(x), model.feature_names)
+    table = as_table(x, holes=True)
+    require_match("x", table.x, model, -1)
+    _require_no_inf(table)
+    axes, order = Axes.of(model), column_order("x", table.names, names_of(model))
     if order is not None:
         order = order.argsort()
         moved = {name: getattr(axes, name)[..., order] for name in ("components", "mean", "scale")}
         axes = axes._replace(**moved)
-    return _impute(axes, model.total_variance, a)
+    rows, origin = samples_to_device(table, True, model.components.ndim > 2)
+    if origin is None:
+        return _impute(axes, model.total_variance, rows.x)
+    axes = axes._replace(mean=shifted(axes.mean, -origin))
+    return _restored(table.x, _impute(axes, model.total_variance, rows.x), origin)

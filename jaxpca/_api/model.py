@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxpca._api import arguments as check
-from jaxpca._api.names import named
 from jaxpca._api.transform import require_model
 from jaxpca._base.numerics import root
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PER_COMPONENT, PCAResult, Summary
+from jaxpca._input import arguments as check
+from jaxpca._input.names import named, names_of
 from jaxpca._kernels.floors import noise_level
 
 
@@ -80,7 +80,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
     if k > most:
         raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
-    return named(dataclasses.replace(model, **_leading(model, k=k)), model.feature_names)
+    return named(dataclasses.replace(model, **_leading(model, k=k)), names_of(model))
 
 
 @program_split_by(_by_member)

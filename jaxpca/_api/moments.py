@@ -1,9 +1,8 @@
 """Mergeable means and covariances, for data that comes in pieces."""
 
 import dataclasses
-import os
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,43 +10,38 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import ROW_HINT, as_rows, as_weights, cast, inspected
-from jaxpca._api.containers import as_array
-from jaxpca._api.names import column_order, in_order, named, names_of
+from jaxpca._api.fitting import Hints, as_hints, as_options, as_request, fit_source, from_numpy
 from jaxpca._autodiff.scatter import scatter_of
-from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum, working_dtype
+from jaxpca._base.floats import (
+    epsilon,
+    power_of_two,
+    split_float,
+    standard_promotion,
+    two_sum,
+    working_dtype,
+)
+from jaxpca._base.host import is_scipy, spans
 from jaxpca._base.numerics import adjoint, diagonal, divide, root
+from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import program
-from jaxpca._base.results import Moments, Names
+from jaxpca._base.results import Moments, Names, PCAResult
 from jaxpca._base.stacks import as_stack, from_stack
+from jaxpca._engine.problem import Options
+from jaxpca._input import arguments as check
+from jaxpca._input import placement
+from jaxpca._input.arrays import cast, require_castable
+from jaxpca._input.chunks import default_rows
+from jaxpca._input.device import checked_rows, require_in_range, samples_to_device
+from jaxpca._input.names import column_order, joined, named, names_of
+from jaxpca._input.table import Table, as_data_set, as_table
 from jaxpca._kernels.floors import count_slack
+from jaxpca._model.mean import with_exact_mean
+from jaxpca._numpy import scatter as host
+from jaxpca._numpy.fit import fit_scatter
 from jaxpca._sources.covariance import CovarianceSource
 from jaxpca._sources.rows import RowSource
 
-# An update and the final eigensolver hold about this many d×d arrays at once.
-_MATRICES_HELD = 8
 Sum = tuple[Array, Array]  # a value, and what rounding has taken from it
-Data = RowSource | Moments
-
-
-def memory_bytes() -> int | None:
-    statistics = jax.local_devices()[0].memory_stats()
-    if statistics and "bytes_limit" in statistics:
-        return statistics["bytes_limit"]
-    if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", {}):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
-
-
-def require_room(d: int, dtype: np.dtype) -> None:
-    needed, memory = _MATRICES_HELD * d * d * dtype.itemsize, memory_bytes()
-    if memory is not None and needed > memory:
-        raise ValueError(
-            f"Moments of {d} features need about {needed / 1e9:,.0f} GB for their {d}×{d} arrays, "
-            f"and the device has {memory / 1e9:,.0f} GB of memory. Use fewer features, or fit, "
-            "which forms no such array for wide data or with solver='topk'."
-        )
 
 
 def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
@@ -56,10 +50,14 @@ def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
 
 
 @program
-def _no_moments(*, d: int, dtype: DTypeLike) -> Moments:
-    shapes = ((), real_dtype(dtype)), (d, dtype), ((d, d), dtype)
-    count, mean, matrix = ((jnp.zeros(*shape), jnp.zeros(*shape)) for shape in shapes)
-    return pack_moments(count, mean, jnp.ones(d, real_dtype(dtype)), matrix)
+def _zeros(*, d: int, dtype: np.dtype) -> Moments:
+    return host.empty_moments(d, dtype, jnp)
+
+
+def _no_moments(d: int, dtype: np.dtype) -> Moments:
+    if placement.eager_platform() == "cpu":
+        return jax.device_put(host.empty_moments(d, dtype))
+    return _zeros(d=d, dtype=dtype)
 
 
 def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
@@ -79,8 +77,8 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     """
     d = check.integer("n_features", n_features, 1)
     dtype = working_dtype(float if dtype is None else dtype)
-    require_room(d, dtype)
-    return _no_moments(d=d, dtype=dtype)
+    placement.require_room_for_moments(d, dtype)
+    return _no_moments(d, dtype)
 
 
 def require_moments(value: Any, weights: Any = None) -> None:
@@ -92,21 +90,54 @@ def require_moments(value: Any, weights: Any = None) -> None:
         raise ValueError("Moments have no rows to weigh. Give the weights to update_moments.")
 
 
-def as_data(x: Any, weights: Any, ddof: float) -> tuple[Data, tuple[int, int]]:
-    """Rows or their moments, and the shape that bounds the number of components."""
+def _in_order_of(moments: Moments, wanted: Names | None) -> Moments:
+    order = column_order("the moments", names_of(moments), wanted)
+    if order is None:
+        return moments
+    return jax.tree.map(lambda a: a[np.ix_(*[order] * a.ndim)], moments)
+
+
+def of_precise_rows(moments: Moments, *causes: bool) -> Moments:
+    """The same new moments, marked if any cause holds. Like names, that is no part of the tree."""
+    if any(causes):
+        object.__setattr__(moments, "_precise_rows", True)
+    return moments
+
+
+def _has_exact_mean(moments: Moments, center: bool) -> bool:
+    return center and moments._precise_rows and is_concrete(moments.mean)
+
+
+def _near_zero(moments: Moments) -> Moments:
+    """With a mean as small as its own error, beside which a timestamp does not look constant."""
+    mean: Any = np.asarray(moments.mean) * epsilon(moments.mean.dtype)
+    return dataclasses.replace(moments, mean=mean, _mean_error=0 * mean)
+
+
+class Data(NamedTuple):
+    """Rows or their moments, for a function that takes either."""
+
+    held: RowSource | Moments
+    shape: tuple[int, ...]  # which bounds the number of components
+    names: Names | None
+
+
+def as_data(
+    x: Any,
+    weights: Any,
+    ddof: float,
+    center: bool,
+    scaled: bool = False,
+    names: Names | None = None,
+) -> Data:
+    """With the columns in the order of `names`."""
     if isinstance(x, Moments):
         require_moments(x, weights)
-        return x, (len(x.mean), len(x.mean))
-    rows = as_rows(x, weights, ddof)
-    return rows, rows.sides
-
-
-def aligned(data: Data, given: Names | None, wanted: Names | None) -> Any:
-    """Rows or their moments, with the columns in the `wanted` order."""
-    if isinstance(data, RowSource):
-        return data._replace(x=in_order("x", data.x, given, wanted))
-    order = column_order("the moments", given, wanted)
-    return data if order is None else jax.tree.map(lambda a: a[np.ix_(*[order] * a.ndim)], data)
+        held = _in_order_of(x, names)
+        held = _near_zero(held) if _has_exact_mean(x, center) else held
+        return Data(held, x.mean.shape * 2, joined(names, names_of(x)))
+    table = as_data_set(x, weights, ddof).in_order_of(names)
+    return Data(checked_rows(table, center, scaled), table.x.shape, table.names)
 
 
 def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
@@ -186,8 +217,10 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     require_moments(b)
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
-    merged = _merge(a, aligned(b, b.feature_names, a.feature_names))
-    return named(merged, a.feature_names or b.feature_names)
+    merged = of_precise_rows(
+        _merge(a, _in_order_of(b, names_of(a))), a._precise_rows, b._precise_rows
+    )
+    return named(merged, joined(names_of(a), names_of(b)))
 
 
 def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
@@ -216,8 +249,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
 
 
 @program
-def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
-    """`update_moments` without its checks."""
+def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array | None) -> Moments:
     if decay is not None:
         decay = jnp.where((decay >= 0) & (decay <= 1), decay, jnp.nan).astype(moments.count.dtype)
         count, error = moments.count * decay, moments._count_error * decay
@@ -230,7 +262,48 @@ def absorb(moments: Moments, rows: RowSource, decay: Array | None) -> Moments:
     scatter = scatter_of(as_stack(rows.guarded(None)), True)
     count, shift, offset, unit, _, matrix = from_stack(scatter)
     counted, formed = ((a, jnp.zeros_like(a)) for a in (count, matrix))
-    return _merge(moments, pack_moments(counted, two_sum(shift, offset), unit, formed))
+    mean = two_sum(shift, offset)
+    if origin is not None:
+        high, error = two_sum(origin[0].astype(shift.dtype), mean[0])
+        mean = two_sum(high, error + origin[1].astype(shift.dtype) + mean[1])
+    return _merge(moments, pack_moments(counted, mean, unit, formed))
+
+
+def absorb(
+    moments: Moments, table: Table, decay: Array | None = None, length: int | None = None
+) -> Moments:
+    """Add dense rows by the compiled program. Host rows may be padded to a `length`."""
+    rows, origin = samples_to_device(table, center=True, length=length)
+    if origin is not None:
+        origin = split_float(origin, table.dtype)
+    return _absorb(moments, rows, origin, decay)
+
+
+def _update_compiled(moments: Moments, table: Table, decay: Array | None, padded: bool) -> Moments:
+    table.require_finite()
+    if not (padded or is_scipy(table.x)) or 0 in table.x.shape:
+        return absorb(moments, table, decay)
+    table = table.flattened()
+    n, d = table.x.shape
+    for rows in spans(n, default_rows(d)):
+        part = table.part(rows)
+        part = part._replace(x=part.x.toarray()) if is_scipy(part.x) else part
+        length = placement.padded_length(len(part.x)) if padded else None
+        moments, decay = absorb(moments, part, decay, length), None
+    return moments
+
+
+def _update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Moments:
+    dtype, (x, weights, _) = moments.mean.dtype, table.flattened()
+    added = host.scatter_of(x, weights, dtype)
+    limits = np.finfo(dtype)
+    if not limits.tiny < added.deviations.max() < limits.max:
+        table.require_finite()
+        if limits.bits == 32:
+            require_in_range("x", *((x.data[:, None],) if is_scipy(x) else (x, weights)))
+    kept = 1.0 if decay is None else float(np.asarray(decay))
+    earlier = host.from_moments(moments, kept if 0 <= kept <= 1 else np.nan)
+    return jax.device_put(host.to_moments(host.merge(earlier, added), dtype))
 
 
 def update_moments(
@@ -241,9 +314,9 @@ def update_moments(
     Parameters
     ----------
     moments : Moments
-    x : (..., d) array
-        Every leading axis counts rows, as in `(batch, time, d)`. It may be empty or fully masked,
-        and is cast to the dtype of `moments`.
+    x : (..., d) array, data frame or `scipy.sparse` matrix
+        Every leading axis counts rows, as in `(batch, time, d)`. It may be empty or fully masked.
+        The moments keep their own dtype.
     weights : (...) array, optional
         As for `fit`.
     decay : float, optional
@@ -260,13 +333,79 @@ def update_moments(
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
     require_moments(moments)
-    a, names, d = as_array("x", x), names_of(x), len(moments.mean)
-    if a.shape[-1:] != (d,):
+    table, d = as_table(x, weights, sparse=is_scipy(x)), len(moments.mean)
+    if table.x.shape[-1] != d:
         raise ValueError(
-            f"x has {(a.shape or (0,))[-1]} columns, but the moments have {d} features. Its shape "
-            f"is {a.shape}, and the features must be on its last axis."
+            f"x has {table.x.shape[-1]} columns, but the moments have {d} features. Its shape "
+            f"is {table.x.shape}, and the features must be on its last axis."
         )
-    rows = inspected("x", RowSource(a, as_weights(weights, a.shape[:-1])), ROW_HINT)
-    rows = aligned(rows, names, moments.feature_names)
-    updated = absorb(moments, rows, check.number("decay", decay, most=1))
-    return named(updated, moments.feature_names or names)
+    require_castable("x", table.x, moments.mean.dtype)
+    table, decay = table.in_order_of(names_of(moments)), check.number("decay", decay, most=1)
+    platform = table.host_platform(moments, decay)
+    if platform == "cpu":
+        updated = _update_by_numpy(moments, table, decay)
+    else:
+        updated = _update_compiled(moments, table, decay, padded=platform is not None)
+    return named(of_precise_rows(updated, moments._precise_rows, table.is_precise), table.names)
+
+
+@program
+def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(covariance_source(moments, options.center, options.ddof), hints, options)
+
+
+def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
+    """`fit_moments` without its checks."""
+    if _has_exact_mean(moments, options.center):
+        model = solve_moments(_near_zero(moments), hints, options)
+        mean = np.asarray(moments.mean)
+        exact = mean.astype(np.result_type(mean, float)) + np.asarray(moments._mean_error)
+        return with_exact_mean(dataclasses.replace(model, mean=moments.mean), exact)
+    dtype = moments.mean.dtype
+    if placement.eager_platform(moments, hints) == "cpu" and options.solver == "auto":
+        request = as_request(hints, options, working_dtype(dtype))
+        model = fit_scatter(host.from_moments(moments), dtype, dtype, request)
+        return from_numpy(model, working_dtype(dtype))
+    return _solve(moments, hints, options=options)
+
+
+def fit_moments(
+    moments: Moments,
+    /,
+    n_components: int | None = None,
+    *,
+    solver: str = "auto",
+    center: bool = True,
+    scale: Any = False,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """The model that `fit` would give for all the rows in `moments`.
+
+    Parameters
+    ----------
+    moments : Moments
+    n_components : int, optional
+        The default is all `d`.
+    solver, center, scale, ddof, init, key, tol, max_steps
+        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+
+    Returns
+    -------
+    PCAResult
+        NaN, with `info.converged` false, if the count is not above `ddof`.
+
+    Examples
+    --------
+    >>> moments = jaxpca.update_moments(jaxpca.init_moments(4), x)
+    >>> round(float(jaxpca.fit_moments(moments, 2).explained_variance[0]), 3)
+    4.228
+    """
+    require_moments(moments)
+    options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
+    names = names_of(moments)
+    hints, options = as_hints((d, d), n_components, options, init, key, tol, scale, names)
+    return named(solve_moments(moments, hints, options), names)

@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_directions, as_optional, as_rows, require_finite
-from jaxpca._api.containers import as_array
 from jaxpca._base.floats import working_dtype
+from jaxpca._base.host import private_copy
 from jaxpca._base.numerics import abs2, adjoint, matmul
 from jaxpca._base.program import program
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_directions, as_optional, require_finite
+from jaxpca._input.containers import as_array
+from jaxpca._input.device import checked_rows
+from jaxpca._input.table import as_data_set
 from jaxpca._kernels.covariance.plain import deviations
 from jaxpca._kernels.directions import outside
 from jaxpca._sources.rows import RowSource
@@ -28,11 +31,11 @@ def _variance(u: Array, rows: RowSource, *, left_out: bool, center: bool, ddof: 
 
 
 def _evaluate(u: Any, x: Any, center: Any, weights: Any, ddof: Any, left_out: bool) -> Array:
-    ddof = check.static_number("ddof", ddof)
-    rows = as_rows(x, weights, ddof)
-    u = as_directions(u, rows.x.shape[1])
+    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
+    table = as_data_set(x, weights, ddof)
+    u = as_directions(u, table.x.shape[1], table.names)
     require_finite("directions", u)
-    return _variance(u, rows, left_out=left_out, center=check.flag("center", center), ddof=ddof)
+    return _variance(u, checked_rows(table, center), left_out=left_out, center=center, ddof=ddof)
 
 
 def projection_variance(
@@ -135,4 +138,4 @@ def lagrangian(
     multipliers = as_optional("multipliers", as_array("multipliers", multipliers), (), (k,), (k, k))
     if isinstance(multipliers, np.ndarray) and multipliers.dtype.kind == "f":
         multipliers = multipliers.astype(variance.dtype)
-    return _less_constraints(variance, directions, jax.device_put(multipliers))
+    return _less_constraints(variance, directions, jax.device_put(private_copy(multipliers)))

@@ -1,95 +1,81 @@
 """Exact PCA of data that is larger than memory."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_weights, require_enough
-from jaxpca._api.chunks import Chunks, Parcel, is_sliceable, pack
-from jaxpca._api.containers import as_array
-from jaxpca._api.fit import solve_moments
-from jaxpca._api.fitting import as_hints, as_options
-from jaxpca._api.moments import absorb, init_moments
-from jaxpca._api.names import named
-from jaxpca._api.narrowing import narrowed_together
+from jaxpca._api.fitting import as_hints, as_options, as_request, from_numpy
+from jaxpca._api.moments import absorb, init_moments, of_precise_rows, solve_moments
 from jaxpca._base.extras import needs_extra
-from jaxpca._base.floats import working_dtype
+from jaxpca._base.floats import stored_rounding
+from jaxpca._base.host import on_host
 from jaxpca._base.results import Moments, PCAResult
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import require_enough
+from jaxpca._input.chunks import Chunks, Parcel, default_rows, pack
+from jaxpca._input.names import named
+from jaxpca._input.placement import require_room_for_moments, round_up
 from jaxpca._kernels.floors import count_slack
-from jaxpca._sources.rows import RowSource
+from jaxpca._numpy.fit import fit_scatter
+from jaxpca._numpy.scatter import Scatter, empty_moments, from_moments, merge, scatter_of
+
+_SMALLEST_PARCEL = 256  # rows
 
 
-@contextlib.contextmanager
-def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int], Any]]:
+def _progress_bar(shown: bool, source: Chunks) -> Callable[[Iterable[Parcel]], Iterator[Parcel]]:
+    """A function that passes parcels on, and counts their rows if the bar is `shown`."""
     if not shown:
-        yield lambda rows: None
-        return
+        return iter
     with needs_extra("progress", "progress=True"):
         from tqdm.auto import tqdm
-    with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
-        yield bar.update
+
+    def counted(parcels: Iterable[Parcel]) -> Iterator[Parcel]:
+        total = math.prod(source.shape[:-1]) if source.shape else None
+        with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
+            for parcel in parcels:
+                yield parcel
+                bar.update(len(parcel.x))
+
+    return counted
 
 
-def _require_sound(moments: Moments, parcel: Parcel) -> None:
-    """Wait for a parcel, and only if it spoiled the moments, search it for the cause."""
-    if np.isfinite(moments.mean).all():
-        return
-    x, weights = np.asarray(parcel.x), parcel.weights
-    faults = np.argwhere(~np.isfinite(x) & (True if weights is None else weights[:, None] != 0))
-    if not len(faults):
-        raise ValueError(f"chunk {parcel.pieces[0].chunk} has values too large for {x.dtype}.")
-    row, column = faults[0]
-    cause = "NaN" if np.isnan(x[row, column]) else "inf"
-    for piece in parcel.pieces:
-        if row < piece.length:
-            raise ValueError(
-                f"chunk {piece.chunk} has {cause} in its row {piece.row + row}, column {column} "
-                f"(row {piece.start + row} of the source). Remove or impute it, or give the row a "
-                "weight of 0."
-            )
-        row -= piece.length
+def _require_sound(mean: Any, parcel: Parcel) -> None:
+    """Only if a parcel has spoiled the mean is it searched for the cause."""
+    if not np.isfinite(mean).all():
+        parcel.require_finite()
+        raise ValueError(f"chunk {parcel.pieces[0].chunk} has values too large for {mean.dtype}.")
 
 
-def _read_moments(
-    source: Any, weights: Any, chunk_rows: int | None, progress: bool, on_width: Callable
-) -> tuple[Moments, Chunks]:
-    """The moments of a source, and its spent reader. `on_width` hears `d` before any work."""
-    shape = tuple(source.shape) if is_sliceable(source) and len(source.shape) > 1 else None
-    if shape and shape[-1]:
-        on_width(shape[-1])
-        jax.eval_shape(lambda: init_moments(shape[-1], dtype=np.float32))  # before reading
-    if weights is not None:
-        weights = np.asarray(as_array("weights", weights))
-        weights = as_weights(weights, shape[:-1] if shape else weights.shape).ravel()
-    with _progress_bar(progress, math.prod(shape[:-1]) if shape else None) as advance:
-        read = Chunks(source, chunk_rows, weights)
-        chunks = narrowed_together(read)
-        first = next(chunks, None)
-        if first is None:
-            raise ValueError("The source is empty. A generator can be read only once.")
-        d, dtype = first[0].shape[1], working_dtype(first[0].dtype)
-        on_width(d)
-        moments, running = init_moments(d, dtype=dtype), None
-        for parcel in pack(itertools.chain([first], chunks), d, dtype, chunk_rows, bool(shape)):
-            # The device works on one parcel while the next is read.
-            updated = absorb(moments, RowSource(parcel.x, parcel.weights), None)
-            if running:
-                _require_sound(moments, running)
-            moments, running = updated, parcel
-            advance(parcel.length)
-    if running is None:
-        raise ValueError("The source is empty: none of its chunks has a row.")
-    _require_sound(moments, running)
-    if weights is not None and len(weights) != read.count:
-        raise ValueError(f"The source has {read.count} rows, but there are {len(weights)} weights.")
-    return moments, read
+def _sum_by_numpy(parcels: Iterable[Parcel], d: int, wide: np.dtype) -> tuple[Scatter, np.dtype]:
+    """With the coarsest dtype that the rows had.
+
+    There is no second pass to recover small variances, so the products are formed in 64 bits.
+    """
+    total, dtypes = from_moments(empty_moments(d, wide)), {np.dtype(int)}
+    for parcel in parcels:
+        total = merge(total, scatter_of(np.asarray(parcel.x), parcel.table.weights, wide))
+        _require_sound(total.mean, parcel)
+        dtypes.add(parcel.x.dtype)
+    return total, max(dtypes, key=stored_rounding)
+
+
+def _sum_compiled(parcels: Iterable[Parcel], d: int, dtype: np.dtype, rows: int) -> Moments:
+    moments, running = init_moments(d, dtype=dtype), None
+    for parcel in parcels:
+        length = min(max(round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
+        is_short = on_host(parcel.x) and len(parcel.x) < length
+        # The device works on one parcel while the next is read.
+        updated = absorb(moments, parcel.table, None, length if is_short else None)
+        if running:
+            _require_sound(moments.mean, running)
+        moments, running = updated, parcel
+    if running:
+        _require_sound(moments.mean, running)
+    return moments
 
 
 def fit_stream(
@@ -115,11 +101,11 @@ def fit_stream(
     ----------
     source : iterable of (m, ..., d) chunks, or an (n, ..., d) object with row slices
         Such as a generator, `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix. Every
-        leading axis counts rows. A chunk may be a tuple `(x, mask)`, with a boolean for each row.
+        leading axis counts rows. A chunk may be a pair `(x, mask)`, with a boolean for each row.
     n_components : int, optional
         The default is all `min(n, d)`.
     chunk_rows : int, optional
-        Rows sent to the device at a time. The default is about 32 MB.
+        Rows that are taken at a time. The default is about 32 MB.
     progress : bool
         Show a bar. Needs the extra `progress`.
     weights : (n, ...) array, optional
@@ -141,20 +127,44 @@ def fit_stream(
     """
     options = as_options(solver, center, scale, ddof, max_steps)
     rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
+    source = Chunks(source, rows, weights)
+    counted = _progress_bar(check.flag("progress", progress), source)
+    if source.shape:  # before anything is read
+        require_room_for_moments(source.shape[-1], np.dtype("float32"))
+    chunks = iter(source)
+    first = next(chunks, None)
+    if first is None:
+        raise ValueError("The source is empty. A generator can be read only once.")
+    d, dtype = first.x.shape[1], first.dtype
+    rows, wide = rows or default_rows(d), np.result_type(dtype, float)
+    # Bad options are refused now, and not after the whole source has been read.
+    early = init if n_components else None
+    hints, _ = as_hints((d, d), n_components, options, early, key, tol, scale, source.names)
+    by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto"
+    require_room_for_moments(d, wide if by_numpy else dtype)
 
-    def check_early(d: int) -> None:
-        as_hints((d, d), n_components, options, init if n_components else None, key, tol, scale)
-
-    progress = check.flag("progress", progress)
-    moments, read = _read_moments(source, weights, rows, progress, check_early)
-    count, n = np.asarray(moments.count), read.count
+    parcels = counted(pack(itertools.chain([first], chunks), rows, stable=bool(source.shape)))
+    if by_numpy:
+        scatter, stored = _sum_by_numpy(parcels, d, wide)
+        count = np.asarray(scatter.n_samples)
+    else:
+        moments = _sum_compiled(parcels, d, dtype, rows)
+        count = np.asarray(moments.count)
+    n, names = source.count, source.names
+    if not n:
+        raise ValueError("The source is empty: none of its chunks has a row.")
     what = "The number of rows" if weights is None and count == n else "sum(weights)"
-    require_enough(count, options.ddof, count_slack(count.dtype, count.dtype), what)
-    hints, options = as_hints((n, len(moments.mean)), n_components, options, init, key, tol, scale)
-    model = solve_moments(moments, hints, options=options)
+    require_enough(count, options.ddof, count_slack(dtype, dtype), what)
+
+    hints, options = as_hints((n, d), n_components, options, init, key, tol, scale, names)
+    if by_numpy:
+        model = fit_scatter(scatter, stored, wide, as_request(hints, options, dtype))
+        model = from_numpy(model, stored)
+    else:
+        model = solve_moments(of_precise_rows(moments, first.is_precise), hints, options)
     if not np.isfinite(model.total_variance):
         raise ValueError(
-            f"The variance of the source is too large for {count.dtype}. Rescale the data, or "
-            'call jax.config.update("jax_enable_x64", True) and pass float64.'
+            f"The variance of the source is too small or too large for {dtype}. Rescale the data, "
+            'or call jax.config.update("jax_enable_x64", True) and pass float64.'
         )
-    return named(model, read.names)
+    return named(model, names)

@@ -4,13 +4,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_weights
-from jaxpca._api.containers import as_array, is_sparse
-from jaxpca._api.names import in_order, names_of
-from jaxpca._api.projection import Axes, samples_of, scores_of
+from jaxpca._api.rowwise import for_each_row
 from jaxpca._base.results import PCAResult
-from jaxpca._sources.rows import RowSource
+from jaxpca._input import arguments as check
+from jaxpca._input.names import names_of
+from jaxpca._input.table import Table, as_table
+from jaxpca._model.projection import SAMPLES, SAMPLES_OF_WHITE, SCORES, WHITE_SCORES, Axes
 
 
 def require_model(model: Any) -> None:
@@ -18,17 +17,10 @@ def require_model(model: Any) -> None:
         raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
 
 
-def as_samples(
-    name: str, value: Any, model: PCAResult, axis: int, weights: Any = None
-) -> RowSource:
-    """Samples whose last axis matches that axis of the components, and their weights."""
-    require_model(model)
-    a, shape = value, model.components.shape
-    if is_sparse(a) and (a.ndim == 1 or not a.shape[0]):  # one row, or none
-        a = a.todense()
-    if not (is_sparse(a) and a.ndim == len(shape) == 2 and axis == -1):
-        a = as_array(name, a)
-    if a.shape[-1:] != (shape[axis],):
+def require_match(name: str, a: Any, model: PCAResult, axis: int) -> None:
+    """The last axis of `a` must match this axis of the components."""
+    shape = model.components.shape
+    if a.shape[-1] != shape[axis]:
         raise ValueError(
             f"{name} must have {shape[axis]} entries on its last axis to match components of "
             f"shape {shape}, got shape {a.shape}."
@@ -40,9 +32,15 @@ def as_samples(
             f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
             "of length 1 to share the same rows between members."
         )
-    if axis == -1:
-        a = in_order(name, a, names_of(value), model.feature_names)
-    return RowSource(a, as_weights(weights, a.shape[:-1]))
+
+
+def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
+    """With their columns in the model's order."""
+    require_model(model)
+    is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
+    table = as_table(x, weights, sparse=is_one_table)
+    require_match("x", table.x, model, -1)
+    return table.in_order_of(names_of(model))
 
 
 def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any = None) -> Array:
@@ -52,8 +50,8 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     ----------
     model : PCAResult
     x : (d,) or (..., d) array, data frame or sparse matrix
-        For a batch of models, `(..., m, d)` with as many axes as `model.components`. A frame's
-        columns are aligned with `model.feature_names`.
+        For a batch of models, `(..., m, d)` with as many axes as `model.components`. A frame or
+        a Series is aligned with `model.feature_names`.
     whiten : bool
         Scale the scores to unit variance. Along a component of zero variance they are 0.
     weights : (...) array, optional
@@ -69,8 +67,9 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     >>> scores.shape, round(float(scores[:, 0].var(ddof=1)), 3)
     ((150, 2), 1.0)
     """
-    rows = as_samples("x", x, model, -1, weights)
-    return scores_of(Axes.of(model), rows, check.flag("whiten", whiten))
+    table = as_samples(model, x, weights)
+    function = WHITE_SCORES if check.flag("whiten", whiten) else SCORES
+    return for_each_row(function, Axes.of(model), table)
 
 
 def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:
@@ -93,5 +92,8 @@ def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False)
     >>> np.allclose(jaxpca.inverse_transform(model, jaxpca.transform(model, x)), x, atol=1e-4)
     True
     """
-    rows = as_samples("scores", scores, model, -2)
-    return samples_of(Axes.of(model), rows, check.flag("whiten", whiten))
+    require_model(model)
+    table = as_table(scores, name="scores")
+    require_match("scores", table.x, model, -2)
+    function = SAMPLES_OF_WHITE if check.flag("whiten", whiten) else SAMPLES
+    return for_each_row(function, Axes.of(model), table, "scores")

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._api import arguments as check
-from jaxpca._api.arrays import as_directions
-from jaxpca._api.moments import aligned, as_data, covariance_source
-from jaxpca._api.names import names_of
+from jaxpca._api.moments import as_data, covariance_source
 from jaxpca._base import linalg
 from jaxpca._base.control import cond
 from jaxpca._base.floats import epsilon, power_of_two, working_dtype
@@ -17,6 +14,9 @@ from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
 from jaxpca._base.printing import Findings
 from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_directions
+from jaxpca._input.names import names_of
 from jaxpca._kernels.covariance.plain import deviations, rough_mean
 from jaxpca._kernels.directions import seed_of
 from jaxpca._kernels.floors import is_flat, stray_distance
@@ -148,12 +148,12 @@ def verify(
         stated, scale = directions.explained_variance, directions.scale
         directions = directions.components
     ddof = check.static_number("ddof", 1 if ddof is None else ddof)
-    data, (n, d) = as_data(x, weights, ddof)
-    data = aligned(data, names_of(x), getattr(model_or_directions, "feature_names", None))
-    prove = isinstance(data, Moments) or min(n, d) <= CERTIFIED_SIZE
-    directions = as_directions(directions, d, orthonormal=True)
-    arrays = directions, stated, scale, data, check.number("tol", tol), check.random_key(key)
     center = check.flag("center", True if center is None else center)
+    scaled = scale is not None
+    data, (n, d), names = as_data(x, weights, ddof, center, scaled, names_of(model_or_directions))
+    prove = isinstance(data, Moments) or min(n, d) <= CERTIFIED_SIZE
+    directions = as_directions(directions, d, names, orthonormal=True)
+    arrays = directions, stated, scale, data, check.number("tol", tol), check.random_key(key)
     subspace = check.flag("subspace", subspace)
     report, findings = _verify(*arrays, center=center, ddof=ddof, prove=prove, subspace=subspace)
     object.__setattr__(report, "_findings", findings)

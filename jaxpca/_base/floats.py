@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
     """The rounded sum and, exactly, what the rounding lost (Knuth)."""
     total = a + b
     b_share = total - a
@@ -74,9 +74,40 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
-    inexact = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    native = [np.dtype(dtype).newbyteorder("=") for dtype in dtypes]
+    inexact = [dtype for dtype in native if jnp.issubdtype(dtype, jnp.inexact)]
     widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
     return jax.dtypes.canonicalize_dtype(np.result_type(*widened) if widened else float)
+
+
+def exact_dtype(dtype: np.dtype) -> np.dtype:
+    """The narrowest dtype of BLAS that holds every value of this one, or else the widest."""
+    if dtype.kind == "c":
+        return np.dtype("complex64" if dtype.itemsize == 8 else "complex128")
+    is_narrow = dtype.itemsize < 4 or (dtype.kind == "f" and dtype.itemsize == 4)
+    return np.dtype("float32" if is_narrow else "float64")
+
+
+def stored_rounding(dtype: np.dtype) -> float:
+    """The relative error of a value that was computed and then kept in this dtype."""
+    return 0.0 if dtype.kind in "biu" else epsilon(exact_dtype(dtype))
+
+
+def loses_digits(dtype: np.dtype) -> bool:
+    """Whether JAX computes values of this dtype in one that is too narrow for them."""
+    return exact_dtype(dtype).itemsize > working_dtype(dtype).itemsize
+
+
+def split_float(a: Any, dtype: DTypeLike) -> tuple[Any, Any]:
+    """`a` rounded to `dtype`, and in that dtype too, what the rounding lost."""
+    high = a.astype(dtype)
+    return high, (a - high).astype(dtype)
+
+
+def split_integers(a: Any) -> tuple[Any, Any]:
+    """Two terms whose sum is `a`, and which floats of the same width hold exactly."""
+    low = a & 2047
+    return a - low, low
 
 
 @contextlib.contextmanager

@@ -3,8 +3,10 @@
 import functools
 import operator
 from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,9 +16,18 @@ from jaxpca._base.floats import working_dtype
 _PRECISION = "highest"
 _NARROW = 7
 
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if none of these is a JAX array, so that one formula serves both implementations."""
+    return jnp if any(isinstance(a, Array) for a in arrays) else np
+
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` at full precision, whatever `jax_default_matmul_precision` says."""
+    if namespace(a, b) is np:
+        return a @ b
     dtype = working_dtype(a.dtype, b.dtype)
     return jnp.matmul(a, b, precision=_PRECISION, preferred_element_type=dtype)
 
@@ -35,7 +46,7 @@ def sum_of_outer(a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a.conj(), b, precision=_PRECISION, preferred_element_type=dtype)
 
 
-def adjoint(a: Array) -> Array:
+def adjoint(a: AnyArray) -> AnyArray:
     return a.mT.conj()
 
 
@@ -48,7 +59,7 @@ def diagonal(a: Array) -> Array:
     return a.reshape(*a.shape[:-2], -1)[..., :: a.shape[-1] + 1].real
 
 
-def abs2(a: Array) -> Array:
+def abs2(a: AnyArray) -> AnyArray:
     """`|a|²`, smooth at zero."""
     return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
 
@@ -61,11 +72,13 @@ def add_up(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-def divide(a: ArrayLike, b: Array) -> Array:
+def divide(a: ArrayLike, b: AnyArray) -> AnyArray:
     """`a / b`, and 0 with a zero derivative where `b` is 0."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    xp = namespace(a, b)
+    return xp.where(b == 0, 0, a / xp.where(b == 0, 1, b))
 
 
-def root(a: Array) -> Array:
+def root(a: AnyArray) -> AnyArray:
     """`sqrt(a)`, and 0 with a zero derivative where `a` is not positive. NaN stays NaN."""
-    return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+    xp = namespace(a)
+    return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpca._base.floats import standard_promotion
+from jaxpca._base.host import private_copy
 
 T = TypeVar("T")
 
@@ -37,7 +38,15 @@ def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -
             out = NamedSharding(mesh, PartitionSpec(*split(*arrays)))
             return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
 
-    return jax.jit(run, static_argnums=(), static_argnames=inspect.getfullargspec(core).kwonlyargs)
+    static_names = inspect.getfullargspec(core).kwonlyargs
+    jitted = jax.jit(run, static_argnums=(), static_argnames=static_names)
+
+    @functools.wraps(core)
+    def call(*arrays: Any, **static: Any) -> T:
+        # A program borrows host memory and runs later, when the caller may have refilled it.
+        return jitted(*jax.tree.map(private_copy, arrays), **static)
+
+    return call
 
 
 def program_split_by(split: Callable[..., PartitionSpec]) -> Callable[[Callable], Callable]:

@@ -90,7 +90,8 @@ class PCAResult:
     singular_values : (k,) array
         Of the centred, scaled and weighted data.
     mean : (d,) array
-        Zeros with `center=False`.
+        Zeros with `center=False`. For float64 or integer host data whose mean needs more digits
+        than float32 has, such as timestamps, it is a NumPy array of float64.
     scale : (d,) array
         What the columns were divided by: ones with `scale=False`.
     total_variance : float array
@@ -103,8 +104,8 @@ class PCAResult:
         Whether the mean was subtracted. Static.
     info : Info
     feature_names : tuple or None
-        The column names, if the data was a frame. They are no part of the tree, so a model that
-        has been through a JAX transformation has none.
+        The column names, if the data was a frame that had some. They are no part of the tree, so
+        a model that has been through a JAX transformation has none.
 
     Examples
     --------
@@ -124,6 +125,7 @@ class PCAResult:
     ddof: float = static(1)
     centered: bool = static(True)
     feature_names: ClassVar[Names | None] = None  # set on the results that have them
+    _default_names: ClassVar[Names | None] = None  # such as 0, 1, 2, which only show an order
 
 
 PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
@@ -321,6 +323,8 @@ class Moments:
     _matrix: Array
     _matrix_error: Array
     feature_names: ClassVar[Names | None] = None
+    _default_names: ClassVar[Names | None] = None
+    _precise_rows: ClassVar[bool] = False  # host rows had more digits than the moments' dtype
 
 
 @record()
@@ -334,7 +338,7 @@ class Explanation:
     solver : str
         "eigh", "svd", "jacobi", "tridiagonal", "topk" or "ascent".
     implementation : str
-        What generates the fast stage's kernels: "xla" or "mosaic".
+        "numpy" for BLAS and LAPACK, or what compiles the fast stage's kernels: "xla" or "mosaic".
     repair : str or None
         How members that the fast stage cannot vouch for are solved again. None if the plan has
         only one stage, which suits any data.

@@ -142,7 +142,7 @@ def from_coordinates(rows: Array, columns: Array, values: Array, n: int, d: int)
     rows, columns = (jnp.where(a < 0, a + side, a) for a, side in ((rows, n), (columns, d)))
     rows, columns = jnp.where(inside, rows, n), jnp.where(inside, columns, 0)
     rows, columns = (jnp.append(a, end).astype("int32") for a, end in ((rows, n), (columns, 0)))
-    values = jnp.pad(jnp.where(inside, values.astype(working_dtype(values.dtype)), 0), (0, 1))
+    values = jnp.pad(jnp.where(inside, values, jnp.zeros_like(values)), (0, 1))
 
     size, down, across = len(rows), jnp.diff(rows), jnp.diff(columns)
     entries = rows, columns, lax.iota("int32", size)
@@ -151,12 +151,29 @@ def from_coordinates(rows: Array, columns: Array, values: Array, n: int, d: int)
     slots = jnp.pad((jnp.diff(rows) != 0) | (jnp.diff(columns) != 0), (1, 0)).cumsum(dtype="int32")
     rows = jnp.full_like(rows, n).at[slots].set(rows)
     columns = jnp.zeros_like(columns).at[slots].set(columns)
-    values = jax.ops.segment_sum(values[order], slots, size)
+    # Repeated integers and booleans add up in their own type, as they do in a dense copy.
+    dtype = working_dtype(values.dtype)
+    if values.dtype == bool:
+        values = jnp.zeros_like(values).at[slots].max(values[order])
+    else:
+        values = values if values.dtype.kind in "iu" else values.astype(dtype)
+        values = jax.ops.segment_sum(values[order], slots, size)
+    values = values.astype(dtype)
 
     owners, order = lax.sort((jnp.where(rows < n, columns, d), entries[2]), num_keys=1)
     by_column = Lines.of(owners, jnp.minimum(rows, n - 1)[order], values[order], d)
     layout = Layout(n, d, most_full(size, n, d), (depth_for(d), depth_for(n)))
     return Sparse(Lines.of(rows, columns, values, n), by_column, layout)
+
+
+def as_sparse(x: Any) -> Sparse:
+    """Of a BCOO or a BCSR, unless it is one already."""
+    if isinstance(x, Sparse):
+        return x
+    x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
+    x = x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
+    rows, columns = x.indices.astype("int32").T
+    return from_coordinates(rows, columns, x.data, *x.shape)
 
 
 def prepared(x: Sparse, weights: Array | None) -> tuple[Sparse, Array | None]:

@@ -18,7 +18,7 @@ from jaxpca._kernels.eigen.tridiagonal import Tridiagonal
 from jaxpca._kernels.eigen.widened import WidenedSvd
 from jaxpca._kernels.fused import mosaic, xla
 
-_MAX_STEPS = 1000
+TOPK_STEPS = 1000
 # After an eigh larger than this, OpenBLAS's threads spin for 0.1 s on the cores that XLA needs.
 _QUIET_SIZE = 64
 _SPARSE_DEPTH = 3  # its spectra are flat, and its products cheap beside the rest of a step
@@ -70,7 +70,7 @@ def _lanczos(shape: Shape, options: Options, tuning: Tuning) -> Lanczos:
     depth = min(_SPARSE_DEPTH if shape.sparse else tuning.depth, size // width - 2)
     room = _QUIET_SIZE - depth * width
     keep = room if 1.5 * width <= room < 2 * width else 2 * width
-    return Lanczos(width, keep, depth, options.max_steps or _MAX_STEPS)
+    return Lanczos(width, keep, depth, options.max_steps or TOPK_STEPS)
 
 
 def _eigh(shape: Shape, platform: Platform) -> Eigh:
@@ -125,7 +125,6 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
             budget = max(6, max(12, size // (3 * solver.width)) // solver.depth)
             solver = dataclasses.replace(solver, max_steps=min(budget, solver.max_steps))
         free_from = tuning.matrix_free_from * (solver.width + 16)
-        free_from *= 2 if shape.on_host and route == "covariance" else 1  # it would need a copy
         if proved := provisional and (options.warm or options.signed):
             cause = "A warm start" if options.warm else "The shift"
             reasons.append(f"{cause} could hide a larger variance, so the answer is proved.")
@@ -136,11 +135,11 @@ def _first_stage(shape: Shape, options: Options, platform: Platform) -> tuple[St
     return Stage(route, solver, blocking, False, provisional, proved, by_qr), reasons
 
 
-def _widens(shape: Shape, options: Options, target: Target) -> bool:
-    """Whether the repair is compiled though it may never run, and 64 bits can shorten it."""
+def _widens(shape: Shape, target: Target) -> bool:
+    """Whether 64 bits can shorten the repair, which is compiled though it may never run."""
     narrow = shape.dtype in ("float32", "complex64") and shape.d <= _QUIET_SIZE
     by_lapack = target.platform == "cpu" and not target.exported  # its routine does not export
-    return narrow and by_lapack and shape.members == 1 and not (options.only or shape.on_host)
+    return narrow and by_lapack and shape.members == 1
 
 
 def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) -> Stage | None:
@@ -163,7 +162,7 @@ def _repair_stage(first: Stage, shape: Shape, options: Options, target: Target) 
     exact: Solver = graded if relative else _eigh(shape, platform)
     if in_lanes:
         exact = Jacobi(shape.d, platform)
-    elif on_rows and _widens(shape, options, target):
+    elif on_rows and _widens(shape, target):
         exact = WidenedSvd()
     route = "gram" if wide else "covariance"
     blocking = choose_blocking(shape, platform, route, repair=True)

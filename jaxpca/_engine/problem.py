@@ -14,10 +14,9 @@ from jax import Array
 from jaxpca._base.results import Info
 from jaxpca._kernels.eigen.solver import Start
 from jaxpca._sources.covariance import CovarianceSource
-from jaxpca._sources.measured import MeasuredSource
 from jaxpca._sources.rows import RowSource
 
-Source = RowSource | CovarianceSource | MeasuredSource
+Source = RowSource | CovarianceSource
 
 
 class Problem(NamedTuple):
@@ -41,7 +40,6 @@ class Options(NamedTuple):
     signs: Literal["positive", "doubtful", "any"] = "positive"
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
-    only: str | None = None  # one stage, "fast" or "careful". A suspect then has -1 steps.
     warm: bool = False  # there is an `init`
     divided: bool = False  # the problem has a `scale`
     differentiated: bool = False  # resolve near ties as well as can be, and say how well that is

@@ -1,11 +1,9 @@
 """The forward computations on a stack. Neither is differentiable: see `_autodiff`."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpca._base import lanes
@@ -34,15 +32,11 @@ def solve(options: Options, plan: Plan, read: Picker[Problem]) -> Decomposition:
         part = problem if chosen is None else read(chosen)
         return finish(carefully(part, options, plan.careful, None), part, options)
 
-    if plan.fast is None or options.only == "careful":
+    if plan.fast is None:
         return afresh(None)
     if plan.fusion:
         return repair(afresh, *at_once(problem, options, plan.fast, plan.fusion), plan.group, 0)
     solved, suspect, measured = quickly(problem, options, plan.fast)
-    if options.only == "fast":
-        answer = finish(solved, problem, options)
-        info = dataclasses.replace(answer.info, steps=jnp.where(suspect, -1, answer.info.steps))
-        return answer._replace(info=info)
 
     def redo(chosen: jax.Array | None) -> Solved:
         same_route = plan.fast and plan.fast.route == plan.careful.route

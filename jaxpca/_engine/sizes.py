@@ -26,8 +26,6 @@ class Shape(NamedTuple):
     d: int
     dtype: np.dtype
     sharded: bool  # over several devices, so that slicing blocks would gather the data
-    on_host: bool = False  # in NumPy, from where only the covariance route reads it without a copy
-    partial: bool = False  # one tile of many
     sparse: bool = False
 
     @classmethod
@@ -44,8 +42,7 @@ class Shape(NamedTuple):
     def is_lean(self, platform: Platform) -> bool:
         """Whether there is so little to do that compiling matters more than running."""
         solving = 64 * min(self.n or self.d, self.d) ** 2 if self.members > 1 else 0  # as bytes
-        small = self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
-        return small and not self.partial
+        return self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
 
     def size(self, options: Options) -> int:
         """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""

@@ -17,7 +17,6 @@ NEVER = 2**31
 
 class Tuning(NamedTuple):
     lean_bytes: int  # data this small is taken whole, by the plan that compiles soonest
-    host_bytes: int  # of NumPy data, the most sent to the device at a time
     # A pass over the data.
     block_bytes: int  # centred at a time,
     max_blocks: int  # unless that makes more blocks than this
@@ -41,7 +40,6 @@ class Tuning(NamedTuple):
 
 CPU = Tuning(
     lean_bytes=16 * MB,
-    host_bytes=8 * MB,  # each tile costs 0.4 ms besides its work
     block_bytes=2 * MB,  # flat from 1 to 4 MB
     max_blocks=NEVER,
     strips_below=64 if jax.__version_info__ >= (0, 12) else 8,  # older XLA is half as fast in them
@@ -62,7 +60,6 @@ CPU = Tuning(
 
 GPU = Tuning(
     lean_bytes=8 * MB,
-    host_bytes=32 * MB,  # not measured
     block_bytes=64 * MB,
     max_blocks=5,  # temporaries are then 28% of the input
     strips_below=NEVER,

@@ -36,7 +36,7 @@ class SparseSource(RowSource):
         a, part = lanes.from_lanes((a, part))
         return lanes.to_lanes(each_member(implicit.with_full, a, self.matrix.full, part))
 
-    def guess(self, center: bool, blocking: Blocking, partial: bool = False) -> Guess:
+    def guess(self, center: bool, blocking: Blocking) -> Guess:
         n, _, m, *_ = self.matrix.layout
         unit = lanes.to_lanes(each_member(implicit.units, self))
         shift = jnp.zeros_like(unit, self.dtype)

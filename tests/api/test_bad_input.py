@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +51,7 @@ def changed(a, index, value):
         (sparse.eye(3), {"solver": "ascent"}, ValueError, "would hold this sparse matrix dense"),
     ],
 )
-def test_fit_refuses(x, options, error, message):
+def test_fit_refuses(implementation, x, options, error, message):
     with pytest.raises(error, match=message):
         jaxpca.fit(x, **options)
 
@@ -151,28 +149,6 @@ def test_other_functions_give_nan_for_faults_on_the_device():
     for result in jaxpca.center(x), jaxpca.covariance(x), jaxpca.covariance(x[:1]):
         assert np.isnan(result).all()
     assert np.isnan(jaxpca.projection_variance(X[0], X, weights=-jnp.ones(10)))
-
-
-@pytest.mark.parametrize(
-    "x",
-    [
-        np.c_[1.7e9 + np.arange(10.0), X[:, :2]],
-        np.c_[1_700_000_000_000 + np.arange(10), np.arange(10), np.arange(10) % 3],
-        X.astype(float) * 1e300,
-        X.astype(float) * 1e-300,
-    ],
-)
-def test_a_damaging_cast_warns(x):
-    with pytest.warns(UserWarning, match="jax_enable_x64") as caught:
-        jaxpca.fit(x)
-    assert caught[0].filename == __file__
-
-
-def test_a_harmless_cast_is_silent():
-    x = np.c_[normal((10, 2), float) + 100, np.full(10, 1 / 3)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_promise(jaxpca.fit(x), f32(x))
 
 
 def test_out_of_steps_gives_the_best_answer():

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxpca
-from tests.reference import compilations, lowered, normal
+from tests.reference import compilations, lowered, normal, with_spectrum
 
 
 def shaped(*shape):
@@ -43,7 +43,28 @@ def test_any_form_of_data_gives_one_plan_and_compiles_nothing():
         assert not events
     on_host, on_device = (repr(jaxpca.explain(form, 2)) for form in (x, shaped(41, 23)))
     assert [repr(plan) for plan in plans] == [on_host] * 5 + [on_device] * 2
-    assert on_host == on_device.replace("svd in 64 bits", "graded eigh")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "implementation", "solver"),
+    [
+        ((250, 5000), {}, "numpy", "eigh"),
+        ((700, 5000), {}, "numpy", "topk"),
+        ((250, 5000), {"implementation": "xla"}, "xla", "eigh"),
+        ((250, 5000), {"solver": "topk"}, "xla", "topk"),
+        ((90, 11), {"weights": "on the device"}, "xla", "eigh"),
+    ],
+)
+def test_it_names_what_numpy_data_really_takes(shape, options, implementation, solver):
+    x = with_spectrum(*shape)
+    options = {"weights": jnp.ones(len(x))} if "weights" in options else options
+    plan = jaxpca.explain(x, 4, **options)
+    assert (plan.implementation, plan.solver) == (implementation, solver)
+    with compilations() as events:
+        model = jaxpca.fit(x, 4, **options)
+    assert bool(events) == (implementation == "xla")
+    assert bool(model.info.steps) == (solver == "topk")
+    assert jaxpca.explain(x, 4, platform="gpu", **options).implementation == "xla"
 
 
 def test_the_platform_need_not_be_present():

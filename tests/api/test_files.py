@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxpca
@@ -68,6 +69,24 @@ def test_version_1_pickles_and_checkpoints_open():
     assert old["report"].certified and jaxpca.verify(old["ascent"], x).ok
     np.testing.assert_allclose(old["estimator"].transform(x), x[:, :2] - 10, atol=1e-5)
     variances = old["estimator"].partial_fit(2 * x).explained_variance_
+    np.testing.assert_allclose(variances, pca(np.r_[x, 2 * x], 2)[0], rtol=1e-5)
+
+
+def test_version_2_pickles_and_checkpoints_open():
+    """The second release wrote this from `axes(3, 2, 1) + 10`. It is never written again."""
+    x, old = f32(axes(3, 2, 1) + 10), pickle.loads((FIXTURES / "results-v2.pickle").read_bytes())
+    new = {"model": jaxpca.fit(x), "moments": jaxpca.update_moments(jaxpca.init_moments(3), x)}
+    for name, today in new.items():
+        assert_same(jax.tree.unflatten(jax.tree.structure(today), old["leaves"][name]), old[name])
+    frame = pd.DataFrame(x, columns=list("abc"))
+    for model in old["model"], old["numbered"], jaxpca.fit_moments(old["moments"]):
+        assert_promise(model, x)
+        np.testing.assert_allclose(jaxpca.transform(model, frame), x - 10, atol=1e-5)
+    assert old["model"].feature_names == ("a", "b", "c")
+    np.testing.assert_allclose(old["estimator"].transform(frame), x[:, :2] - 10, atol=1e-5)
+    assert np.isfinite(old["estimator"].score(frame))
+    np.testing.assert_allclose(old["resumed"].transform(x).var(0, ddof=1), 1, rtol=0.1)
+    variances = old["estimator"].partial_fit(2 * frame).explained_variance_
     np.testing.assert_allclose(variances, pca(np.r_[x, 2 * x], 2)[0], rtol=1e-5)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import jaxpca
 from jaxpca.sklearn import PCA
-from tests.reference import assert_promise, f32, normal
+from tests.reference import assert_promise, f32, member, normal, pca
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -59,12 +59,124 @@ def test_reordered_columns_are_aligned(frame):
     assert both.feature_names == ("a", "b", "c")
 
 
-def test_other_names_are_taken_by_position_with_a_warning(frame):
-    model = jaxpca.fit(frame(X))
-    with pytest.warns(UserWarning, match="by position.*New: 'z'. Missing: 'b'"):
-        scores = jaxpca.transform(model, frame(X, "az"))
-    np.testing.assert_array_equal(scores, jaxpca.transform(model, X))
-    np.testing.assert_allclose(jaxpca.inverse_transform(model, frame(f32(scores), "ba")), X, 1e-5)
+def test_other_names_are_refused(frame):
+    model, renamed = jaxpca.fit(frame(WIDE)), frame(WIDE, "abz", shown="zab")
+    moments = jaxpca.update_moments(jaxpca.init_moments(3), frame(WIDE))
+    for call in (
+        lambda: jaxpca.transform(model, renamed),
+        lambda: jaxpca.q_residual(model, renamed),
+        lambda: jaxpca.impute(model, renamed),
+        lambda: jaxpca.verify(model, renamed),
+        lambda: jaxpca.update_moments(moments, renamed),
+        lambda: jaxpca.merge_moments(
+            moments, jaxpca.update_moments(jaxpca.init_moments(3), renamed)
+        ),
+        lambda: jaxpca.fit_batch([frame(WIDE), renamed]),
+        lambda: jaxpca.fit_stream([frame(WIDE), renamed]),
+        lambda: jaxpca.fit_stream([WIDE, frame(WIDE), renamed]),
+    ):
+        with pytest.raises(ValueError, match=r"New: 'z'. Missing: 'c'.*\.to_numpy\(\)"):
+            call()
+    scores = f32(jaxpca.transform(model, WIDE))
+    np.testing.assert_allclose(
+        jaxpca.inverse_transform(model, frame(scores, "cba")), WIDE, 1e-3, 1e-4
+    )
+
+
+@pytest.mark.parametrize("unnamed", [pd.DataFrame(WIDE), pl.DataFrame(WIDE)])
+def test_default_labels_are_no_names(frame, unnamed, tmp_path):
+    model, expected = jaxpca.fit(unnamed), jaxpca.transform(jaxpca.fit(WIDE), WIDE)
+    assert model.feature_names is None
+    np.testing.assert_array_equal(jaxpca.transform(model, frame(WIDE)), expected)
+    np.testing.assert_array_equal(jaxpca.transform(jaxpca.fit(frame(WIDE)), unnamed), expected)
+    assert jaxpca.fit_stream([unnamed, frame(WIDE)]).feature_names == ("a", "b", "c")
+    # They still show that the columns were reordered.
+    jaxpca.save(tmp_path / "model", model)
+    for copy in model, jaxpca.load(tmp_path / "model"), jaxpca.truncate(model, 3):
+        turned = unnamed[list(unnamed.columns)[::-1]]
+        np.testing.assert_array_equal(jaxpca.transform(copy, turned), expected)
+
+
+NAMED = pd.DataFrame(WIDE, columns=list("abc"), index=[f"row {i}" for i in range(40)])
+TURNED = NAMED[list("cab")]
+
+
+def test_a_labelled_row_is_aligned(implementation):
+    model, row = jaxpca.fit(NAMED, 2), TURNED.iloc[0]
+    for function in jaxpca.transform, jaxpca.hotelling_t2, jaxpca.q_residual:
+        np.testing.assert_array_equal(function(model, row), function(model, WIDE[0]))
+    holed = row.where(row.index != "a")
+    filled = jaxpca.impute(model, np.where([1, 0, 0], np.nan, WIDE[0]))
+    np.testing.assert_allclose(jaxpca.impute(model, holed), filled[np.array([2, 0, 1])], rtol=1e-6)
+    moments = jaxpca.update_moments(jaxpca.init_moments(3), NAMED[1:])
+    assert_promise(jaxpca.fit_moments(jaxpca.update_moments(moments, row)), WIDE)
+    assert_promise(jaxpca.fit([NAMED.iloc[0], *(row for _, row in TURNED[1:].iterrows())]), WIDE)
+    with pytest.raises(ValueError, match="New: 'z'"):
+        jaxpca.transform(model, row.rename({"a": "z"}))
+
+
+def test_labelled_options_are_aligned(implementation):
+    scale, exact = TURNED.std(), pca(WIDE, scale=True)
+    moments = jaxpca.update_moments(jaxpca.init_moments(3), NAMED)
+    for found in (
+        jaxpca.fit(NAMED, scale=scale),
+        member(jaxpca.fit_batch([NAMED], scale=scale), 0),
+        jaxpca.fit_stream([NAMED], scale=scale),
+        jaxpca.fit_moments(moments, scale=scale),
+        jaxpca.fit_covariance(NAMED.cov(), scale=scale),
+        jaxpca.fit_missing(NAMED, 3, scale=scale),
+        jaxpca.maximize_variance(NAMED, 3, scale=scale),
+    ):
+        np.testing.assert_allclose(found.explained_variance, exact[0], rtol=1e-4)
+    for function, options in (jaxpca.whitening_matrix, {}), (jaxpca.projector, {"n_components": 1}):
+        expected = function(WIDE, scale=NAMED.std().to_numpy(), **options)
+        np.testing.assert_array_equal(function(NAMED, scale=scale, **options), expected)
+    values, components = pca(WIDE, 2)
+    directions = pd.DataFrame(-components, columns=NAMED.columns)[list("bca")]
+    np.testing.assert_allclose(
+        jaxpca.fit(NAMED, 2, init=directions).components, -components, 0, 1e-5
+    )
+    np.testing.assert_allclose(jaxpca.projection_variance(directions, NAMED), values.sum(), 1e-5)
+    assert jaxpca.verify(directions, NAMED).ok
+
+
+def test_a_labelled_covariance_is_aligned_and_keeps_its_names():
+    for cov in NAMED.cov(), NAMED.cov().loc[list("bca")]:
+        model = jaxpca.fit_covariance(cov, mean=TURNED.mean(), n_samples=40)
+        assert model.feature_names == ("a", "b", "c")
+        assert_promise(model, WIDE)
+        np.testing.assert_allclose(jaxpca.eigenpairs(cov).values, pca(WIDE)[0], rtol=1e-4)
+    assert_promise(
+        member(jaxpca.fit_covariance([NAMED.cov(), TURNED.cov()], mean=NAMED.mean()), 1), WIDE
+    )
+    with pytest.raises(ValueError, match="index of cov.*New: 'z'"):
+        jaxpca.fit_covariance(NAMED.cov().rename(index={"a": "z"}))
+
+
+@pytest.mark.parametrize("rows", [NAMED, NAMED.reset_index(drop=True)])
+def test_labelled_weights_are_aligned_by_their_index(rows):
+    weights = np.arange(40) % 4
+    shuffled = pd.Series(weights, rows.index).sample(frac=1, random_state=0)
+    moments = jaxpca.update_moments(jaxpca.init_moments(3), rows, weights=shuffled)
+    for model in (
+        jaxpca.fit(rows, weights=shuffled),
+        jaxpca.fit(rows[::-1], weights=shuffled.sort_index()),
+        member(jaxpca.fit_batch([rows, rows], weights=[shuffled, shuffled[::-1]]), 1),
+        jaxpca.fit_stream(rows, weights=shuffled),
+        jaxpca.fit_stream([rows[:15], rows[15:]], weights=shuffled),
+        jaxpca.fit_moments(moments),
+    ):
+        assert_promise(model, WIDE, weights=weights)
+    assert_promise(jaxpca.fit(rows[5:], weights=shuffled), WIDE[5:], weights=weights[5:])
+    scores = jaxpca.transform(model, rows, weights=shuffled)
+    assert (np.asarray(scores).any(1) == (weights != 0)).all()
+
+
+def test_weights_with_another_index():
+    weights = np.arange(40) % 4
+    assert_promise(jaxpca.fit(NAMED, weights=pd.Series(weights)), WIDE, weights=weights)
+    with pytest.raises(ValueError, match=r"index of the weights.*Missing: 'row 0'.*to_numpy"):
+        jaxpca.fit(NAMED, weights=pd.Series(weights, np.arange(40) + 100))
 
 
 def test_streams_and_moments_align_their_chunks(frame):
@@ -112,7 +224,7 @@ def test_the_dtypes_of_pandas(dtype):
 
 
 def test_columns_of_numbers_are_never_read_entry_by_entry(monkeypatch):
-    monkeypatch.delattr("jaxpca._api.containers._from_objects")
+    monkeypatch.delattr("jaxpca._input.containers._from_objects")
     nullable = pd.DataFrame(WIDE).astype("Float64")
     for data in nullable, nullable.assign(flag=True, count=pd.array([1] * 40, "Int8")):
         assert jaxpca.fit(data).info.converged
@@ -122,7 +234,7 @@ def test_repeated_names_and_empty_frames():
     twice = pd.DataFrame(WIDE, columns=list("aab"))
     model = jaxpca.fit(twice)
     np.testing.assert_array_equal(jaxpca.transform(model, twice), jaxpca.transform(model, WIDE))
-    with pytest.warns(UserWarning, match="Some repeat"):
+    with pytest.raises(ValueError, match="Some repeat"):
         jaxpca.transform(model, twice.iloc[:, ::-1])
     with pytest.raises(ValueError, match="empty axis"):
         jaxpca.fit(twice[:0])

@@ -19,6 +19,7 @@ from tests.reference import (
     member,
     normal,
     with_eigenvalues,
+    with_spectrum,
 )
 
 TENSOR = np.array([1.7e-3, 3e-4, -5e-5])
@@ -135,3 +136,15 @@ def test_small_variances_survive_a_sloppy_constant_column():
     model, (_, singular, rows) = jaxpca.fit_covariance(f32(a)), np.linalg.svd(x - x.mean(0))
     assert model.info.converged and angles(model.components[:6, :6], rows).max() < 1e-3
     np.testing.assert_allclose(model.explained_variance, [*singular**2 / 49, 0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("function", [jaxpca.fit_covariance, jaxpca.eigenpairs])
+def test_one_triangle_is_refused(function):
+    cov = np.cov(with_spectrum(50, 5).T * np.logspace(8, 0, 5)[:, None])
+    cov[0, 1] = cov[1, 0] = 0
+    for a, message in (np.tril(cov), "upper"), ([cov, np.triu(cov)], "lower.*member 1"):
+        with pytest.raises(ValueError, match=f"{message}.*Fill it"):
+            function(a)
+    # Rounding beside a diagonal is no triangle, and a side of 2 may be one by chance.
+    for a in np.diag([3.0, 2, 1]) + 1e-17 * np.tri(3), [[2.0, 0], [1, 2]]:
+        assert function(a).info.converged

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxpca
-from tests.plans import in_small_tiles
+from tests.plans import in_small_blocks
 from tests.reference import (
     assert_relative,
     central,
@@ -19,6 +19,8 @@ from tests.reference import (
     wide_dtype,
     with_spectrum,
 )
+
+pytestmark = pytest.mark.usefixtures("implementation")
 
 X = with_spectrum(60, 5) * np.float32([1, 2, 3, 4, 5])
 
@@ -69,7 +71,7 @@ def test_raw_breast_cancer_in_float32():
     x = dataset("breast_cancer")
     model, exact = jaxpca.fit(x, 10), expected(x, 10)
     for rows in x, jnp.asarray(x):
-        with in_small_tiles():
+        with in_small_blocks():
             *figures, density = found(model, rows)
         assert_all(figures, exact[:3], 1e-2)
         assert (abs(density - exact[3]) < 1e-2 * np.maximum(abs(exact[3]), 1)).all()

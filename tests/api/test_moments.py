@@ -20,6 +20,8 @@ from tests.reference import (
     with_spectrum,
 )
 
+pytestmark = pytest.mark.usefixtures("implementation")
+
 
 def moments_of(x, **options):
     return jaxpca.update_moments(jaxpca.init_moments(x.shape[1], dtype=x.dtype), x, **options)

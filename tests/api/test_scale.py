@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from tests.plans import in_one_program, in_small_tiles, tuned
+from tests.plans import in_one_program, in_small_blocks, tuned
 from tests.reference import (
     angles,
     assert_promise,
@@ -38,7 +38,7 @@ def moments_of(x):
     return jaxpca.update_moments(jaxpca.init_moments(x.shape[1], dtype=x.dtype), x)
 
 
-@pytest.mark.parametrize("way", [contextlib.nullcontext, in_small_tiles, in_one_program])
+@pytest.mark.parametrize("way", [contextlib.nullcontext, in_small_blocks, in_one_program])
 def test_fit(way):
     with way():
         model = jaxpca.fit(X, scale=SCALE)
@@ -46,12 +46,12 @@ def test_fit(way):
     assert jaxpca.verify(model, X).ok
 
 
-def test_wide_data():
+def test_wide_data(implementation):
     x, scale = normal((12, 40)), f32(np.linspace(0.1, 3, 40))
     assert_scaled(jaxpca.fit(x, 2, scale=scale), x, scale)
 
 
-def test_every_other_function():
+def test_every_other_function(implementation):
     moments, (values, rows) = moments_of(X), pca(wide_dtype(X) / SCALE)
     cov, mean = jaxpca.covariance(moments), moments.mean
     assert_scaled(jaxpca.fit_moments(moments, scale=SCALE), X, SCALE)

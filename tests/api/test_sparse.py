@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import jax
@@ -10,7 +11,7 @@ from sklearn import decomposition
 
 import jaxpca
 from jaxpca.sklearn import PCA
-from tests.plans import tuned
+from tests.plans import as_for_an_accelerator, by, in_small_blocks, tuned
 from tests.reference import (
     assert_promise,
     assert_relative,
@@ -38,10 +39,17 @@ def on_device(x):
     return BCOO.from_scipy_sparse(sparse.coo_array(x))
 
 
+@pytest.fixture(params=["scipy by numpy", "scipy compiled", "bcoo"])
+def hold(request):
+    """Makes a dense matrix sparse, and has it fitted in each of the three ways."""
+    with as_for_an_accelerator() if "compiled" in request.param else contextlib.nullcontext():
+        yield on_device if request.param == "bcoo" else sparse.csc_array
+
+
 @pytest.fixture
 def large():
     """The plans of large data, with several blocks."""
-    with tuned(lean_bytes=0, block_bytes=2**13):
+    with in_small_blocks(), tuned(block_bytes=2**13):
         yield
 
 
@@ -55,7 +63,6 @@ def large():
         ((20, 300), 4, "auto", "gram"),
     ],
 )
-@pytest.mark.parametrize("hold", [sparse.csr_array, on_device])
 def test_every_route_keeps_the_promise(large, hold, shape, k, solver, route):
     x = thinned(shape)
     assert jaxpca.explain(hold(x), k, solver=solver).route == route
@@ -71,14 +78,15 @@ def test_every_route_keeps_the_promise(large, hold, shape, k, solver, route):
         (NARROW, np.float32, {"scale": True}),
     ],
 )
-@pytest.mark.parametrize("hold", [sparse.csc_matrix, on_device])
 def test_weights_and_options(large, hold, shape, dtype, options):
     x, weights = thinned(shape, dtype), f32(np.arange(shape[0]) % 4 * 0.7)
     x[0, 5], x[4, 3] = np.nan, np.inf
-    model = jaxpca.fit(hold(x), 3, weights=weights, solver="topk", **options)
+    solver = "auto" if jaxpca.explain(hold(x)).implementation == "numpy" else "topk"
+    model = jaxpca.fit(hold(x), 3, weights=weights, solver=solver, **options)
     assert_promise(model, x, weights=weights, **options)
 
 
+@by("numpy", "padded")
 def test_formats_repeats_and_padding():
     x = np.round(8 * thinned(NARROW, density=0.3))
     coo = sparse.coo_array(x)
@@ -100,7 +108,6 @@ def test_formats_repeats_and_padding():
     assert_promise(jaxpca.fit(sparse.csr_array(x.shape), 3), 0 * x)
 
 
-@pytest.mark.parametrize("hold", [sparse.csr_array, on_device])
 def test_nearly_full_columns_far_from_zero(large, hold):
     x = thinned(TALL)
     x[:, 4:8] += 1e3
@@ -110,6 +117,7 @@ def test_nearly_full_columns_far_from_zero(large, hold):
     np.testing.assert_allclose(model.explained_variance, pca(x, 4)[0], rtol=0.01)
 
 
+@by("numpy", "padded")
 def test_more_full_columns_than_there_is_room_for(large):
     x, mask = 0 * thinned(TALL), np.arange(TALL[0]) < 20
     x[mask] = 1e4 + normal((20, TALL[1]))
@@ -130,7 +138,6 @@ def test_long_columns_of_equal_entries_and_ties():
         np.testing.assert_allclose(model.explained_variance, exact, rtol=1e-5)
 
 
-@pytest.mark.parametrize("hold", [sparse.csr_array, on_device])
 def test_scores_are_those_of_the_dense_rows(large, hold):
     for x, k in (thinned(TALL), 5), (dataset("breast_cancer"), 10):
         model, mask = jaxpca.fit(x, k, scale=k == 5), np.arange(len(x)) % 3 > 0
@@ -147,7 +154,7 @@ def test_scores_are_those_of_the_dense_rows(large, hold):
     assert_relative(jaxpca.transform(model, row), jaxpca.transform(model, x[0]), 1e-6)
 
 
-def test_faults():
+def test_faults(implementation):
     x = thinned(NARROW)
     model = jaxpca.fit(x, 3)
     x[9, 7] = np.nan
@@ -161,10 +168,9 @@ def test_faults():
         jaxpca.fit(sparse.coo_array((10**6, 10**7)))
     with pytest.raises(ValueError, match="rows is 1"):
         jaxpca.fit(sparse.csr_array(x[:1]))
-    with pytest.warns(UserWarning, match="jax_enable_x64"):
-        jaxpca.fit(sparse.csr_array(thinned(NARROW, float) + np.eye(12)[3] * 1.7e9), 3)
 
 
+@by("numpy", "padded")
 def test_host_matrices_share_programs():
     x = sparse.csr_array(thinned(NARROW))
     jaxpca.transform(jaxpca.fit(x, 3), x)

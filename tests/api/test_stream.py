@@ -6,7 +6,10 @@ import pytest
 from scipy import sparse
 
 import jaxpca
+from tests.plans import by
 from tests.reference import assert_promise, axes, compilations, f32, with_spectrum
+
+pytestmark = pytest.mark.usefixtures("implementation")
 
 X = with_spectrum(1000, 5, offset=100)
 
@@ -51,6 +54,7 @@ def test_weights_and_options():
         assert_promise(fit(source, weights=weights, scale=True), x, weights=weights, scale=True)
 
 
+@by("numpy", "padded")
 def test_uneven_chunks_do_not_recompile():
     fit([X])
     with compilations() as events:
@@ -110,16 +114,13 @@ def test_a_readers_own_error_gains_the_position():
     assert "chunk 1 (from row 1000)" in caught.value.__notes__[0]
 
 
-def test_the_cast_is_judged_over_the_whole_stream():
-    times = 1.7e9 + np.c_[np.arange(256.0), X[:256, :4]]
-    for source in (row[None] for row in times), [times.astype(int)], np.tile(times, (200, 1)):
-        with pytest.warns(UserWarning, match="jax_enable_x64"):
-            fit(source)
-    # Each chunk alone would be damaged, but not the whole. Nor do rows count that are masked.
-    assert fit([times, times + 1e9]).info.converged
-    assert fit([X.astype(float), times], weights=np.arange(1256) < 1000).info.converged
-    with pytest.warns(UserWarning, match="jax_enable_x64"), pytest.raises(ValueError, match="inf"):
-        fit([X.astype(float), np.full((1, 5), 1e300)])
+def test_a_data_loader_gives_its_pairs_as_lists():
+    mask = np.arange(1000) % 3 > 0
+    assert_promise(fit([[X[:500], mask[:500]], [X[500:], mask[500:]]]), X[mask])
+    assert_promise(fit([[X[:500]], [X[500:]]]), X)
+    for parts in [X, X + 10], (X, X + 10), [X, X, X], [X, mask, X]:
+        with pytest.raises(ValueError, match="chunk 0.*Leave labels out"):
+            fit([parts])
 
 
 def test_chunks_of_any_rank_with_their_masks():

@@ -8,6 +8,8 @@ import pytest
 import jaxpca
 from tests.reference import centred, dataset, f32, member, normal
 
+pytestmark = pytest.mark.usefixtures("implementation")
+
 X = dataset("iris")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from tests.plans import fit_by, tuned
+from tests.plans import by, fit_by, tuned
 from tests.reference import (
     DATASETS,
     SOLVERS,
@@ -38,6 +38,23 @@ SPECTRA = [
 ]
 
 
+def by_numpy_and(solvers):
+    ways = [("auto", "numpy"), *((solver, "xla") for solver in solvers)]
+    return pytest.mark.parametrize(("solver", "implementation"), ways, indirect=["implementation"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@by("numpy")
+def test_prescribed_spectra_by_numpy(dtype):
+    with precision_for(dtype):
+        for seed, spectrum in enumerate(SPECTRA):
+            x = with_spectrum(67, 21, spectrum, dtype, seed)
+            model = jaxpca.fit(x, 3)
+            assert model.components.dtype == model.mean.dtype == dtype
+            assert_promise(model, x)
+            assert_signs(model.components)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_prescribed_spectra_under_every_transformation(solver, dtype):
@@ -65,8 +82,8 @@ def test_prescribed_spectra_under_every_transformation(solver, dtype):
 
 
 @pytest.mark.parametrize("name", DATASETS)
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_real_data(solver, name):
+@by_numpy_and(SOLVERS)
+def test_real_data(solver, implementation, name):
     x = dataset(name)
     model = fit_by(solver, x, 10 if name == "digits" else None)
     assert_promise(model, x)
@@ -82,8 +99,8 @@ def test_real_data(solver, name):
 
 
 @pytest.mark.parametrize(("n", "d"), [(2, 1), (2, 13), (7, 7), (9, 1)])
-@pytest.mark.parametrize("solver", ["auto", "svd", "jacobi"])
-def test_smallest_shapes(solver, n, d):
+@by_numpy_and(["auto", "svd", "jacobi"])
+def test_smallest_shapes(solver, implementation, n, d):
     x = normal((n, d))
     model = fit_by(solver, x)
     assert model.components.shape == (min(n, d), d)
@@ -99,8 +116,8 @@ def test_smallest_shapes(solver, n, d):
         ((31, 22), np.float32, {"center": False, "ddof": 2.5}),
     ],
 )
-@pytest.mark.parametrize("solver", ["auto", "svd", "jacobi", "topk"])
-def test_options(solver, shape, dtype, options):
+@by_numpy_and(["auto", "svd", "jacobi", "topk"])
+def test_options(solver, implementation, shape, dtype, options):
     x, weights = awkward(shape, dtype)
     model = fit_by(solver, x, 3, weights=weights, **options)
     assert_promise(model, x, weights=weights, **options)
@@ -204,8 +221,8 @@ def test_vmap_over_weights_alone():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, np.uint8, bool])
-def test_narrow_dtypes_compute_in_float32(dtype):
-    x = jnp.asarray(np.round(dataset("iris") * 10) % 7).astype(dtype)
+def test_narrow_dtypes_compute_in_float32(dtype, implementation):
+    x = (np.round(dataset("iris") * 10) % 7).astype(dtype)
     model = jaxpca.fit(x, 2)
     assert model.components.dtype == np.float32
     assert_promise(model, np.asarray(x).astype(float))
@@ -218,7 +235,7 @@ def test_x64_keeps_float32_and_widens_integers(x64):
     assert jax.eval_shape(lambda: jaxpca.fit(x.astype(int))).components.dtype == np.float64
 
 
-def test_strict_promotion_and_low_default_precision():
+def test_strict_promotion_and_low_default_precision(implementation):
     x, weights = awkward((40, 6), np.complex64)
     with (
         jax.numpy_dtype_promotion("strict"),
@@ -237,7 +254,7 @@ def test_with_jit_disabled():
         assert_promise(jaxpca.fit(x), x)
 
 
-def test_init_sets_the_signs_for_a_direct_solver():
+def test_init_sets_the_signs_for_a_direct_solver(implementation):
     x = dataset("iris")
     init = f32(pca(x, 2)[1] * [[-1], [1]])
     np.testing.assert_allclose(jaxpca.fit(x, 2, init=init).components, init, atol=1e-5)

@@ -76,8 +76,8 @@ def _shift(mean: Array, variance: Array, backgrounds: list[Array]) -> Array:
     return shift
 
 
-def first_guess(rows: Rows, center: bool, blocking: Blocking, partial: bool = False) -> Guess:
-    """From `blocking.sample` evenly spaced rows. `partial` rows are a sample already."""
+def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
+    """From `blocking.sample` evenly spaced rows."""
     (n, d), (rows, count, _), sample = rows.x.shape[1:], _normalised(rows), blocking.sample
     pivot = each_member(functools.partial(heaviest_row, by_sum=sample == n > 64), rows)
     taken = slice(n // sample // 2, n // sample * sample, n // sample)
@@ -99,7 +99,7 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking, partial: bool = Fa
     variance = squares - abs2(offset)
     shift = _shift(pivot + offset, variance, [last.T, pivot, zero]) if center else zero
     # Beside a sample, the other rows may be of any size, and their plain sums must not overflow.
-    complete = sample == n and not partial
+    complete = sample == n
     least = far**-1.25 if complete else far**-0.5
     peak = jnp.maximum(abs(pivot.real), abs(pivot.imag))
     unit = power_near_root(jnp.maximum(jnp.maximum(squares, least), peak * peak))
@@ -119,18 +119,10 @@ def measure(
     if blocking.entrywise and not diagonal_only:
         sums, products = entrywise.sums_and_products(rows, frame)
     else:
-        squares = implicit.sums_and_squares if blocking.implicit else blocks.sums_and_squares
-        kernel = squares if diagonal_only else blocks.sums_and_products
+        diagonal = implicit.sums_and_squares if blocking.implicit else blocks.sums_and_squares
+        kernel = diagonal if diagonal_only else blocks.sums_and_products
         member = functools.partial(kernel, blocking=blocking)
         sums, products = lanes.to_lanes(each_member(member, rows, frame.by_member()))
-    return summarise(sums, products, count, mass, guess, center)
-
-
-def summarise(
-    sums: Array, products: Array, count: Array, mass: Array, guess: Guess, center: bool
-) -> tuple[Scatter, Guess]:
-    """What a pass from `guess` shows. It summed with weights whose total is `mass`."""
-    diagonal_only = products.ndim == sums.ndim
     offset = sums / mass if center else jnp.zeros_like(sums)
     squares = (products if diagonal_only else lanes.diagonal(products)) / mass
     variances = squares - abs2(offset)

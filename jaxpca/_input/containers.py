@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpca._api.frames import DataFrame, as_frame
-from jaxpca._api.names import in_order, names_of
+from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Moments, PCAResult
+from jaxpca._input.frames import DataFrame, as_frame
+from jaxpca._input.names import in_order, joined, names_of
 
 _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
 _NULLS = "NoneType", "NAType"  # the types of None and of pandas.NA
@@ -23,10 +24,6 @@ _ADVICE: dict[Any, str] = {
     Iterator: "Give chunks to fit_stream, or collect rows in a list.",
     Mapping: "Make a data frame of it, or use np.column_stack on its values.",
 }
-
-
-def is_scipy(value: Any) -> bool:
-    return hasattr(type(value), "tocsr")
 
 
 def is_sparse(value: Any) -> bool:
@@ -73,7 +70,7 @@ def _from_objects(name: str, a: np.ndarray, label: Any) -> np.ndarray:
 
 
 def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
-    """In a dtype that JAX takes, with NaN for a null. `label` is that of a frame's column."""
+    """In a dtype of numbers, with NaN for a null. `label` is that of a frame's column."""
     if a.dtype.names:
         raise TypeError(f"{name} is a structured array. Make a data frame of it.")
     if a.dtype.kind in "USTMm":  # its first entry is enough to refuse it
@@ -82,7 +79,7 @@ def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
         return _from_objects(name, a, label)
     if a.dtype == np.longdouble or a.dtype == np.clongdouble:
         return a.astype(complex if a.dtype.kind == "c" else float)
-    return a if a.dtype.isnative else a.astype(a.dtype.newbyteorder())
+    return a
 
 
 def _from_frame(name: str, frame: DataFrame) -> np.ndarray:
@@ -126,7 +123,9 @@ def _opened(name: str, items: Sequence, holes: bool, traced: list) -> Sequence:
         elif isinstance(item, jax.core.Tracer):
             traced.append(item)
         elif type(item) in closed and hasattr(type(item), "__len__"):
-            item = in_order(name, as_array(name, item, holes), names_of(item), first)
+            names = names_of(item)
+            item = in_order(name, as_array(name, item, holes), names, first)
+            first = joined(first, names)
         parts.append(item)
     return parts
 

@@ -1,6 +1,6 @@
 """Data frames of pandas, polars and Arrow, read through narwhals."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,15 @@ def _name(label: Any) -> Any:
     return label if isinstance(label, str | int | float) and label == label else str(label)
 
 
+def as_names(labels: Iterable[Any]) -> Names:
+    return tuple(map(_name, labels))
+
+
+def index_of(value: Any) -> Any:
+    """The labels along the first axis of a pandas frame or Series, and else None."""
+    return value.index if hasattr(type(value), "iloc") else None
+
+
 def as_frame(value: Any) -> DataFrame | None:
     if not hasattr(type(value), "columns"):
         return None
@@ -50,10 +59,10 @@ def as_frame(value: Any) -> DataFrame | None:
     if nw.dependencies.is_pandas_like_dataframe(value):  # whose names may repeat
         numbered = value.copy(deep=False)  # `set_axis` would copy the data in pandas 2
         numbered.columns = range(value.shape[1])
-        return DataFrame(nw.from_native(numbered), tuple(map(_name, value.columns)))
+        return DataFrame(nw.from_native(numbered), as_names(value.columns))
     table = nw.from_native(value, pass_through=True)
     if table is value and hasattr(value, "column_names") and hasattr(value, "__arrow_c_stream__"):
         table = nw.from_arrow(value, backend="pyarrow")  # a record batch
     if not hasattr(table, "iter_columns"):
         return None
-    return DataFrame(table, tuple(map(_name, table.columns)))
+    return DataFrame(table, as_names(table.columns))

@@ -6,25 +6,22 @@ wait for the device: its faults become NaN inside the compiled program.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxpca._api import arguments as check
-from jaxpca._api.containers import as_array, is_scipy
-from jaxpca._api.narrowing import narrowed, none_or_on_host, on_host, sampled_rows
-from jaxpca._base.floats import working_dtype
-from jaxpca._base.platforms import Platform
-from jaxpca._host.tiles import eager_platform
-from jaxpca._kernels.floors import count_slack
-from jaxpca._sources.rows import RowSource
+from jaxpca._base.host import is_scipy, on_host, spans
+from jaxpca._base.results import Names
+from jaxpca._input import arguments as check
+from jaxpca._input.containers import as_array
+from jaxpca._input.frames import index_of
+from jaxpca._input.names import in_order, names_of, row_order
 
-ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
+_SEARCHED = 2**20  # entries at a time
 
 
-def _place(index: np.ndarray) -> str:
+def _place(index: Any) -> str:
     """Words for an index `(..., row)`."""
     *member, row = map(int, index)
     if not member:
@@ -32,19 +29,39 @@ def _place(index: np.ndarray) -> str:
     return f"row {row} of member {member[0] if len(member) == 1 else tuple(member)}"
 
 
+def _first_sparse_fault(x: Any, weights: Any) -> tuple[int, ...] | None:
+    entries = np.flatnonzero(~np.isfinite(x.data))
+    rows = np.searchsorted(x.indptr, entries, "right") - 1
+    if weights is not None:
+        entries, rows = entries[weights[rows] != 0], rows[weights[rows] != 0]
+    return (rows[0], x.indices[entries[0]]) if len(rows) else None
+
+
+@np.errstate(all="ignore")
+def first_fault(a: Any, weights: Any) -> tuple[int, ...] | None:
+    """The index of the first NaN or inf of host rows `(..., n, d)`, in a row that counts."""
+    if is_scipy(a):
+        return _first_sparse_fault(a, weights)
+    if a.dtype.kind in "biu" or np.isfinite(a.sum()):  # one quick pass in the usual case
+        return None
+    for part in spans(len(a), _SEARCHED * len(a) // a.size):
+        faults = ~np.isfinite(a[part])
+        if weights is not None:
+            faults &= (weights[part] != 0)[..., None]
+        if faults.any():
+            first, *others = np.unravel_index(faults.argmax(), faults.shape)
+            return part.start + first, *others
+    return None
+
+
 def require_finite(name: str, a: Any, weights: Any = None, hint: str = "") -> None:
     """Refuse host data with NaN or inf in a row that counts."""
-    if not on_host(a) or a.dtype.kind in "biu" or not none_or_on_host(weights):
+    if not (on_host(a) or is_scipy(a)):
         return
-    with np.errstate(all="ignore"):
-        if np.isfinite(a.sum()):  # one quick pass in the usual case
-            return
-    faults = ~np.isfinite(np.atleast_2d(a))
-    if weights is not None:
-        faults &= (weights != 0)[..., None]
-    if faults.any():
-        index = np.argwhere(faults)[0]
-        cause = "NaN" if np.isnan(np.atleast_2d(a)[tuple(index)]) else "inf"
+    if a.ndim < 2:
+        a, weights = np.atleast_2d(a), None if weights is None else np.atleast_1d(weights)
+    if index := first_fault(a, weights):
+        cause = "NaN" if np.isnan(a[index]) else "inf"
         raise ValueError(f"{name} has {cause} in {_place(index[:-1])}, column {index[-1]}.{hint}")
 
 
@@ -61,10 +78,21 @@ def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) 
         )
 
 
-def as_weights(weights: Any, shape: tuple[int, ...]) -> Any:
+def _in_row_order(weights: Any, rows: Any) -> Any:
+    """The numbers of labelled weights, aligned with the index of a frame or of each in a list."""
+    if isinstance(weights, list | tuple) and names_of(weights) is not None:
+        are_paired = isinstance(rows, list | tuple) and len(rows) == len(weights)
+        return list(map(_in_row_order, weights, rows if are_paired else [None] * len(weights)))
+    values = as_array("weights", weights)
+    order = row_order(index_of(weights), index_of(rows))
+    return values if order is None else values[order]
+
+
+def as_weights(weights: Any, shape: tuple[int, ...], rows: Any = None) -> Any:
+    """`rows` is the data as the caller holds it."""
     if weights is None:
         return None
-    weights = as_array("weights", weights)
+    weights = as_array("weights", _in_row_order(weights, rows))
     check.shape("weights, one for each row,", weights, shape)
     if jnp.issubdtype(weights.dtype, jnp.complexfloating):
         raise TypeError(f"weights must be real, got {weights.dtype}.")
@@ -81,62 +109,23 @@ def as_weights(weights: Any, shape: tuple[int, ...]) -> Any:
     return weights.astype(float) if weights.dtype.kind in "iu" else weights
 
 
-def unread_rows(x: Any, weights: Any, ddof: float, *, batched: bool = False) -> RowSource:
-    """Checked in all but the data's values."""
-    x = as_array("x", x)
-    return RowSource(x, weights_for(x, weights, ddof, batched))
+def _by_name(name: str, value: Any, names: Names | None) -> Any:
+    """An array whose last axis, if it is labelled, is in the order of the data's `names`."""
+    return in_order(name, as_array(name, value), names_of(value), names)
 
 
-def weights_for(x: Any, weights: Any, ddof: float, batched: bool = False) -> Any:
-    """Checks the shape of `x` too, and that enough of its rows count."""
-    check.matrix(x, batched=batched)
-    weights = as_weights(weights, x.shape[:-1])
-    if on_host(weights):
-        share = count_slack(weights.dtype, working_dtype(x.dtype))
-        require_enough(weights.sum(-1, dtype=float), ddof, share, "sum(weights)")
-    elif weights is None and (on_host(x) or is_scipy(x)):
-        require_enough(np.array(x.shape[-2]), ddof, 0, "The number of rows")
-    return weights
-
-
-def inspected(name: str, rows: RowSource, hint: str = "") -> RowSource:
-    """With the values of host data checked, and cast if JAX would cast them."""
-    require_finite(name, *rows, hint)
-    return rows._replace(x=narrowed(name, *rows))
-
-
-def as_rows(x: Any, weights: Any, ddof: float, *, batched: bool = False) -> RowSource:
-    return inspected("x", unread_rows(x, weights, ddof, batched=batched), ROW_HINT)
-
-
-def host_platform(rows: RowSource, *others: Any) -> Platform | None:
-    """Where these rows would go a tile at a time, or None if they cannot."""
-    held = on_host(rows.x) and rows.x.size and none_or_on_host(rows.weights)
-    return eager_platform(others) if held else None
-
-
-def inspect_values(name: str, rows: RowSource, sound: Any, hint: str = "") -> None:
-    """Check host data after its use. If the result was `sound`, a sample of rows is enough."""
-    if not sound:
-        inspected(name, rows, hint)
-    elif rows.x.ndim == 2:
-        narrowed(name, *jax.tree.map(lambda a: a[sampled_rows(*rows.sides)], rows))
-    else:
-        narrowed(name, *rows)
-
-
-def as_optional(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
+def as_optional(name: str, value: Any, *shapes: tuple[int, ...], names: Names | None = None) -> Any:
     """An optional small argument of one of these shapes."""
     if value is None:
         return None
-    value = as_array(name, value)
+    value = _by_name(name, value, names)
     check.shape(name, value, *shapes)
     require_finite(name, value)
     return value.astype(float) if on_host(value) and value.dtype.kind in "iu" else value
 
 
-def as_scale(value: Any, *shapes: tuple[int, ...]) -> Any:
-    scale = as_optional("scale", value, *shapes)
+def as_scale(value: Any, *shapes: tuple[int, ...], names: Names | None) -> Any:
+    scale = as_optional("scale", value, *shapes, names=names)
     if scale.dtype.kind in "bc":
         raise TypeError(f"scale must be True, False or positive real numbers, got {scale.dtype}.")
     if on_host(scale) and (scale <= 0).any():
@@ -145,12 +134,12 @@ def as_scale(value: Any, *shapes: tuple[int, ...]) -> Any:
             f"scale must be positive, got {scale[tuple(index)]} for column {index[-1]}. Use 1 for "
             "a constant column."
         )
-    return narrowed("scale", scale)
+    return scale
 
 
-def as_directions(value: Any, d: int, *, orthonormal: bool = False) -> Any:
+def as_directions(value: Any, d: int, names: Names | None, *, orthonormal: bool = False) -> Any:
     """One direction or several, for data with `d` columns. They may have to be `orthonormal`."""
-    value = as_array("directions", value)
+    value = _by_name("directions", value, names)
     if value.ndim not in (1, 2) or value.shape[-1] != d or not value.size:
         raise ValueError(
             f"directions must have shape ({d},) or (k, {d}), one to a row, got {value.shape}. "
@@ -161,7 +150,11 @@ def as_directions(value: Any, d: int, *, orthonormal: bool = False) -> Any:
     return value
 
 
-def cast(name: str, a: Array, dtype: DTypeLike) -> Array:
+def require_castable(name: str, a: Any, dtype: DTypeLike) -> None:
     if jnp.iscomplexobj(a) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex but the data is real. Make the data complex too.")
+
+
+def cast(name: str, a: Array, dtype: DTypeLike) -> Array:
+    require_castable(name, a, dtype)
     return a.astype(dtype)

@@ -1,0 +1,85 @@
+"""From `scipy.sparse` to the sparse rows that a compiled program takes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.host import aligned, is_scipy, subtract
+from jaxpca._base.sparse import FULL, Layout, Lines, Sparse, depth_for, most_full
+from jaxpca._input.device import Placed, far_origin, padded_weights, require_in_range
+from jaxpca._input.placement import round_up
+from jaxpca._input.table import Table
+from jaxpca._sources.rows import RowSource
+
+_COARSE = 2**20  # fewer entries are padded to a power of two
+
+
+def _without_masked_rows(x: Any, weights: np.ndarray | None) -> Any:
+    if weights is None or weights.all():
+        return x
+    x = x.copy()
+    x.data[np.repeat(weights == 0, np.diff(x.indptr))] = 0
+    x.eliminate_zeros()
+    return x
+
+
+def _less_origin(table: Table, scaled: bool) -> tuple[Any, np.ndarray | None]:
+    """Only a column with no zero can be far from zero."""
+    x, weights = table.x, table.weights
+    counted = np.count_nonzero(weights) if table.on_host and weights is not None else x.shape[0]
+    full = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]) == max(counted, 1))
+    origin = np.zeros(x.shape[1], np.result_type(x.dtype, float))
+    origin[full] = far_origin(x[:, full].toarray(), weights, scaled)
+    if not origin.any():
+        return x, None
+    return type(x)((subtract(x.data, origin[x.indices]), x.indices, x.indptr), x.shape), origin
+
+
+def _count_full_columns(x: Any, weights: np.ndarray | None) -> int:
+    weights = np.ones(x.shape[0]) if weights is None else weights
+    counts = np.bincount(x.indices, np.repeat(weights, np.diff(x.indptr)), x.shape[1])
+    return int(np.count_nonzero(counts > FULL * weights.sum(dtype=float)))
+
+
+def _lines(x: Any, count: int, size: int) -> Lines:
+    """Of a CSR or CSC matrix, padded to `count` lines and `size` entries."""
+    starts = np.pad(x.indptr.astype(np.int32), (0, count + 1 - len(x.indptr)), "edge")
+    owners = np.repeat(np.arange(count + 1, dtype=np.int32), np.diff(starts, append=size))
+    places, values = aligned((size,), np.dtype("int32")), aligned((size,), working_dtype(x.dtype))
+    places[: x.nnz], values[: x.nnz] = x.indices, x.data
+    return jax.device_put(Lines(owners, places, values, starts))
+
+
+@np.errstate(all="ignore")
+def sparse_to_device(
+    table: Table, center: bool, scaled: bool = False, length: int | None = None, *, transposed: bool
+) -> Placed:
+    """As `to_device`. A BCOO or a BCSR is there already."""
+    x, weights, origin = table.x, table.weights, None
+    if not is_scipy(x):
+        return Placed(RowSource(x, weights), origin)
+    if table.on_host:
+        x = _without_masked_rows(x, weights)
+    if center and loses_digits(x.dtype):
+        x, origin = _less_origin(table._replace(x=x), scaled)
+    if table.on_host and loses_digits(x.dtype):
+        require_in_range("x", x.data[:, None])
+
+    (n, d), size = x.shape, round_up(max(x.nnz + 1, 2**10), fine=x.nnz > _COARSE)
+    if max(size, length or n, d) >= 2**31 - 2**24:
+        raise ValueError(f"x has {x.nnz:,} entries, too many for 32-bit indices. Use fit_stream.")
+    room = most_full(size, n, d)
+    if table.on_host:
+        full = _count_full_columns(x, weights)
+        room = min(room, round_up(full) if full else 0)
+    by_row, across = _lines(x, length or n, size), depth_for(np.diff(x.indptr).max())
+    by_column, down = None, 0
+    if transposed:
+        columns = x.tocsc()
+        by_column, down = _lines(columns, d, size), depth_for(np.diff(columns.indptr).max())
+    layout = Layout(length or n, d, room, (across, down), tame=table.on_host)
+    matrix: Any = Sparse(by_row, by_column, layout)
+    weights = weights if length is None else padded_weights(weights, n, length)
+    return Placed(RowSource(matrix, weights), origin)

@@ -1,0 +1,108 @@
+"""The one way in: data with its weights and its names, still where the caller holds it."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.host import is_scipy, on_host
+from jaxpca._base.platforms import Platform
+from jaxpca._base.results import Names
+from jaxpca._input import arguments as check
+from jaxpca._input import placement
+from jaxpca._input.arrays import as_weights, require_enough, require_finite
+from jaxpca._input.containers import as_array, is_sparse
+from jaxpca._input.names import in_order, joined, names_of
+from jaxpca._kernels.floors import count_slack
+
+ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
+
+
+class Table(NamedTuple):
+    x: Any  # (..., d): a JAX or NumPy array, CSR with no entry repeated, a BCOO or a BCSR
+    weights: Any = None  # (...)
+    names: Names | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the results."""
+        return working_dtype(self.x.dtype)
+
+    @property
+    def on_host(self) -> bool:
+        """Whether Python can read it all without waiting for a device."""
+        weights_are = self.weights is None or on_host(self.weights)
+        return weights_are and (on_host(self.x) or is_scipy(self.x))
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether it is host data with more digits than its results have."""
+        return (on_host(self.x) or is_scipy(self.x)) and loses_digits(self.x.dtype)
+
+    def host_platform(self, *arguments: Any) -> Platform | None:
+        """Where Python may send these host rows piece by piece. On "cpu", NumPy can take them."""
+        return placement.eager_platform(*arguments) if self.on_host else None
+
+    def in_order_of(self, wanted: Names | None, name: str = "x") -> Self:
+        x = in_order(name, self.x, self.names, wanted)
+        return self._replace(x=x, names=joined(wanted, self.names))
+
+    def flattened(self) -> Self:
+        """With all leading axes as one."""
+        if self.x.ndim == 2:
+            return self
+        n, d = math.prod(self.x.shape[:-1]), self.x.shape[-1]
+        weights = None if self.weights is None else self.weights.reshape(n)
+        return self._replace(x=self.x.reshape(n, d), weights=weights)
+
+    def part(self, rows: slice) -> Self:
+        weights = None if self.weights is None else self.weights[rows]
+        return self._replace(x=self.x[rows], weights=weights)
+
+    def require_finite(self, name: str = "x", hint: str = ROW_HINT) -> None:
+        if self.on_host:
+            require_finite(name, self.x, self.weights, hint)
+
+    def require_enough(self, ddof: float) -> None:
+        if on_host(self.weights):
+            slack = count_slack(self.weights.dtype, self.dtype)
+            require_enough(self.weights.sum(-1, dtype=float), ddof, slack, "sum(weights)")
+        elif self.on_host or not self.x.shape[-2]:
+            require_enough(np.array(self.x.shape[-2]), ddof, 0, "The number of rows")
+
+
+def _canonical(x: Any) -> Any:
+    """CSR, with repeated entries added as `toarray` adds them. The caller's stays as it is."""
+    x = x.tocsr()
+    if not x.has_canonical_format or len(x.data) != x.nnz:
+        x = x.copy()
+        x.sum_duplicates()
+        x.prune()
+    return x
+
+
+def as_table(
+    value: Any, weights: Any = None, *, name: str = "x", sparse: bool = False, holes: bool = False
+) -> Table:
+    """Of any shape. It may stay `sparse`, and with `holes` a masked entry is NaN."""
+    if not (sparse and is_sparse(value)):
+        x = as_array(name, value, holes)
+    elif value.ndim == 1 or not value.shape[0]:  # one row, or none
+        x = as_array(name, value.todense())
+    elif is_scipy(value):
+        x = _canonical(value)
+    else:
+        x = value
+    if x.ndim == 0:
+        raise ValueError(f"{name} must have its columns on a last axis, got the shape ().")
+    return Table(x, as_weights(weights, x.shape[:-1], value), names_of(value))
+
+
+def as_data_set(x: Any, weights: Any, ddof: float, *, batched: bool = False, **how: Any) -> Table:
+    """A table `(n, d)`, or a batch of them, in which enough rows count. Its values are not read."""
+    table = as_table(x, **how)
+    check.matrix(table.x, batched=batched)
+    table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x))
+    table.require_enough(ddof)
+    return table

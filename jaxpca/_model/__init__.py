@@ -1,0 +1,1 @@
+"""The formulas of a fitted model, which serve both implementations."""

@@ -1,0 +1,122 @@
+"""A model's functions of each row. The formulas take NumPy arrays or JAX arrays alike."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
+
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, namespace, root
+from jaxpca._base.results import PCAResult
+
+
+class Axes(NamedTuple):
+    """What a projection needs of a model."""
+
+    components: Any  # (..., k, d)
+    variances: Any  # (..., k)
+    mean: Any  # (..., d)
+    scale: Any  # (..., d)
+    noise: Any = None  # (...), the variance in every other direction
+
+    @classmethod
+    def of(cls, model: PCAResult) -> Self:
+        return cls(model.components, model.explained_variance, model.mean, model.scale)
+
+    @property
+    def unseen(self) -> Any:
+        """The columns in which `fit_missing` found no value. A failed model has none."""
+        xp = namespace(self.mean, self.variances)
+        return xp.isnan(self.mean) & ~xp.isnan(self.variances).any(-1, keepdims=True)
+
+    @property
+    def lacking(self) -> Any:
+        """The number of directions besides the components."""
+        return (~self.unseen).sum(-1, self.scale.dtype) - self.components.shape[-2]
+
+    def per_row(self, field: Any) -> Any:
+        """A field `(..., d)` with an axis for the rows, if the model is a batch."""
+        return field[..., None, :] if self.components.ndim > 2 else field
+
+
+class RowFunction(NamedTuple):
+    """A formula, and what an implementation must give it for each row.
+
+    "deviations" are the rows centred and scaled, and "scores" their products with the components,
+    which a sparse row gives without being made dense. "coordinates" are the rows as they are.
+    """
+
+    formula: Callable[[Axes, Any], Any]
+    takes: Literal["deviations", "scores", "coordinates"]
+    gives: Literal["scores", "samples", "number"]
+
+    def shape(self, axes: Axes) -> tuple[int, ...]:
+        """Of one row's result."""
+        k, d = axes.components.shape[-2:]
+        return {"scores": (k,), "samples": (d,), "number": ()}[self.gives]
+
+
+def _plain(axes: Axes, scores: Any) -> Any:
+    return scores
+
+
+def _white(axes: Axes, scores: Any) -> Any:
+    return divide(scores, axes.per_row(root(axes.variances)))
+
+
+def _samples(axes: Axes, scores: Any) -> Any:
+    return matmul(scores, axes.components) * axes.per_row(axes.scale) + axes.per_row(axes.mean)
+
+
+def _samples_of_white(axes: Axes, scores: Any) -> Any:
+    return _samples(axes, scores * axes.per_row(root(axes.variances)))
+
+
+def _split(axes: Axes, y: Any) -> tuple[Any, Any]:
+    """Each row's scores, and what they leave of it.
+
+    Large scores leave their rounding behind, along the components. A second pass takes it back.
+    """
+    v = axes.components
+    scores = matmul(y, adjoint(v))
+    left = y - matmul(scores, v)
+    missed = matmul(left, adjoint(v))
+    whole = v.shape[-2] == v.shape[-1]
+    return scores + missed, 0 * y if whole else left - matmul(missed, v)  # NaN stays NaN
+
+
+def _t2_of_scores(axes: Axes, scores: Any) -> Any:
+    return abs2(scores * axes.per_row(divide(1, root(axes.variances)))).sum(-1)
+
+
+def _t2(axes: Axes, y: Any) -> Any:
+    return _t2_of_scores(axes, _split(axes, y)[0])
+
+
+def _q(axes: Axes, y: Any) -> Any:
+    return abs2(_split(axes, y)[1]).sum(-1)
+
+
+def _log_density(axes: Axes, y: Any) -> Any:
+    xp, (scores, left), (k, d) = namespace(y), _split(axes, y), axes.components.shape[-2:]
+    noise = xp.asarray(axes.noise, scores.real.dtype)[..., None]
+    noise = xp.where((noise >= 0) & (noise < xp.inf), noise, xp.nan)
+    noise = xp.broadcast_to(noise, (*axes.mean.shape[:-1], 1))
+    variances = xp.where(axes.variances >= noise, axes.variances, noise)
+    distance = abs2(scores / axes.per_row(xp.sqrt(variances))).sum(-1)
+    volume = axes.per_row(xp.log(variances)).sum(-1)
+    volume += 2 * axes.per_row(xp.log(axes.scale)).sum(-1)
+    if k < d:
+        distance += abs2(left / axes.per_row(xp.sqrt(noise))).sum(-1)
+        volume += axes.per_row(axes.lacking[..., None] * xp.log(noise)).sum(-1)
+    parts = 2 if xp.iscomplexobj(scores) else 1  # real numbers in an entry
+    columns = axes.per_row(~axes.unseen).sum(-1, volume.dtype)
+    return -parts / 2 * (distance + volume + columns * math.log(2 * math.pi / parts))
+
+
+SCORES = RowFunction(_plain, "scores", "scores")
+WHITE_SCORES = RowFunction(_white, "scores", "scores")
+SAMPLES = RowFunction(_samples, "coordinates", "samples")
+SAMPLES_OF_WHITE = RowFunction(_samples_of_white, "coordinates", "samples")
+T2 = RowFunction(_t2, "deviations", "number")
+SPARSE_T2 = RowFunction(_t2_of_scores, "scores", "number")
+Q = RowFunction(_q, "deviations", "number")
+LOG_DENSITY = RowFunction(_log_density, "deviations", "number")

@@ -1,0 +1,1 @@
+"""Host data on a CPU, by BLAS and LAPACK. Nothing here is compiled."""

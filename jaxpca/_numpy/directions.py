@@ -1,0 +1,51 @@
+"""Orthonormal sets of directions, as rows."""
+
+import numpy as np
+
+from jaxpca._base.numerics import abs2, adjoint
+
+
+def lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.vecdot(rows, rows).real)
+
+
+def outside(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """`rows` without their parts along the orthonormal rows of `basis`.
+
+    Each repeat shrinks what rounding has left of those parts by another factor of ε. A score
+    multiplies that remainder by the deviation along the basis, which may dwarf all the others.
+    """
+    for _ in range(3 if len(basis) else 0):
+        rows = rows - (rows @ adjoint(basis)) @ basis
+    return rows
+
+
+def orthonormal(rows: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt of rows that are far from dependent, by Cholesky QR.
+
+    It only combines rows, and so keeps their small entries. Householder reflections would not.
+    """
+    gram = rows @ adjoint(rows)
+    sizes = np.sqrt(gram.diagonal().real)
+    lower = np.linalg.cholesky(gram / sizes / sizes[:, None])
+    return (np.linalg.inv(lower) / sizes) @ rows
+
+
+def completed(basis: np.ndarray, count: int) -> np.ndarray:
+    """Extend orthonormal rows to `count`, in a way that depends on their span alone."""
+    if len(basis) == count:
+        return basis
+    random = np.random.default_rng(0).normal(size=(count - len(basis), basis.shape[1]))
+    extra = np.linalg.qr(outside(random, basis).T)[0].T
+    return np.concatenate([basis, outside(extra, basis)])
+
+
+def oriented(vectors: np.ndarray, tie: float) -> np.ndarray:
+    """With the largest entry of each real and positive. Within the share `tie`, the first wins."""
+    sizes = abs2(vectors)
+    first = (sizes >= sizes.max(1, keepdims=True) * (1 - tie)).argmax(1)
+    pivots = np.arange(len(vectors)), first
+    entries = vectors[pivots]
+    vectors = vectors * (abs(entries) / entries)[:, None]
+    vectors[pivots] = abs(entries)
+    return vectors

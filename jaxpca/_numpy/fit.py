@@ -1,0 +1,208 @@
+"""One fit, from host rows or their scatter to a model in NumPy."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpca._base.floats import epsilon, exact_dtype, real_dtype, stored_rounding
+from jaxpca._base.host import is_scipy
+from jaxpca._base.numerics import abs2, divide
+from jaxpca._base.results import Info, PCAResult
+from jaxpca._kernels.floors import count_slack, doubt_level, noise_level, sign_tie_level
+from jaxpca._numpy.directions import completed, oriented
+from jaxpca._numpy.lanczos import Pairs
+from jaxpca._numpy.plan import choose_plan
+from jaxpca._numpy.rows import Rows
+from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, power_of_two, weigh
+from jaxpca._numpy.spectrum import Effort, by_deflation, factor_of, first_round, solve_matrix
+
+
+class Request(NamedTuple):
+    """The options of a fit."""
+
+    k: int
+    dtype: np.dtype  # of the model
+    center: bool
+    scale: bool | np.ndarray
+    ddof: float
+    init: np.ndarray | None  # (k, d), which sets only the signs
+    effort: Effort
+
+
+class Columns(NamedTuple):
+    """The columns in working units, in which the largest variance is near 1."""
+
+    scatter: Scatter
+    stored: np.dtype  # the dtype of the data
+    gain: np.ndarray  # (d,), from the scatter's units to working units, and 0 for a constant
+    variances: np.ndarray  # (d,)
+    unit: float  # the size of a working unit
+    scale: np.ndarray  # (d,), as in the model
+
+    @property
+    def rank(self) -> int:
+        """A bound on the number of variances. Bad data has none."""
+        return int(np.count_nonzero(self.variances)) if np.isfinite(self.variances).all() else 0
+
+
+def _varies(scatter: Scatter, stored: np.dtype) -> np.ndarray:
+    """Whether each column varies by more than rounding, which scaling would blow up."""
+    rounding = stored_rounding(stored) * abs(scatter.mean)
+    return ~((scatter.deviations <= 2 * rounding) & (scatter.peaks <= 8 * rounding))
+
+
+def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> Columns:
+    scatter = scatter if request.center else scatter.uncentred()
+    correction = np.sqrt(np.divide(scatter.n_samples, scatter.n_samples - request.ddof))
+    deviations = np.sqrt(scatter.variances)
+    if request.scale is True:
+        varies = _varies(scatter, stored)
+        scale = np.where(varies, scatter.unit * deviations * correction, 1)
+        gain, unit = np.where(varies, 1 / deviations, 0), 1.0
+    else:
+        scale = np.ones(len(deviations)) if request.scale is False else request.scale
+        sizes = np.where(deviations == 0, 0, scatter.unit * correction / scale)
+        unit = power_of_two((sizes * deviations).max())
+        gain = sizes / unit
+    return Columns(scatter, stored, gain, (gain * deviations) ** 2, unit, scale)
+
+
+def _working_rows(rows: Rows, columns: Columns) -> Rows:
+    """Rows `Y` whose `YᴴY` is the working covariance."""
+    scatter = columns.scatter
+    gain = columns.gain / scatter.unit / np.sqrt(mass_of(rows))
+    rows = centred(rows, scatter.mean, scatter.mean_error)
+    if rows.offset is not None and rows.dtype.itemsize < scatter.mean.itemsize:
+        # In 32 bits only large variances are kept, and an offset adds its square to those.
+        error = abs2(rows.offset * columns.gain / scatter.unit).sum()
+        rows = dataclasses.replace(rows, offset=None) if error < epsilon(rows.dtype) / 8 else rows
+    return dataclasses.replace(rows, gain=gain.astype(real_dtype(rows.dtype)))
+
+
+def _deflated(rows: Rows, count: int, columns: Columns, request: Request) -> Pairs:
+    # No component mixes less variance than the least column has, so under this all is noise.
+    least = columns.variances[columns.variances > 0].min()
+    floor = noise_level(exact_dtype(columns.stored)) ** 2 * least
+    return by_deflation(rows, count, request.effort, columns.variances, floor)
+
+
+def _from_covariance(
+    columns: Columns, count: int, formed_in: np.dtype, request: Request, is_final: bool
+) -> Pairs | None:
+    """None if the matrix has lost digits that the rows still have, unless it `is_final`."""
+    matrix = columns.scatter.matrix * columns.gain[:, None]
+    matrix *= columns.gain
+    pairs, resolved, _ = solve_matrix(matrix, count, formed_in, request.effort)
+    if resolved == count:
+        return pairs
+    # Mixed units alone lose nothing. Columns that nearly depend on each other do.
+    factor, reciprocal_condition = factor_of(matrix, formed_in)
+    if not is_final and reciprocal_condition < doubt_level(formed_in):
+        return None
+    rows = Rows(factor, None, np.zeros(len(factor), factor.dtype))
+    return _deflated(rows, count, columns, request)
+
+
+def _solve(rows: Rows, columns: Columns, request: Request) -> Pairs | None:
+    """None if the rows are in 32 bits, and those do not resolve all the variances."""
+    counted = rows.x.shape[0] if rows.roots is None else np.count_nonzero(rows.roots)
+    count = min(request.k, columns.rank, int(counted) - request.center)
+    if count == 0:
+        return Pairs.none(rows.x.shape[1], rows.dtype)
+    if columns.scatter.matrix is not None:
+        has_spare_digits = epsilon(rows.dtype) < epsilon(request.dtype)
+        if pairs := _from_covariance(columns, count, rows.dtype, request, has_spare_digits):
+            return pairs
+    if real_dtype(rows.dtype) == np.float64:
+        return _deflated(_working_rows(rows, columns), count, columns, request)
+    if columns.scatter.matrix is not None:
+        return None
+    return first_round(_working_rows(rows, columns), count, request.effort)
+
+
+def _without_noise(pairs: Pairs, columns: Columns, dtype: np.dtype) -> np.ndarray:
+    """The variances, with 0 for the last ones if they are only the rounding of the data."""
+    values, noise = pairs.values, noise_level(exact_dtype(columns.stored))
+    if not len(values) or values[-1] > noise_level(np.float32) * values[0]:
+        return values
+    scatter, weights = columns.scatter, abs2(pairs.vectors)
+    mixed = weights @ columns.variances  # the variance of the columns that each component mixes
+    # Entries far from zero are rounded more coarsely. In wide data, the rounding of all columns
+    # crowds into the few directions that there are.
+    means = weights @ abs2(scatter.mean / scatter.unit * columns.gain)
+    crowding = max(1, len(columns.variances) / max(scatter.n_samples, 1))
+    coarse = np.minimum((noise / 32) ** 2 * crowding * means, noise * mixed)
+    is_noise = values <= (noise**2 + epsilon(dtype) ** 2) * mixed + coarse
+    # A variance that a small column owes much to is real, whatever large ones are mixed in.
+    is_noise &= (values[:, None] * divide(weights, columns.variances)).max(1) < 0.01
+    return np.where(np.logical_and.accumulate(is_noise[::-1])[::-1], 0, values)
+
+
+def _signed(components: np.ndarray, request: Request) -> np.ndarray:
+    components = oriented(components, sign_tie_level(request.dtype))
+    if request.init is None:
+        return components
+    along = np.vecdot(request.init, components)
+    along = np.where(np.isfinite(along) & (along != 0), along, 1)
+    return components * (abs(along) / along)[:, None]
+
+
+def _as_model(pairs: Pairs, columns: Columns, request: Request) -> PCAResult:
+    """Its mean is left in 64 bits."""
+    k, real, count = request.k, real_dtype(request.dtype), columns.scatter.n_samples
+    order = np.argsort(-pairs.values, kind="stable")  # two rounds may split a tie
+    pairs = pairs._replace(values=pairs.values[order], vectors=pairs.vectors[order])
+    values = np.zeros(k)
+    values[: len(order)] = _without_noise(pairs, columns, request.dtype)
+    variances, total = values * columns.unit * columns.unit, columns.variances.sum()
+    fields: dict[str, Any] = {
+        "explained_variance": variances,
+        "explained_variance_ratio": values / (total or 1),
+        "singular_values": np.sqrt(values * (count - request.ddof)) * columns.unit,
+        "scale": columns.scale,
+        "total_variance": total * columns.unit * columns.unit,
+        "residual": pairs.residuals.max(initial=0) / (values[0] or 1),
+    }
+    fields = {name: np.array(a, real) for name, a in fields.items()}
+    fields["components"] = _signed(completed(pairs.vectors, k), request).astype(request.dtype)
+    fields["mean"] = columns.scatter.mean
+
+    tiny, scale = np.finfo(real).tiny, fields["scale"]
+    underflows = (values > 0) & (variances < tiny)
+    in_range = np.isfinite(fields["total_variance"]) and not underflows[0]
+    in_range = in_range and tiny <= scale.min() and scale.max() < np.inf
+    if not (in_range and count * (1 - count_slack(real, real)) > request.ddof):
+        fields = {name: np.full_like(a, np.nan) for name, a in fields.items()}
+    converged = pairs.converged and not underflows.any() and np.isfinite(fields["total_variance"])
+    info: Any = {"converged": np.array(converged), "steps": np.array(pairs.steps, np.int32)}
+    fields["info"] = Info(**info, residual=fields.pop("residual"))
+    fields["n_samples"] = np.array(count, real)
+    return PCAResult(**fields, ddof=request.ddof, centered=request.center)
+
+
+@np.errstate(all="ignore")  # bad values and a variance out of range give a model of NaN
+def fit_rows(x: Any, weights: np.ndarray | None, request: Request) -> PCAResult:
+    """Data that 32 bits hold is tried in those first, which takes about half of the time."""
+    n, d = x.shape
+    count = n if weights is None else weights.sum(dtype=float)
+    formed = choose_plan(n, d, request.k, is_scipy(x)).route == "covariance"
+    dtype, pairs = np.result_type(exact_dtype(x.dtype), request.dtype), None
+    while pairs is None:
+        rows = weigh(x, weights, dtype)
+        columns = _standardise(measure(rows, count, formed), x.dtype, request)
+        pairs = _solve(rows, columns, request)
+        dtype = np.result_type(dtype, float)
+    return _as_model(pairs, columns, request)
+
+
+@np.errstate(all="ignore")
+def fit_scatter(
+    scatter: Scatter, stored: np.dtype, formed_in: np.dtype, request: Request
+) -> PCAResult:
+    """Of rows that are gone. They were `stored` in one dtype, and multiplied in another."""
+    columns = _standardise(scatter, stored, request)
+    count, pairs = min(request.k, columns.rank), None
+    if count:
+        pairs = _from_covariance(columns, count, formed_in, request, is_final=True)
+    return _as_model(pairs or Pairs.none(len(scatter.mean), request.dtype), columns, request)

@@ -1,0 +1,114 @@
+"""The leading eigenpairs of an operator, by thick-restart block Lanczos (Wu and Simon, 2000)."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxpca._base.floats import epsilon
+from jaxpca._base.numerics import adjoint
+from jaxpca._numpy.directions import lengths, orthonormal
+from jaxpca._numpy.threads import shared_cores
+
+Times = Callable[[np.ndarray], np.ndarray]  # V ↦ V S
+
+
+class Pairs(NamedTuple):
+    values: np.ndarray  # (k,), falling
+    vectors: np.ndarray  # (k, d)
+    residuals: np.ndarray  # (k,), the lengths of `v S - λ v`
+    steps: int = 0
+    converged: bool = True
+
+    @classmethod
+    def none(cls, d: int, dtype: np.dtype) -> Self:
+        return cls(np.zeros(0), np.zeros((0, d), dtype), np.zeros(0))
+
+
+class Search(NamedTuple):
+    """What an iteration is asked for."""
+
+    k: int  # pairs
+    width: int  # of a block
+    max_steps: int  # a step multiplies `k` vectors, or one block if that is more
+    seed: tuple[int, ...]
+    is_done: Callable[[np.ndarray, np.ndarray], bool]  # given the values and their residuals
+
+
+def _next_block(
+    rows: np.ndarray, basis: np.ndarray, size: float, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal rows outside `basis` that span `rows`, and the coordinates of `rows` in them.
+
+    `rows` are what one projection has left of products of about this `size`.
+    """
+    eps, block = epsilon(rows.dtype), rows
+    while True:
+        squares, turn = np.linalg.eigh(block @ adjoint(block))
+        # Where the space is invariant, only rounding is left. A random direction goes on.
+        lost = squares <= max((eps * size) ** 2, np.finfo(rows.dtype).tiny)
+        norms = np.sqrt(np.maximum(squares, eps * squares[-1]))
+        block = (adjoint(turn) / np.where(lost, 1, norms)[:, None]) @ block
+        if lost.any():
+            block[lost] = random.normal(size=block[lost].shape) / np.sqrt(block.shape[1])
+        block -= (block @ adjoint(basis)) @ basis
+        # A row that has lost much of its length is left with rounding errors along the basis.
+        if np.linalg.eigvalsh(block @ adjoint(block))[0] > 0.25:
+            block = orthonormal(block)
+            return block, rows @ adjoint(block)
+        size = 1
+
+
+def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
+    count, width = search.k, search.width
+    keep = count + max(count // 2, width)  # the Ritz vectors that survive a restart
+    room = keep + max(3 * width, count, 24)
+    random = np.random.default_rng(search.seed)
+    basis = np.empty((room + width, d), dtype)
+    basis[:width] = orthonormal(random.normal(size=(width, d)))
+    projected = np.zeros((room, room), np.result_type(dtype, float))
+    size = coupled = products = 0
+    while True:
+        block, size = slice(size, size + width), size + width
+        images = times(basis[block]).astype(dtype, order="C")
+        products += width
+        norm = lengths(images).max()
+        # But for rounding, the images lie along the new block, this one and the one before it.
+        coordinates = images @ adjoint(basis[coupled:size])
+        images -= coordinates @ basis[coupled:size]
+        projected[block, coupled:size] = coordinates
+        basis[size : size + width], coupling = _next_block(images, basis[:size], norm, random)
+        coupled = block.start
+
+        is_full = size + width > room
+        if size <= count or not (is_full or width >= count):
+            continue
+        values, turn = np.linalg.eigh(projected[:size, :size])
+        values, turn = values[::-1], adjoint(turn)[::-1]
+        residuals = lengths(turn[:count, block] @ coupling)
+        steps, done = products // max(count, width), search.is_done(values[:count], residuals)
+        if done or steps >= search.max_steps:
+            vectors = turn[:count].astype(dtype) @ basis[:size]
+            vectors = orthonormal(vectors.astype(projected.dtype))
+            return Pairs(values[:count], vectors, residuals, steps, done)
+        if is_full:
+            basis[:keep] = turn[:keep].astype(dtype) @ basis[:size]
+            basis[keep : keep + width] = basis[size : size + width]
+            projected[:] = 0
+            projected[:keep, :keep] = np.diag(values[:keep])
+            size, coupled = keep, 0
+
+
+def lanczos(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
+    """From a random start, for a positive semidefinite `S` whose side `d` is many blocks."""
+    # Between two products, BLAS's own threads would spin on the cores that the next one needs.
+    with shared_cores():
+        pairs = _iterate(times, d, dtype, search)
+        if search.width >= search.k or not pairs.converged:
+            return pairs
+        # A block finds no more copies of a repeated eigenvalue than it has vectors.
+        values, reach = pairs.values, search.width - 1
+        blur = 100 * (pairs.residuals + epsilon(dtype) * values)
+        if (values[:-reach] - values[reach:] < blur[:-reach] + blur[reach:]).any():
+            return _iterate(times, d, dtype, search._replace(width=search.k))
+        return pairs

@@ -1,0 +1,204 @@
+"""The count, mean and covariance of host rows, in one pass and without cancellation."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxpca._base.floats import epsilon, exact_dtype, real_dtype, split_float, two_sum
+from jaxpca._base.numerics import abs2, root
+from jaxpca._base.results import Moments
+from jaxpca._numpy.rows import Rows
+from jaxpca._numpy.sparse import rows_of
+
+# The squared distance of a shift from the mean, in variances. Rounding grows by one plus this.
+_SHIFT_TOLERANCE = 4
+_MAX_PASSES = 4  # one can overflow or underflow, the next finds the mean, and one more its digits
+_SAMPLE_ROWS, _SAMPLE_ENTRIES = 31, 2**18
+
+
+class Scatter(NamedTuple):
+    """Weighted statistics with ddof=0, in 64 bits."""
+
+    n_samples: float  # the sum of the weights
+    mean: np.ndarray  # (d,)
+    mean_error: np.ndarray  # (d,), what rounding has taken from it
+    unit: np.ndarray  # (d,), powers of two that keep the squares far from overflow and underflow
+    variances: np.ndarray  # (d,), in `unit`s
+    matrix: Any  # (d, d), the covariance `YᴴY` in `unit`s, or None
+    peaks: np.ndarray  # (d,), the largest deviations where they were measured, and otherwise 0
+
+    @property
+    def deviations(self) -> np.ndarray:
+        """The standard deviations, in the units of the data."""
+        return self.unit * root(self.variances)
+
+    def uncentred(self) -> Self:
+        """The mean squares and products about zero."""
+        unit = power_of_two(np.maximum(self.deviations, abs(self.mean)))
+        ratio, offset = self.unit / unit, self.mean / unit
+        variances, matrix = self.variances * ratio * ratio + abs2(offset), None
+        if self.matrix is not None:
+            matrix = self.matrix * ratio[:, None] * ratio + np.outer(offset.conj(), offset)
+        zero = np.zeros_like(self.mean)
+        return type(self)(self.n_samples, zero, zero, unit, variances, matrix, self.peaks)
+
+
+def power_of_two(a: Any) -> Any:
+    """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact."""
+    return np.ldexp(1.0, np.clip(np.frexp(a)[1], -1000, 1000))
+
+
+def weigh(x: Any, weights: np.ndarray | None, dtype: np.dtype) -> Rows:
+    """The rows as they are, with a largest weight of 1."""
+    roots = None
+    if weights is not None:
+        roots = np.sqrt(np.divide(weights, weights.max() or 1, dtype=float))
+    return rows_of(x, roots, np.zeros(x.shape[1], dtype))
+
+
+def mass_of(rows: Rows) -> float:
+    """The sum of the weights that these rows carry."""
+    return rows.x.shape[0] if rows.roots is None else rows.roots @ rows.roots
+
+
+def centred(rows: Rows, mean: np.ndarray, mean_error: np.ndarray) -> Rows:
+    shift = mean.astype(rows.dtype)
+    offset = (mean - shift + mean_error).astype(rows.dtype)
+    return dataclasses.replace(rows, shift=shift, offset=offset if offset.any() else None)
+
+
+def _sample_median(rows: Rows) -> np.ndarray:
+    """A median is within a standard deviation of the mean, and it is an entry of its column.
+
+    So a constant column, or the constant background of a few spikes, becomes exact zeros.
+    """
+    n, d = rows.x.shape
+    count = min(_SAMPLE_ROWS, _SAMPLE_ENTRIES // d) | 1
+    quantiles = np.arange(0.5, count) / count
+    if rows.roots is None:
+        taken = (quantiles * n).astype(int)
+    else:
+        cumulative = np.cumsum(rows.roots**2)
+        taken = np.searchsorted(cumulative, quantiles * cumulative[-1])
+    sample = rows.stored(taken).astype(rows.dtype)
+    sample.sort(axis=0)
+    return sample[count // 2]
+
+
+def measure(rows: Rows, count: float, formed: bool) -> Scatter:
+    """Of rows from `weigh`. The covariance is left out unless it is to be `formed`.
+
+    A pass sums the deviations from a guess of the mean. The sums show whether the guess was close
+    and the squares stayed in range, and if not, how to do better. Bad values give NaN.
+    """
+    d, mass, real = rows.x.shape[1], mass_of(rows), real_dtype(rows.dtype)
+    eps, least = epsilon(exact_dtype(rows.x.dtype)), float(np.finfo(real).tiny) ** 0.5
+    counted = None if rows.roots is None else np.sign(rows.roots)
+    rows = dataclasses.replace(rows, shift=_sample_median(rows))
+    unit, peaks = np.ones(d), np.zeros(d)
+    for _ in range(_MAX_PASSES):
+        sums, products = rows.sums_and_products() if formed else rows.sums_and_squares()
+        offset = sums / mass
+        squares = (products.diagonal().real if formed else products) / mass
+        variances = squares - abs2(offset)
+        remainder = offset * unit if rows.offset is None else offset * unit + rows.offset
+        mean, mean_error = two_sum(rows.shift.astype(sums.dtype), remainder)
+
+        # Only its entries show whether such a column is constant, or out of range, or holds NaN.
+        in_range = (squares > least) & (squares < 1 / least)
+        doubtful = ~in_range | (unit * np.sqrt(squares) <= 4 * eps * abs(mean))
+        if doubtful.any():
+            plain = dataclasses.replace(rows, roots=counted, gain=None)
+            peaks[doubtful] = plain.peaks(np.flatnonzero(doubtful))
+        better_unit = np.where(in_range | (peaks == 0), unit, power_of_two(peaks))
+        off_centre = in_range & (abs2(offset) > _SHIFT_TOLERANCE * variances)
+        if not np.isfinite(peaks).all() or not (off_centre | (better_unit != unit)).any():
+            break
+        if off_centre.any():
+            rows = centred(rows, np.where(off_centre, mean, rows.shift), off_centre * mean_error)
+        unit = np.maximum(better_unit, np.finfo(real).tiny)
+        rows = dataclasses.replace(rows, gain=(1 / unit).astype(real))
+
+    matrix = None
+    if formed:
+        matrix = products
+        matrix /= mass
+        matrix -= offset.conj()[:, None] * offset
+    return Scatter(count, mean, mean_error, unit, np.maximum(variances, 0), matrix, peaks)
+
+
+@np.errstate(all="ignore")
+def scatter_of(x: Any, weights: np.ndarray | None, least_dtype: np.dtype) -> Scatter:
+    """With the covariance, computed in `least_dtype` or wider."""
+    count = x.shape[0] if weights is None else weights.sum(dtype=float)
+    if count == 0:
+        return from_moments(empty_moments(x.shape[1], least_dtype))
+    dtype = np.result_type(exact_dtype(x.dtype), least_dtype)
+    return measure(weigh(x, weights, dtype), count, formed=True)
+
+
+@np.errstate(all="ignore")
+def merge(a: Scatter, b: Scatter) -> Scatter:
+    """Of two sets of rows together, by the formula of Chan, Golub and LeVeque (1983)."""
+    if a.n_samples < b.n_samples:  # the lighter one corrects the heavier, so that nothing cancels
+        a, b = b, a
+    if b.n_samples == 0:
+        return a
+    count = a.n_samples + b.n_samples
+    share = b.n_samples / count
+    apart = (b.mean - a.mean) + (b.mean_error - a.mean_error)
+    mean, mean_error = two_sum(a.mean, share * apart + a.mean_error)
+
+    # The covariance is the sum of three terms: within `a`, within `b`, and between their means.
+    sizes = a.unit * np.sqrt(1 - share), b.unit * np.sqrt(share)
+    between = apart * np.sqrt(share * (1 - share))
+    spreads = sizes[0] * root(a.variances), sizes[1] * root(b.variances), abs(between)
+    unit = power_of_two(np.max(spreads, axis=0))
+    matrix = np.outer(between.conj() / unit, between / unit)
+    for part, size in zip((a, b), sizes, strict=True):
+        ratio = np.where(part.variances == 0, 0, size / unit)
+        matrix += part.matrix * ratio[:, None] * ratio
+    variances = matrix.diagonal().real.copy()
+    return Scatter(count, mean, mean_error, unit, variances, matrix, np.zeros_like(unit))
+
+
+@np.errstate(all="ignore")
+def from_moments(moments: Moments, decay: float = 1) -> Scatter:
+    wide = np.result_type(moments.mean.dtype, float)
+    count = (float(np.asarray(moments.count)) + float(np.asarray(moments._count_error))) * decay
+    mean = two_sum(np.asarray(moments.mean).astype(wide), np.asarray(moments._mean_error))
+    matrix = np.add(np.asarray(moments._matrix), np.asarray(moments._matrix_error), dtype=wide)
+    unit, variances = np.asarray(moments._unit).astype(float), root(matrix.diagonal().real) ** 2
+    return Scatter(count, *mean, unit, variances, matrix, np.zeros_like(unit))
+
+
+def empty_moments(d: int, dtype: np.dtype, xp: Any = np) -> Moments:
+    real = real_dtype(dtype)
+    fields: dict[str, Any] = {"_unit": xp.ones(d, real)}
+    for name in "count", "_count_error":
+        fields[name] = xp.zeros((), real)
+    for name in "mean", "_mean_error":
+        fields[name] = xp.zeros(d, dtype)
+    for name in "_matrix", "_matrix_error":
+        fields[name] = xp.zeros((d, d), dtype)
+    return Moments(**fields)
+
+
+@np.errstate(all="ignore")
+def to_moments(scatter: Scatter, dtype: np.dtype) -> Moments:
+    """In NumPy, with each sum as its value in `dtype` and what that rounding takes from it."""
+
+    def rounded(a: Any, dtype: np.dtype, error: Any = 0) -> tuple[Any, Any]:
+        value, lost = split_float(np.asarray(a), dtype)
+        return value, np.asarray(lost + error, dtype)
+
+    real = real_dtype(dtype)
+    # The 64-bit scatter may hold squares in units of 1 that 32 bits cannot.
+    unit: Any = power_of_two(scatter.deviations).clip(np.finfo(real).tiny, None).astype(real)
+    ratio = scatter.unit / unit
+    count, count_error = rounded(scatter.n_samples, real)
+    mean, mean_error = rounded(scatter.mean, dtype, scatter.mean_error)
+    matrix, matrix_error = rounded(scatter.matrix * ratio[:, None] * ratio, dtype)
+    errors = {"_count_error": count_error, "_mean_error": mean_error, "_matrix_error": matrix_error}
+    return Moments(count=count, mean=mean, _unit=unit, _matrix=matrix, **errors)

@@ -1,0 +1,203 @@
+"""The leading variances of standardised rows, each accurate relative to itself.
+
+A solver errs by roundings of the largest variance, so it resolves only those within some decades
+of that. Deflation keeps those pairs, takes their directions out of the rows, and runs the same
+solver on what is left. Tidy data needs one round.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from jaxpca._base.floats import epsilon
+from jaxpca._base.host import is_scipy
+from jaxpca._base.numerics import abs2, adjoint
+from jaxpca._kernels.floors import doubt_level, noise_level
+from jaxpca._numpy.directions import lengths, orthonormal, outside
+from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
+from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
+from jaxpca._numpy.rows import Rows, deflate
+from jaxpca._numpy.threads import shared_cores
+
+_SPARSE_WIDTH = 4  # a sparse product costs by the vector, and narrow blocks need the fewest
+_THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
+# In later rounds, the residual as a share of the largest variance that is left.
+_LATER_TOL = 1e-6
+
+
+class Effort(NamedTuple):
+    """The options of an iteration."""
+
+    tol: float  # the residual at which it stops, as a share of the largest variance
+    max_steps: int
+    seed: tuple[int, ...]
+
+
+class Round(NamedTuple):
+    pairs: Pairs
+    resolved: int  # how many of them are accurate relative to themselves
+    times: Times  # by the matrix that was solved
+
+
+def _count_above(values: np.ndarray, floor: float) -> int:
+    return int(np.count_nonzero(values > max(floor, 0)))
+
+
+def _eigh(matrix: np.ndarray, count: int) -> Pairs:
+    size, values = len(matrix), np.empty(0)
+    is_quiet = 64 < size < _THREADED_FROM
+    with shared_cores() if is_quiet else contextlib.nullcontext():
+        if 5 * count <= size and size > 32:
+            wanted = size - count, size - 1
+            values, columns = scipy.linalg.eigh(matrix, subset_by_index=wanted, check_finite=False)
+        if len(values) < count:  # LAPACK's bisection can also come up short in a large tie
+            values, columns = np.linalg.eigh(matrix)
+        values, vectors = values[: -count - 1 : -1], adjoint(columns)[: -count - 1 : -1].copy()
+        return Pairs(values, vectors, lengths(vectors @ matrix - values[:, None] * vectors))
+
+
+def _iterate(
+    times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, floor: float = 0
+) -> Round:
+    """It does not wait for variances that it cannot resolve, nor for those under `floor`."""
+    # A residual bounds the error of its variance, which may be 1% of itself.
+    share = max(128 * effort.tol, doubt_level(dtype))
+    share = min(share, 1e-3)
+
+    def is_done(values: np.ndarray, residuals: np.ndarray) -> bool:
+        settled = residuals <= max(effort.tol * values[0], floor / 100)
+        return bool(settled[: max(_count_above(values + residuals, share * values[0]), 1)].all())
+
+    pairs = lanczos(times, d, dtype, Search(count, width, effort.max_steps, effort.seed, is_done))
+    return Round(pairs, _count_above(pairs.values, max(share * pairs.values[0], floor)), times)
+
+
+def _budget(effort: Effort, size: int, width: int) -> Effort:
+    """An iteration that has an exact solver behind it gives up at about that one's cost."""
+    return effort._replace(max_steps=min(effort.max_steps, max(size // (2 * width), 16)))
+
+
+def solve_matrix(matrix: np.ndarray, count: int, dtype: np.dtype, effort: Effort) -> Round:
+    """One round on a covariance or Gram matrix that was formed in `dtype`."""
+
+    def times(vectors: np.ndarray) -> np.ndarray:
+        return vectors @ matrix
+
+    size = len(matrix)
+    if iterates(size, count):
+        budget = _budget(effort, size, count + 8)
+        found = _iterate(times, size, matrix.dtype, count, count + 8, budget)
+        if found.pairs.converged:
+            return found
+    pairs = _eigh(matrix, count)
+    return Round(pairs, _count_above(pairs.values, doubt_level(dtype) * pairs.values[0]), times)
+
+
+def _solve_formed(rows: Rows, count: int, effort: Effort) -> Round:
+    def times(vectors: np.ndarray) -> np.ndarray:
+        """From the rows, which keep digits that the formed matrix has lost."""
+        return rows.covariance_operator(len(vectors))(vectors)
+
+    n, d = rows.x.shape
+    if n >= d:
+        pairs, resolved, _ = solve_matrix(rows.sums_and_products()[1], count, rows.dtype, effort)
+        return Round(pairs, resolved, times)
+    pairs, resolved, _ = solve_matrix(rows.gram(), count, rows.dtype, effort)
+    coefficients = pairs.vectors[:resolved] / np.sqrt(pairs.values[:resolved, None])
+    return Round(pairs._replace(vectors=rows.combine(coefficients)), resolved, times)
+
+
+def _solve_matrix_free(
+    rows: Rows, count: int, effort: Effort, found: np.ndarray, floor: float
+) -> Round:
+    """The directions that are `found` are taken out before and after each product."""
+    n, d = rows.x.shape
+    width = -(-(count + 4) // 8) * 8
+    if is_scipy(rows.x):
+        width = _SPARSE_WIDTH
+    elif min(n, d) <= EXACT_UP_TO:
+        effort = _budget(effort, min(n, d), width)
+    product = rows.covariance_operator(width)
+
+    def times(vectors: np.ndarray) -> np.ndarray:
+        return outside(product(outside(vectors, found)), found)
+
+    return _iterate(times, d, rows.dtype, count, width, effort, floor)
+
+
+def _solve_rows(
+    rows: Rows, count: int, effort: Effort, found: np.ndarray, sizes: np.ndarray, floor: float
+) -> Round:
+    """One round on what the directions `found` leave of rows whose columns have these variances."""
+    n, d = rows.x.shape
+    if choose_plan(n, d, len(found) + count, is_scipy(rows.x)).route == "matrix-free":
+        attempt = _solve_matrix_free(rows, count, effort, found, floor)
+        if attempt.pairs.converged or min(n, d) > EXACT_UP_TO:
+            return attempt
+    rows = rows.by_columns() if n < d else rows
+    if not len(found):
+        return _solve_formed(rows, count, effort)
+
+    # A column is left with the rounding of its own entries, and of the scores taken from it.
+    weights = abs2(found)
+    noise = noise_level(rows.dtype) ** 2 * (sizes + (weights @ sizes) @ weights)
+    rest = deflate(rows, found, noise)
+    pairs, resolved, times = _solve_formed(rest, count, effort)
+    # Variances near the noise of the columns that remain wait until those too are spent.
+    clear = min(100 * noise[~np.asarray(rest.spent)].max(initial=0), pairs.values[0] / 10)
+    return Round(pairs, min(resolved, _count_above(pairs.values, clear)), times)
+
+
+def first_round(rows: Rows, count: int, effort: Effort) -> Pairs | None:
+    """The leading pairs, if one round resolves them all."""
+    nothing = np.zeros((0, rows.x.shape[1]))
+    pairs, resolved, _ = _solve_rows(rows, count, effort, nothing, nothing, 0)
+    return pairs._replace(vectors=orthonormal(pairs.vectors)) if resolved == count else None
+
+
+def by_deflation(rows: Rows, count: int, effort: Effort, sizes: np.ndarray, floor: float) -> Pairs:
+    """Up to `count` pairs, and fewer if the rows have no more variance.
+
+    `sizes` are the columns' variances. No variance under `floor` needs to be found.
+    """
+    found = Pairs.none(rows.x.shape[1], rows.dtype)
+    while found.converged and (wanted := count - len(found.values)):
+        pairs, resolved, times = _solve_rows(rows, wanted, effort, found.vectors, sizes, floor)
+        vectors = pairs.vectors[:resolved]
+        if 0 < resolved < wanted:
+            # A step of the power method makes each entry accurate relative to its own column.
+            vectors = times(outside(vectors, found.vectors)) / pairs.values[:resolved, None]
+        vectors = orthonormal(outside(vectors, found.vectors))
+        found = Pairs(
+            np.concatenate([found.values, pairs.values[:resolved]]),
+            np.concatenate([found.vectors, vectors]),
+            np.concatenate([found.residuals, pairs.residuals[:resolved]]),
+            found.steps + pairs.steps,
+            pairs.converged,
+        )
+        if not resolved:
+            break
+        effort = effort._replace(tol=_LATER_TOL)
+    return found
+
+
+def factor_of(matrix: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, float]:
+    """Rows `F` with `FᴴF` a covariance that was formed in `dtype`, and its reciprocal condition.
+
+    The entries err by roundings of their own columns. So `F` comes from the correlations, where
+    that noise is the same in every direction, and can be told from the smallest variances.
+    """
+    deviations = np.sqrt(np.maximum(matrix.diagonal().real, 0))
+    varies = deviations > 0
+    spread = deviations[varies]
+    correlations = matrix[np.ix_(varies, varies)] / spread / spread[:, None]
+    values, vectors, *_ = _eigh(correlations, len(spread))
+    noise = noise_level(dtype) * np.sqrt(values[0]) + 4 * epsilon(matrix.dtype) * values[0]
+    kept = values > noise
+    factor = np.zeros((len(matrix), len(matrix)), matrix.dtype)
+    factor[np.ix_(np.flatnonzero(kept), varies)] = (
+        np.sqrt(values[kept])[:, None] * vectors[kept] * spread
+    )
+    return factor, values[-1] / values[0]

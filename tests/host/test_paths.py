@@ -1,0 +1,231 @@
+"""Which way host data goes, what that compiles, and how much memory it takes."""
+
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import jaxpca
+from jaxpca._base.platforms import force_platform
+from jaxpca._numpy.rows import Rows
+from jaxpca.sklearn import PCA
+from tests.plans import by, in_small_blocks
+from tests.reference import (
+    assert_promise,
+    assert_relative,
+    awkward,
+    compilations,
+    f32,
+    pca,
+    with_spectrum,
+)
+
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy serves a CPU.")
+
+
+def scores_of(model, x):
+    return (np.asarray(x, float) - np.asarray(model.mean)) @ np.asarray(model.components).T
+
+
+@on_a_cpu
+@pytest.mark.parametrize("hold", [np.asarray, np.float64, pd.DataFrame, sparse.csr_array])
+def test_nothing_is_compiled(hold):
+    key, x = jax.random.key(0), with_spectrum(97, 17)
+    with compilations() as compiled:
+        model = jaxpca.fit(hold(x), 3, key=key, tol=1e-6)
+        scores = jaxpca.transform(model, hold(x), whiten=True)
+        noise = jaxpca.noise_variance(model, hold(x))
+        results = [
+            model,
+            scores,
+            jaxpca.inverse_transform(model, np.asarray(scores)),
+            jaxpca.hotelling_t2(model, hold(x)),
+            jaxpca.log_likelihood(model, hold(x), noise),
+            jaxpca.fit_stream(hold(x), 3),
+            jaxpca.fit_moments(jaxpca.update_moments(jaxpca.init_moments(17), hold(x), decay=0.5)),
+        ]
+    assert not compiled
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(results))
+    assert_promise(model, x)
+
+
+def test_xla_is_the_program_of_a_jax_array():
+    x = with_spectrum(91, 7)
+    expected = jaxpca.fit(jnp.asarray(x), 3, implementation="xla")
+    with compilations() as compiled:
+        model = jaxpca.fit(x, 3, implementation="xla")
+    assert not compiled
+    jax.tree.map(np.testing.assert_array_equal, model, expected)
+
+
+@by("padded")
+@pytest.mark.parametrize(("least", "d"), [(100, 13), (20, 301)])
+def test_an_accelerator_compiles_for_few_row_counts(least, d):
+    x = with_spectrum(3 * least, d)
+    with compilations() as compiled:
+        for n in np.linspace(least, 3 * least, 40, dtype=int):
+            model = jaxpca.fit(x[:n], 3)
+            assert_promise(jax.device_get(model), x[:n])
+            assert_relative(jaxpca.transform(model, x[:n]), scores_of(model, x[:n]), 1e-5)
+    assert 0 < len(compiled) <= 6
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_padded_rows_by_the_plans_of_an_accelerator(platform):
+    x, weights = awkward((1031, 9))
+    with force_platform(platform):
+        assert_promise(jaxpca.fit(x, weights=weights, scale=True), x, weights=weights, scale=True)
+
+
+@by("padded")
+def test_data_that_would_not_fit_is_streamed():
+    x, weights = awkward((5000, 9))
+    with (
+        mock.patch("jaxpca._input.placement.memory_bytes", return_value=x.nbytes),
+        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
+        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
+    ):
+        assert "streamed" in str(jaxpca.explain(x, 3, platform="gpu"))
+        model = jaxpca.fit(x, 3, weights=weights, scale=True)
+        scores = jaxpca.transform(model, x, weights=weights)
+    assert max(np.size(call.args[0]) for call in sent.call_args_list) < x.size / 2
+    assert_promise(model, x, weights=weights, scale=True)
+    expected = np.nan_to_num((x - np.asarray(model.mean)) / model.scale @ model.components.T)
+    assert_relative(scores, expected, 1e-5)
+
+
+def test_every_layout_gives_the_same_answer(tmp_path, implementation):
+    x = f32(np.round(with_spectrum(1003, 7) * 100))
+    np.save(tmp_path / "x.npy", x)
+    layouts = [np.asfortranarray(x), np.repeat(x, 2, 0)[::2], x[::-1].copy()[::-1], x.astype(">f4")]
+    layouts += [x.astype(np.int16), np.load(tmp_path / "x.npy", mmap_mode="r")]
+    with in_small_blocks():
+        model = jaxpca.fit(x, 3)
+        scores = jaxpca.transform(model, x)
+        for held in layouts:
+            assert_promise(jaxpca.fit(held, 3), x)
+            np.testing.assert_array_equal(jaxpca.transform(model, held), scores)
+        back = jaxpca.inverse_transform(model, np.asarray(scores))
+    assert_relative(scores, scores_of(model, x), 1e-5)
+    assert_relative(back, np.asarray(scores) @ np.asarray(model.components) + x.mean(0), 1e-5)
+
+
+def traced_peak(call):
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("shape", "dtype", "order", "units"),
+    [
+        ((400_000, 16), float, "F", 1),
+        ((400_000, 16), np.float32, "C", np.logspace(6, -2, 16)),
+        ((400_000, 64), np.uint8, "C", 1),
+        ((100, 200_000), np.float64, "C", 1),
+    ],
+)
+def test_large_data_is_not_copied(shape, dtype, order, units):
+    x = np.asarray(np.random.default_rng(0).integers(0, 99, shape) * units, dtype, order)
+    x[:, 1] = x[:, 0]
+    model, peak = traced_peak(lambda: jaxpca.fit(x, 3))
+    assert model.info.converged and peak < x.nbytes / 4 + 4 * 3 * 8 * shape[1]
+    scores, peak = traced_peak(lambda: jaxpca.transform(model, x))
+    assert peak < x.nbytes / 4 + scores.nbytes
+    np.testing.assert_allclose(
+        np.var(np.float64(scores), 0, ddof=1), model.explained_variance, 1e-3
+    )
+
+
+@on_a_cpu
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8])
+def test_the_estimator_reads_a_narrow_memory_map_in_blocks(dtype, tmp_path):
+    np.save(
+        tmp_path / "x.npy", np.random.default_rng(0).integers(0, 99, (200_000, 64)).astype(dtype)
+    )
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    estimator, peak = traced_peak(lambda: PCA(3).fit(x))
+    assert peak < x.nbytes / 4 and estimator.components_.dtype == np.float64
+    exact = np.linalg.eigvalsh(np.cov(x.T, dtype=float))[:-4:-1]
+    np.testing.assert_allclose(estimator.explained_variance_, exact, rtol=1e-9)
+
+
+@on_a_cpu
+def test_blocks_share_the_cores_and_blas_gets_its_threads_back():
+    x, threads, block = with_spectrum(2000, 9), set(), Rows.block
+
+    def noted(*arguments):
+        threads.add(threading.get_ident())
+        return block(*arguments)
+
+    with in_small_blocks(), threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        with mock.patch.object(Rows, "block", noted):
+            expected = jaxpca.fit(x, 3)
+        with ThreadPoolExecutor(4) as pool:
+            models = list(pool.map(lambda _: jaxpca.fit(x, 3), range(16)))
+        assert len(threads) > 1 and threadpool_info() == before
+    for model in models:
+        jax.tree.map(np.testing.assert_array_equal, model, expected)
+
+
+def test_faults_in_a_late_block_are_named(implementation):
+    x = with_spectrum(1003, 7).astype(float)
+    with in_small_blocks():
+        model = jaxpca.fit(x, 3)
+        constant = jaxpca.fit(np.ones_like(x), 3)  # whitening by it gives zeros for any input
+        for value, name in (np.nan, "NaN"), (-np.inf, "inf"):
+            x[1001, 5] = value
+            for call in (
+                lambda: jaxpca.fit(x, 3),
+                lambda: jaxpca.fit(x, 3, scale=True, center=False),
+                lambda: jaxpca.update_moments(jaxpca.init_moments(7), x),
+                lambda: jaxpca.transform(model, x),
+                lambda: jaxpca.transform(constant, x, whiten=True),
+            ):
+                with pytest.raises(ValueError, match=f"{name} in row 1001, column 5"):
+                    call()
+            with pytest.raises(ValueError, match=f"{name} in row 5, column 1001"):
+                jaxpca.fit(x.T, 3)
+
+
+def test_numpy_data_inside_a_trace():
+    x = with_spectrum(90, 7)
+    model = jax.jit(lambda: jaxpca.fit(x, 3))()
+    assert_promise(model, x)
+    assert_relative(jax.jit(lambda: jaxpca.transform(model, x))(), scores_of(model, x), 1e-5)
+    slope = jax.grad(lambda s: jaxpca.fit(x, 1, scale=s * jnp.ones(7)).explained_variance[0])(1.0)
+    assert_relative(slope, -2 * pca(x)[0][0], 1e-5)
+
+
+def test_answers_follow_the_default_device_and_a_placed_model():
+    x, device = with_spectrum(90, 7), jax.devices()[-1]
+    with jax.default_device(device):
+        assert jaxpca.fit(x, 3).components.devices() == {device}
+    model = jax.device_put(jaxpca.fit(x, 3), device)
+    assert jaxpca.transform(model, x).devices() == {device}
+
+
+def test_a_large_transform_in_blocks_and_its_gradient():
+    x, weights = awkward((1031, 9))
+    model, clean = jaxpca.fit(x, 3, weights=weights), np.where(weights[:, None] == 0, 0, x)
+    expected = scores_of(model, clean) * (weights[:, None] != 0)
+
+    def loss(x):
+        return (jaxpca.transform(model, x, weights=weights) ** 2).sum() / 2
+
+    with in_small_blocks():
+        assert_relative(jaxpca.transform(model, jnp.asarray(x), weights=weights), expected, 1e-5)
+        slopes = jax.jit(jax.grad(loss))(x)
+    assert_relative(slopes, expected @ np.asarray(model.components), 1e-5)
