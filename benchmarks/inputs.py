@@ -56,13 +56,12 @@ def _accuracy(model: jaxpca.PCAResult, x: Any) -> dict[str, Any]:
     return {"error": float(error), "promise": "kept" if kept else "BROKEN"}
 
 
-def _first_call(
-    ours: bool, make: Any, shape: tuple[int, int], density: float, k: int
-) -> list[float]:
-    """Seconds for the first fit of a process, and the peak of its resident memory in MB."""
+def _first_call(ours: bool, make: Any, shape: tuple[int, int], density: float, k: int) -> tuple:
+    """Seconds for the first fit of a process, the peak of its memory in MB, and the answer."""
     importlib.import_module("sklearn.decomposition")
-    x = make(shape, density)
-    return [seconds(lambda: (jaxpca.fit if ours else _arpack)(x, k)), status("VmHWM") / 1e6]
+    x, answers = make(shape, density), []
+    took = seconds(lambda: answers.append((jaxpca.fit if ours else _arpack)(x, k)))
+    return took, status("VmHWM") / 1e6, answers[0]
 
 
 def sparse(turns: int) -> Rows:
@@ -72,13 +71,13 @@ def sparse(turns: int) -> Rows:
         (_noise, (200_000, 100_000), 1e-4, 10),
         (_noise, (200_000, 100_000), 1e-3, 10),
     ):
-        x, repeats = make(shape, density), min(turns, 1 if density == 1e-3 else 3)
+        x, run = make(shape, density), functools.partial(in_a_new_process, _first_call)
         runs = [
-            [in_a_new_process(_first_call, ours, make, shape, density, k) for ours in (True, False)]
-            for _ in range(repeats)
+            (run(True, make, shape, density, k), run(False, make, shape, density, k))
+            for _ in range(min(turns, 1 if x.nnz > 10**7 else 3))
         ]
-        (ours, peak), (theirs, _) = np.median(runs, axis=0).tolist()
-        model = jaxpca.fit(x, k)
+        ours, theirs = np.median([[a[0], b[0]] for a, b in runs], axis=0).tolist()
+        _, peak, model = runs[0][0]
         yield {
             "data": f"{make.__name__[1:]}, {shape[0]:,}×{shape[1]:,}, {k}",
             "entries": x.nnz,

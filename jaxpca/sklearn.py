@@ -17,6 +17,7 @@ from jaxpca._input.frames import as_frame
 from jaxpca._input.placement import require_room_for_moments
 from jaxpca._model.rank import most_likely_rank
 from jaxpca._numpy.directions import completed, oriented
+from jaxpca._numpy.scatter import empty_moments
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
     from scipy import sparse
@@ -43,6 +44,10 @@ def _dtype_of(*arrays: Any) -> np.dtype:
 
 def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
     return jax.enable_x64(dtype == np.float64)
+
+
+def _in_numpy(result: Any) -> Any:
+    return jax.tree.map(np.array, result)
 
 
 def _vetted(X: Any) -> Any:
@@ -114,6 +119,8 @@ def _completed(components: np.ndarray, count: int) -> np.ndarray:
 
     They are then the same for a repeated row as for a weighted one, and for any chunks.
     """
+    if len(components) == count:
+        return components
     extra = completed(components.astype(float), count)[len(components) :]
     return np.concatenate([components, oriented(extra, 0)], dtype=components.dtype)
 
@@ -202,9 +209,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         dtype, moments, model = _dtype_of(x), None, None
         with _precision(dtype), self._naming_faults(x):
             if resumable:
-                moments = jaxpca.update_moments(jaxpca.init_moments(d), x, weights=weights)
+                moments = jaxpca.update_moments(empty_moments(d, dtype), x, weights=weights)
             if moments and self._options()["solver"] == "auto":
-                model = jax.device_get(jaxpca.fit_moments(moments, k))
+                model = _in_numpy(jaxpca.fit_moments(moments, k))
             # Narrow data was multiplied with digits to spare.
             if model is None or (x.dtype == dtype and not _is_resolved(model)):
                 model = self._fit_rows(x, weights, min(k, n))
@@ -212,7 +219,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if self._noise_cancels(size):
                 self.noise_variance_ = self._measured_noise(x, weights, size)
         validate_data(self, X, skip_check_array=True)
-        self._moments, self._rows = jax.device_get(moments), rows
+        self._moments, self._rows = _in_numpy(moments), rows
         if moments:  # one chunk needs no compensated sum, and a pickle is half the size without
             zeros = np.zeros_like(self._moments._matrix)
             self._moments = dataclasses.replace(self._moments, _matrix_error=zeros)
@@ -235,7 +242,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             moments = jaxpca.init_moments(d) if first else self._moments
             moments = jaxpca.update_moments(moments, x, weights=weights)
             rows = x.shape[0] if weights is None else int(np.count_nonzero(weights))
-            self._moments, self._rows = jax.device_get(moments), rows + (0 if first else self._rows)
+            self._moments, self._rows = _in_numpy(moments), rows + (0 if first else self._rows)
             count = float(self._moments.count)
             if count <= 1 + 1e-5:  # there is no variance yet
                 return self
@@ -366,7 +373,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return jaxpca.fit(x, k, solver="eigh", weights=weights)
 
     def _adopt(self, model: jaxpca.PCAResult, size: int, dtype: np.dtype) -> None:
-        model = jax.tree.map(np.array, model)
+        model = _in_numpy(model)
         if not model.info.converged:
             raise ValueError(
                 f"The fit failed, with {model.info}. Is the variance out of its dtype's range?"

@@ -1,6 +1,7 @@
 """Floating point: which dtype to compute in, and arithmetic that is exact."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -64,20 +65,27 @@ def reciprocal(power: Array) -> Array:
     return lax.bitcast_convert_type(one + (one - bits), power.dtype)
 
 
+@functools.cache
 def epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
+@functools.cache
 def real_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 
 
-def working_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
+@functools.cache
+def _promoted(*dtypes: DTypeLike) -> np.dtype:
     native = [np.dtype(dtype).newbyteorder("=") for dtype in dtypes]
     inexact = [dtype for dtype in native if jnp.issubdtype(dtype, jnp.inexact)]
     widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
-    return jax.dtypes.canonicalize_dtype(np.result_type(*widened) if widened else float)
+    return np.result_type(*widened) if widened else np.dtype(float)
+
+
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
+    return jax.dtypes.canonicalize_dtype(_promoted(*dtypes))
 
 
 def exact_dtype(dtype: np.dtype) -> np.dtype:

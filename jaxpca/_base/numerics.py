@@ -61,7 +61,7 @@ def diagonal(a: Array) -> Array:
 
 def abs2(a: AnyArray) -> AnyArray:
     """`|a|²`, smooth at zero."""
-    return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
+    return a.real**2 + a.imag**2 if a.dtype.kind == "c" else a * a
 
 
 def norms(rows: Array) -> Array:

@@ -148,6 +148,8 @@ def as_array(name: str, value: Any, holes: bool = False) -> Any:
     """A JAX array as it is, and anything else in NumPy. With `holes`, a masked entry is NaN."""
     if isinstance(value, jax.Array):
         return value
+    if type(value) is np.ndarray:
+        return _numbers(name, value)
     if frame := as_frame(value):
         return _from_frame(name, frame)
     if isinstance(value, Sequence) and not isinstance(value, _TEXT):

@@ -16,6 +16,7 @@ from jaxpca._numpy.plan import choose_plan
 from jaxpca._numpy.rows import Rows
 from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, power_of_two, weigh
 from jaxpca._numpy.spectrum import Effort, by_deflation, factor_of, first_round, solve_matrix
+from jaxpca._numpy.threads import on_all_cores
 
 
 class Request(NamedTuple):
@@ -91,7 +92,8 @@ def _from_covariance(
     columns: Columns, count: int, formed_in: np.dtype, request: Request, is_final: bool
 ) -> Pairs | None:
     """None if the matrix has lost digits that the rows still have, unless it `is_final`."""
-    matrix = columns.scatter.matrix * columns.gain[:, None]
+    matrix = columns.scatter.matrix  # which nothing reads again, and which may be large
+    matrix *= columns.gain[:, None]
     matrix *= columns.gain
     pairs, resolved, _ = solve_matrix(matrix, count, formed_in, request.effort)
     if resolved == count:
@@ -126,17 +128,20 @@ def _without_noise(pairs: Pairs, columns: Columns, dtype: np.dtype) -> np.ndarra
     values, noise = pairs.values, noise_level(exact_dtype(columns.stored))
     if not len(values) or values[-1] > noise_level(np.float32) * values[0]:
         return values
-    scatter, weights = columns.scatter, abs2(pairs.vectors)
-    mixed = weights @ columns.variances  # the variance of the columns that each component mixes
     # Entries far from zero are rounded more coarsely. In wide data, the rounding of all columns
     # crowds into the few directions that there are.
-    means = weights @ abs2(scatter.mean / scatter.unit * columns.gain)
+    scatter, values = columns.scatter, values.copy()
     crowding = max(1, len(columns.variances) / max(scatter.n_samples, 1))
-    coarse = np.minimum((noise / 32) ** 2 * crowding * means, noise * mixed)
-    is_noise = values <= (noise**2 + epsilon(dtype) ** 2) * mixed + coarse
-    # A variance that a small column owes much to is real, whatever large ones are mixed in.
-    is_noise &= (values[:, None] * divide(weights, columns.variances)).max(1) < 0.01
-    return np.where(np.logical_and.accumulate(is_noise[::-1])[::-1], 0, values)
+    coarse = (noise / 32) ** 2 * crowding * abs2(scatter.mean / scatter.unit * columns.gain)
+    for i in reversed(range(len(values))):
+        weights = abs2(pairs.vectors[i])
+        mixed = weights @ columns.variances  # the variance of the columns that it mixes
+        rounding = (noise**2 + epsilon(dtype) ** 2) * mixed + min(weights @ coarse, noise * mixed)
+        # A variance that a small column owes much to is real, whatever large ones are mixed in.
+        if values[i] > rounding or values[i] * divide(weights, columns.variances).max() >= 0.01:
+            break
+        values[i] = 0
+    return values
 
 
 def _signed(components: np.ndarray, request: Request) -> np.ndarray:
@@ -145,16 +150,17 @@ def _signed(components: np.ndarray, request: Request) -> np.ndarray:
         return components
     along = np.vecdot(request.init, components)
     along = np.where(np.isfinite(along) & (along != 0), along, 1)
-    return components * (abs(along) / along)[:, None]
+    return components * (abs(along) / along).astype(request.dtype)[:, None]
 
 
 def _as_model(pairs: Pairs, columns: Columns, request: Request) -> PCAResult:
     """Its mean is left in 64 bits."""
     k, real, count = request.k, real_dtype(request.dtype), columns.scatter.n_samples
-    order = np.argsort(-pairs.values, kind="stable")  # two rounds may split a tie
-    pairs = pairs._replace(values=pairs.values[order], vectors=pairs.vectors[order])
+    if (pairs.values[1:] > pairs.values[:-1]).any():  # two rounds may split a tie
+        order = np.argsort(-pairs.values, kind="stable")
+        pairs = pairs._replace(values=pairs.values[order], vectors=pairs.vectors[order])
     values = np.zeros(k)
-    values[: len(order)] = _without_noise(pairs, columns, request.dtype)
+    values[: len(pairs.values)] = _without_noise(pairs, columns, request.dtype)
     variances, total = values * columns.unit * columns.unit, columns.variances.sum()
     fields: dict[str, Any] = {
         "explained_variance": variances,
@@ -165,7 +171,7 @@ def _as_model(pairs: Pairs, columns: Columns, request: Request) -> PCAResult:
         "residual": pairs.residuals.max(initial=0) / (values[0] or 1),
     }
     fields = {name: np.array(a, real) for name, a in fields.items()}
-    fields["components"] = _signed(completed(pairs.vectors, k), request).astype(request.dtype)
+    fields["components"] = _signed(completed(pairs.vectors, k).astype(request.dtype), request)
     fields["mean"] = columns.scatter.mean
 
     tiny, scale = np.finfo(real).tiny, fields["scale"]
@@ -181,9 +187,12 @@ def _as_model(pairs: Pairs, columns: Columns, request: Request) -> PCAResult:
     return PCAResult(**fields, ddof=request.ddof, centered=request.center)
 
 
-@np.errstate(all="ignore")  # bad values and a variance out of range give a model of NaN
+@on_all_cores()
 def fit_rows(x: Any, weights: np.ndarray | None, request: Request) -> PCAResult:
-    """Data that 32 bits hold is tried in those first, which takes about half of the time."""
+    """Data that 32 bits hold is tried in those first, which takes about half of the time.
+
+    Bad values, and a variance that is out of range, give a model of NaN.
+    """
     n, d = x.shape
     count = n if weights is None else weights.sum(dtype=float)
     formed = choose_plan(n, d, request.k, is_scipy(x)).route == "covariance"
@@ -196,11 +205,14 @@ def fit_rows(x: Any, weights: np.ndarray | None, request: Request) -> PCAResult:
     return _as_model(pairs, columns, request)
 
 
-@np.errstate(all="ignore")
+@on_all_cores()
 def fit_scatter(
     scatter: Scatter, stored: np.dtype, formed_in: np.dtype, request: Request
 ) -> PCAResult:
-    """Of rows that are gone. They were `stored` in one dtype, and multiplied in another."""
+    """Of rows that are gone. They were `stored` in one dtype, and multiplied in another.
+
+    It overwrites the scatter's matrix.
+    """
     columns = _standardise(scatter, stored, request)
     count, pairs = min(request.k, columns.rank), None
     if count:

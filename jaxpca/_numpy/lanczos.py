@@ -8,7 +8,6 @@ import numpy as np
 from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import adjoint
 from jaxpca._numpy.directions import lengths, orthonormal
-from jaxpca._numpy.threads import shared_cores
 
 Times = Callable[[np.ndarray], np.ndarray]  # V ↦ V S
 
@@ -62,7 +61,7 @@ def _next_block(
 def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
     count, width = search.k, search.width
     keep = count + max(count // 2, width)  # the Ritz vectors that survive a restart
-    room = keep + max(3 * width, count, 24)
+    room = keep + max(3 * width, count, 40)
     random = np.random.default_rng(search.seed)
     basis = np.empty((room + width, d), dtype)
     basis[:width] = orthonormal(random.normal(size=(width, d)))
@@ -101,14 +100,12 @@ def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
 
 def lanczos(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
     """From a random start, for a positive semidefinite `S` whose side `d` is many blocks."""
-    # Between two products, BLAS's own threads would spin on the cores that the next one needs.
-    with shared_cores():
-        pairs = _iterate(times, d, dtype, search)
-        if search.width >= search.k or not pairs.converged:
-            return pairs
-        # A block finds no more copies of a repeated eigenvalue than it has vectors.
-        values, reach = pairs.values, search.width - 1
-        blur = 100 * (pairs.residuals + epsilon(dtype) * values)
-        if (values[:-reach] - values[reach:] < blur[:-reach] + blur[reach:]).any():
-            return _iterate(times, d, dtype, search._replace(width=search.k))
+    pairs = _iterate(times, d, dtype, search)
+    if search.width >= search.k or not pairs.converged:
         return pairs
+    # A block finds no more copies of a repeated eigenvalue than it has vectors.
+    values, reach = pairs.values, search.width - 1
+    blur = 20 * (pairs.residuals + epsilon(dtype) * values)
+    if (values[:-reach] - values[reach:] < blur[:-reach] + blur[reach:]).any():
+        return _iterate(times, d, dtype, search._replace(width=search.k))
+    return pairs

@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxpca._base.host import spans, subtract
 from jaxpca._base.numerics import abs2, adjoint
-from jaxpca._numpy.threads import for_each, sum_over
+from jaxpca._numpy.threads import sum_over
 
 ALL = slice(None)
-BLOCK_BYTES = 2**19  # a block stays in a core's cache between its centring and its product
+BLOCK_BYTES = 2**20  # a block stays in a core's cache between its centring and its product
 _DEPTH = 1024  # the terms that a product must sum to pay for adding it up, and may without bias
-_WORKSPACE = 2**25  # bytes that the workers may always hold; of large data they get an eighth
+_WORKSPACE = 2**24  # bytes that the workers may always hold; of large data they get an eighth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +61,15 @@ class Rows:
         length, across = self.x.shape[axis], self.x.shape[1 - axis]
         return spans(length, max(BLOCK_BYTES // (max(across, 1) * self.dtype.itemsize), least))
 
-    def workers(self, entries: int) -> int:
-        """How many fit in the memory that a pass may take, if each holds this many entries."""
-        return max(self.stored_bytes // 8, _WORKSPACE) // (entries * self.dtype.itemsize)
+    def workers(self, entries: int = 0) -> int:
+        """How many fit in the memory that a pass may take, if each holds this many entries.
+
+        Small data gets none, as starting a thread would take longer than its pass.
+        """
+        if self.stored_bytes < 2 * BLOCK_BYTES:
+            return 0
+        held = max(entries * self.dtype.itemsize, BLOCK_BYTES)
+        return max(max(self.stored_bytes // 8, _WORKSPACE) // held, 1)
 
     def _sums(self, y: np.ndarray, rows: slice) -> np.ndarray:
         """The weighted sums of a block, which already carries one root of the weights."""
@@ -95,7 +101,7 @@ class Rows:
                 squares[columns] = np.einsum("ij,ij->j", y.conj(), y)
             return sums, squares.real
 
-        return sum_over(term, spans(n, depth))
+        return sum_over(term, spans(n, depth), self.workers(4 * d))
 
     def peaks(self, columns: np.ndarray) -> np.ndarray:
         """The largest `|Y|` in each of these columns."""
@@ -104,7 +110,7 @@ class Rows:
             return (abs(self.block(rows, columns)).max(0),)
 
         blocks = spans(self.x.shape[0], BLOCK_BYTES // (len(columns) * self.dtype.itemsize))
-        return sum_over(term, blocks, add=np.maximum)[0]
+        return sum_over(term, blocks, self.workers(), add=np.maximum)[0]
 
     def gram(self) -> np.ndarray:
         """`Y Yᴴ`."""
@@ -121,16 +127,28 @@ class Rows:
         coefficients = coefficients.astype(self.dtype)
         result = np.empty((len(coefficients), self.x.shape[1]), np.result_type(self.dtype, float))
 
-        def write(columns: slice) -> None:
+        def write(columns: slice) -> tuple[()]:
             result[:, columns] = coefficients @ self.block(ALL, columns)
+            return ()
 
-        for_each(write, self.cut(1, 256), self.workers(256 * self.x.shape[0]))
+        sum_over(write, self.cut(1, 256), self.workers(256 * self.x.shape[0]))
         return result
+
+    def all_scores(self, vectors: np.ndarray) -> np.ndarray:
+        """`Y Vᴴ`, from blocks of columns."""
+
+        def term(columns: slice) -> tuple[np.ndarray]:
+            return (self.block(ALL, columns) @ adjoint(vectors[:, columns]),)
+
+        return sum_over(term, self.cut(1, 256), self.workers(256 * self.x.shape[0]))[0]
 
     def covariance_operator(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
         """The function `V ↦ V YᴴY`, for about `count` vectors at a time."""
         depth = max(4 * count, 128)
-        blocks, workers = self.cut(0, depth), self.workers((depth + 3 * count) * self.x.shape[1])
+        n, d = self.x.shape
+        if n < min(d, 32 * depth):  # a block of so many rows would be much of the data
+            return lambda vectors: self.combine(adjoint(self.all_scores(vectors)))
+        blocks, workers = self.cut(0, depth), self.workers((depth + 3 * count) * d)
 
         def times(vectors: np.ndarray) -> np.ndarray:
             def term(rows: slice) -> tuple[np.ndarray]:
@@ -152,7 +170,7 @@ class Deflated(Rows):
 
     source: Rows
     vectors: np.ndarray  # (k, d)
-    all_scores: np.ndarray | None = None  # (n, k); a block of columns cannot compute its own
+    known_scores: np.ndarray | None = None  # (n, k); a block of columns cannot compute its own
     spent: np.ndarray | None = None  # (d,), the columns of which only rounding is left
 
     @property
@@ -161,7 +179,7 @@ class Deflated(Rows):
 
     def block(self, rows: slice, columns: Any = ALL) -> np.ndarray:
         y = self.source.block(rows, columns)
-        scores = y @ adjoint(self.vectors) if self.all_scores is None else self.all_scores[rows]
+        scores = y @ adjoint(self.vectors) if self.known_scores is None else self.known_scores[rows]
         y -= scores @ self.vectors[:, columns]
         if self.spent is not None:
             y[:, self.spent[columns]] = 0
@@ -176,12 +194,9 @@ def deflate(rows: Rows, vectors: np.ndarray, noise: np.ndarray) -> Deflated:
     n, d = rows.x.shape
     rest = Deflated(rows.x, None, rows.shift, source=rows, vectors=vectors)
     if n < d:
-        scores = sum_over(
-            lambda columns: [rows.block(ALL, columns) @ adjoint(vectors[:, columns])],
-            rows.cut(1, 256),
-        )[0]
-        rest = dataclasses.replace(rest, all_scores=scores)
+        rest = dataclasses.replace(rest, known_scores=rows.all_scores(vectors))
         left = rest.sums_and_squares()[1]
     else:
-        left = sum_over(lambda part: [abs2(rest.block(part)).sum(0)], rows.cut(0, 256))[0]
+        blocks, workers = rows.cut(0, 256), rows.workers(2 * 256 * d)
+        left = sum_over(lambda part: [abs2(rest.block(part)).sum(0)], blocks, workers)[0]
     return dataclasses.replace(rest, spent=left <= noise)

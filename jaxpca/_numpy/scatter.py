@@ -10,6 +10,7 @@ from jaxpca._base.numerics import abs2, root
 from jaxpca._base.results import Moments
 from jaxpca._numpy.rows import Rows
 from jaxpca._numpy.sparse import rows_of
+from jaxpca._numpy.threads import on_all_cores
 
 # The squared distance of a shift from the mean, in variances. Rounding grows by one plus this.
 _SHIFT_TOLERANCE = 4
@@ -46,7 +47,7 @@ class Scatter(NamedTuple):
 
 def power_of_two(a: Any) -> Any:
     """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact."""
-    return np.ldexp(1.0, np.clip(np.frexp(a)[1], -1000, 1000))
+    return np.ldexp(1.0, np.minimum(np.maximum(np.frexp(a)[1], -1000), 1000))
 
 
 def weigh(x: Any, weights: np.ndarray | None, dtype: np.dtype) -> Rows:
@@ -128,7 +129,7 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
     return Scatter(count, mean, mean_error, unit, np.maximum(variances, 0), matrix, peaks)
 
 
-@np.errstate(all="ignore")
+@on_all_cores()
 def scatter_of(x: Any, weights: np.ndarray | None, least_dtype: np.dtype) -> Scatter:
     """With the covariance, computed in `least_dtype` or wider."""
     count = x.shape[0] if weights is None else weights.sum(dtype=float)

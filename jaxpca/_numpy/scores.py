@@ -10,12 +10,12 @@ from jaxpca._base.host import aligned, is_scipy, spans
 from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scatter import centred
 from jaxpca._numpy.sparse import rows_of
-from jaxpca._numpy.threads import sum_over
+from jaxpca._numpy.threads import on_all_cores, sum_over
 
 _SPARSE_ROWS = 2**13  # at a time
 
 
-@np.errstate(all="ignore")
+@on_all_cores()
 def map_rows(
     function: RowFunction, axes: Axes, x: Any, weights: np.ndarray | None, dtype: np.dtype
 ) -> tuple[np.ndarray, bool]:
@@ -45,6 +45,6 @@ def map_rows(
     if is_scipy(x) and function.takes == "scores":
         blocks = spans(n, max(_SPARSE_ROWS, n * width // max(x.nnz, 1)))
     else:
-        blocks = rows.cut(0, min(4 * len(axes.components), 256))
+        blocks = rows.cut(0, min(4 * len(axes.components), 256, n // 16 + 1))
     workers = rows.workers(3 * blocks[0].stop * max(width, 1))
     return result, bool(np.isfinite(sum_over(write, blocks, workers)[0]))

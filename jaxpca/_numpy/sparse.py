@@ -10,9 +10,14 @@ import numpy as np
 from jaxpca._base.host import is_scipy, subtract
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.rows import ALL, Rows
-from jaxpca._numpy.threads import shared_cores, sum_over
+from jaxpca._numpy.threads import cores, sum_over
 
 _ENTRIES = 2**18  # in a block of rows, and no fewer are worth a thread
+
+
+def _outer(long: np.ndarray, short: np.ndarray) -> np.ndarray:
+    """By BLAS, since NumPy's loops are slow along a short last axis."""
+    return np.dot(long[:, None], short[None])
 
 
 class _Implicit(NamedTuple):
@@ -24,7 +29,7 @@ class _Implicit(NamedTuple):
 
     def scores(self, columns: np.ndarray) -> np.ndarray:
         scores = self.entries @ columns
-        scores -= np.outer(self.roots, self.mean @ columns)
+        scores -= _outer(self.roots, self.mean @ columns)
         return scores
 
 
@@ -78,7 +83,7 @@ class SparseRows(Rows):
             zeros = roots @ roots - np.bincount(columns, entry_roots**2, d)  # their weight
             return roots @ entries - roots @ roots * mean, squares + zeros * abs2(mean)
 
-        return sum_over(term, self._cut_by_entries(max(_ENTRIES, d)))
+        return sum_over(term, self._cut_by_entries(max(_ENTRIES, d)), self.workers())
 
     def peaks(self, columns: np.ndarray) -> np.ndarray:
         block = self.x[:, columns]
@@ -92,8 +97,7 @@ class SparseRows(Rows):
         return peaks
 
     def covariance_operator(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
-        with shared_cores() as workers:
-            share = max(-(-self.x.nnz // workers), _ENTRIES)
+        share = max(-(-self.x.nnz // cores()), _ENTRIES)
         by_rows = dataclasses.replace(self, x=self.x.tocsr())
         blocks = [by_rows._implicit(rows) for rows in by_rows._cut_by_entries(share)]
 
@@ -102,9 +106,9 @@ class SparseRows(Rows):
 
             def term(block: _Implicit) -> tuple[np.ndarray]:
                 scores = block.scores(columns).conj()
-                return (block.entries.T @ scores - np.outer(block.mean, block.roots @ scores),)
+                return (block.entries.T @ scores - _outer(block.mean, block.roots @ scores),)
 
-            return sum_over(term, blocks)[0].T
+            return sum_over(term, blocks, len(blocks) if len(blocks) > 1 else 0)[0].T
 
         return times
 

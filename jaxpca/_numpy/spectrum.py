@@ -19,7 +19,7 @@ from jaxpca._numpy.directions import lengths, orthonormal, outside
 from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
 from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
 from jaxpca._numpy.rows import Rows, deflate
-from jaxpca._numpy.threads import shared_cores
+from jaxpca._numpy.threads import blas_threads, cores
 
 _SPARSE_WIDTH = 4  # a sparse product costs by the vector, and narrow blocks need the fewest
 _THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
@@ -45,16 +45,23 @@ def _count_above(values: np.ndarray, floor: float) -> int:
     return int(np.count_nonzero(values > max(floor, 0)))
 
 
-def _eigh(matrix: np.ndarray, count: int) -> Pairs:
+def _eigh(matrix: np.ndarray, count: int, dtype: np.dtype) -> Pairs:
+    """Of a matrix in 64 bits, which has only the digits of the `dtype` that it was formed in."""
     size, values = len(matrix), np.empty(0)
-    is_quiet = 64 < size < _THREADED_FROM
-    with shared_cores() if is_quiet else contextlib.nullcontext():
+    with blas_threads(cores()) if size >= _THREADED_FROM else contextlib.nullcontext():
         if 5 * count <= size and size > 32:
-            wanted = size - count, size - 1
-            values, columns = scipy.linalg.eigh(matrix, subset_by_index=wanted, check_finite=False)
-        if len(values) < count:  # LAPACK's bisection can also come up short in a large tie
+            values, columns = scipy.linalg.eigh(
+                matrix.astype(dtype, order="F"),
+                subset_by_index=(size - count, size - 1),
+                overwrite_a=True,
+                check_finite=False,
+            )
+        if len(values) == count:
+            vectors = orthonormal(adjoint(columns)[::-1].astype(matrix.dtype))
+        else:  # LAPACK's bisection can also come up short in a large tie
             values, columns = np.linalg.eigh(matrix)
-        values, vectors = values[: -count - 1 : -1], adjoint(columns)[: -count - 1 : -1].copy()
+            vectors = adjoint(columns)[: -count - 1 : -1].copy()
+        values = values[: -count - 1 : -1].astype(float)
         return Pairs(values, vectors, lengths(vectors @ matrix - values[:, None] * vectors))
 
 
@@ -91,7 +98,7 @@ def solve_matrix(matrix: np.ndarray, count: int, dtype: np.dtype, effort: Effort
         found = _iterate(times, size, matrix.dtype, count, count + 8, budget)
         if found.pairs.converged:
             return found
-    pairs = _eigh(matrix, count)
+    pairs = _eigh(matrix, count, dtype)
     return Round(pairs, _count_above(pairs.values, doubt_level(dtype) * pairs.values[0]), times)
 
 
@@ -170,6 +177,7 @@ def by_deflation(rows: Rows, count: int, effort: Effort, sizes: np.ndarray, floo
             # A step of the power method makes each entry accurate relative to its own column.
             vectors = times(outside(vectors, found.vectors)) / pairs.values[:resolved, None]
         vectors = orthonormal(outside(vectors, found.vectors))
+        pairs = pairs._replace(vectors=vectors)  # which frees those that it had
         found = Pairs(
             np.concatenate([found.values, pairs.values[:resolved]]),
             np.concatenate([found.vectors, vectors]),
@@ -193,7 +201,7 @@ def factor_of(matrix: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, float]:
     varies = deviations > 0
     spread = deviations[varies]
     correlations = matrix[np.ix_(varies, varies)] / spread / spread[:, None]
-    values, vectors, *_ = _eigh(correlations, len(spread))
+    values, vectors, *_ = _eigh(correlations, len(spread), dtype)
     noise = noise_level(dtype) * np.sqrt(values[0]) + 4 * epsilon(matrix.dtype) * values[0]
     kept = values > noise
     factor = np.zeros((len(matrix), len(matrix)), matrix.dtype)

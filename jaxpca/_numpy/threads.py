@@ -1,4 +1,8 @@
-"""A share of the blocks for each core, which is faster than BLAS's own threads on each block."""
+"""A share of the blocks for each core, which is faster than BLAS's own threads on each block.
+
+Those threads also spin for a while after any call that woke them, on the cores that the next pass
+needs. So BLAS is held to one thread throughout, and gets more only for a large operation.
+"""
 
 import contextlib
 import functools
@@ -8,78 +12,85 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from jaxpca._base.host import spans
 
 T = TypeVar("T")
 
 # BLAS's thread count belongs to the whole process. Callers take turns to change it, or one would
-# restore the limit that another had set. Each turn uses all cores, so little is lost by waiting.
+# restore the limit that another had set. A long turn uses all cores, so little is lost by waiting.
 _turn = threading.RLock()
-_cores: list[int] = []  # the count before each limit of the current turn
+_holder = threading.local()
 
 
 @functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _libraries() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextlib.contextmanager
-def shared_cores(most_workers: float = np.inf) -> Iterator[int]:
-    """Divide the cores that BLAS may use between workers, and give the number of those."""
+def blas_threads(count: int) -> Iterator[int]:
+    """Set BLAS's threads for a while, and give the number that it had."""
     with _turn:
-        counts = [library.num_threads for library in _blas().lib_controllers]
-        cores = _cores[0] if _cores else max(counts, default=1)
-        workers = int(max(1, min(cores, most_workers)))
-        _cores.append(cores)
+        before = [library.num_threads or 1 for library in _libraries()]
         try:
-            with _blas().limit(limits=cores // workers):
-                yield workers
+            for library in _libraries():
+                library.set_num_threads(count)
+            yield max(before, default=1)
         finally:
-            _cores.pop()
+            for library, threads in zip(_libraries(), before, strict=True):
+                library.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def on_all_cores() -> Iterator[None]:
+    """Around a whole computation. Its callers look for NaN and inf in what it returns."""
+    with blas_threads(1) as _holder.cores, np.errstate(all="ignore"):
+        yield
+
+
+def cores() -> int:
+    """As many as BLAS was allowed when `on_all_cores` began."""
+    return _holder.cores
 
 
 def sum_over(
     term: Callable[[T], Sequence[Any]],
     blocks: Sequence[T],
-    most_workers: float = np.inf,
+    most_workers: int,
     add: np.ufunc = np.add,
 ) -> list[np.ndarray]:
-    """Add up, in 64 bits, each of the arrays that `term` gives for a block."""
+    """Add up, in 64 bits, each of the arrays that `term` gives for a block.
+
+    BLAS gets the cores that the workers leave. With no workers, all runs on this thread alone.
+    """
     cancelled = False
 
-    @np.errstate(all="ignore")  # the callers look for NaN and inf in the sums
     def sum_share(share: slice) -> list[np.ndarray]:
         first, *others = blocks[share]
-        totals = [np.asarray(a, np.result_type(a, float)) for a in term(first)]
-        for block in others:
-            if cancelled:
-                break
-            for total, a in zip(totals, term(block), strict=True):
-                add(total, a, out=total)
+        with np.errstate(all="ignore"):
+            totals = [np.asarray(a, np.result_type(a, float)) for a in term(first)]
+            for block in others:
+                if cancelled:
+                    break
+                for total, a in zip(totals, term(block), strict=True):
+                    add(total, a, out=total)
+                a = None  # or it would be held beside the next
         return totals
 
-    if len(blocks) == 1:
+    if not most_workers:
         return sum_share(slice(None))
-    with shared_cores(min(most_workers, len(blocks))) as workers:
-        # Each worker has a fixed share, so the rounding does not depend on which is quicker.
-        first, *others = spans(len(blocks), -(-len(blocks) // workers))
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                futures = [pool.submit(sum_share, share) for share in others]
-                totals = sum_share(first)
-                for future in futures:
-                    for total, a in zip(totals, future.result(), strict=True):
-                        add(total, a, out=total)
-            finally:
-                cancelled = True  # so that an interrupt does not wait for the whole pass
+    workers = min(cores(), most_workers, len(blocks))
+    # Each worker has a fixed share, so the rounding does not depend on which is quicker.
+    first, *others = spans(len(blocks), -(-len(blocks) // workers))
+    with blas_threads(cores() // workers), ThreadPoolExecutor(workers) as pool:
+        try:
+            futures = [pool.submit(sum_share, share) for share in others]
+            totals = sum_share(first)
+            for future in futures:
+                for total, a in zip(totals, future.result(), strict=True):
+                    add(total, a, out=total)
+        finally:
+            cancelled = True  # so that an interrupt does not wait for the whole pass
     return totals
-
-
-def for_each(work: Callable[[T], None], blocks: Sequence[T], most_workers: float = np.inf) -> None:
-    def term(block: T) -> tuple[()]:
-        work(block)
-        return ()
-
-    sum_over(term, blocks, most_workers)
