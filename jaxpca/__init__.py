@@ -9,16 +9,11 @@ from jaxpca._api.given import eigenpairs, fit_covariance
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
-from jaxpca._api.moments import (
-    fit_moments,
-    init_moments,
-    merge_moments,
-    psum_moments,
-    update_moments,
-)
+from jaxpca._api.moments import fit_moments, init_moments, merge_moments, psum_moments
 from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
 from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import inverse_transform, transform
+from jaxpca._api.update import update_moments
 from jaxpca._api.verify import verify
 from jaxpca._base.results import (
     AscentResult,

@@ -212,8 +212,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 moments = jaxpca.update_moments(empty_moments(d, dtype), x, weights=weights)
             if moments and self._options()["solver"] == "auto":
                 model = _in_numpy(jaxpca.fit_moments(moments, k))
-            # Narrow data was multiplied with digits to spare.
-            if model is None or (x.dtype == dtype and not _is_resolved(model)):
+            # Data of 16 bits or fewer was multiplied with digits to spare.
+            if model is None or (x.dtype.itemsize >= 4 and not _is_resolved(model)):
                 model = self._fit_rows(x, weights, min(k, n))
             self._adopt(model, size, dtype)
             if self._noise_cancels(size):

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 import jaxpca
 from jaxpca._engine.tuning import TUNING
@@ -38,12 +37,13 @@ def as_for_an_accelerator():
 
 @contextlib.contextmanager
 def in_small_blocks():
-    """Cut small data into many blocks, in both implementations."""
+    """Cut small data into many blocks, in both implementations. NumPy gets two workers."""
     with (
         tuned(lean_bytes=0, block_bytes=1024),
         mock.patch.multiple("jaxpca._numpy.rows", BLOCK_BYTES=1024, _DEPTH=16),
         mock.patch("jaxpca._numpy.sparse._ENTRIES", 64),
-        threadpool_limits(3, "blas"),
+        mock.patch("jaxpca._numpy.threads.cores", lambda: 2),
+        mock.patch("jaxpca._numpy.sparse.cores", lambda: 2),
     ):
         yield
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxpca._api.fitting import as_hints, as_options, as_request, from_numpy
-from jaxpca._api.moments import absorb, init_moments, of_precise_rows, solve_moments
+from jaxpca._api.moments import init_moments, of_precise_rows, solve_moments
+from jaxpca._api.update import absorb
 from jaxpca._base.extras import needs_extra
 from jaxpca._base.floats import stored_rounding
 from jaxpca._base.host import on_host

@@ -66,18 +66,21 @@ def reciprocal(power: Array) -> Array:
 
 
 @functools.cache
+def _limits(dtype: np.dtype) -> Any:
+    return jnp.finfo(dtype)
+
+
 def epsilon(dtype: DTypeLike) -> float:
-    return float(jnp.finfo(dtype).eps)
+    return float(_limits(np.dtype(dtype)).eps)
 
 
-@functools.cache
 def real_dtype(dtype: DTypeLike) -> np.dtype:
-    return np.dtype(jnp.finfo(dtype).dtype)
+    return np.dtype(_limits(np.dtype(dtype)).dtype)
 
 
 @functools.cache
-def _promoted(*dtypes: DTypeLike) -> np.dtype:
-    native = [np.dtype(dtype).newbyteorder("=") for dtype in dtypes]
+def _promoted(*dtypes: np.dtype) -> np.dtype:
+    native = [dtype.newbyteorder("=") for dtype in dtypes]
     inexact = [dtype for dtype in native if jnp.issubdtype(dtype, jnp.inexact)]
     widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
     return np.result_type(*widened) if widened else np.dtype(float)
@@ -85,7 +88,7 @@ def _promoted(*dtypes: DTypeLike) -> np.dtype:
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
-    return jax.dtypes.canonicalize_dtype(_promoted(*dtypes))
+    return jax.dtypes.canonicalize_dtype(_promoted(*[np.dtype(dtype) for dtype in dtypes]))
 
 
 def exact_dtype(dtype: np.dtype) -> np.dtype:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import epsilon, loses_digits, split_integers, working_dtype
-from jaxpca._base.host import aligned, on_host, subtract
+from jaxpca._base.host import aligned, is_scipy, on_host, subtract
 from jaxpca._base.numerics import divide
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._input.table import Table
@@ -56,10 +56,12 @@ def far_origin(x: np.ndarray, weights: Any, scaled: bool) -> np.ndarray:
     return np.where(is_far, greatest, 0)
 
 
-def require_in_range(name: str, x: np.ndarray, weights: Any = None, scaled: bool = False) -> None:
+def require_in_range(name: str, x: Any, weights: Any = None, scaled: bool = False) -> None:
     """An entry that underflows is harmless beside larger ones, unless its column is `scaled`."""
     if isinstance(weights, jax.core.Tracer):
         return
+    if is_scipy(x):
+        x, weights, scaled = x.data[:, None], None, False
     counted = np.isfinite(x)
     if weights is not None:
         counted &= np.asarray(weights)[..., None] != 0
@@ -100,7 +102,8 @@ def _integer_origin(rows: RowSource) -> Array:
     if rows.weights is None:
         return jnp.round(x.mean(-2))
     weights = jax.lax.stop_gradient(rows.weights).astype(rows.dtype)[..., None]
-    return jnp.round((x * divide(weights, weights.sum(-2, keepdims=True))).sum(-2))
+    mean = (x * divide(weights, weights.sum(-2, keepdims=True))).sum(-2)
+    return jnp.round(jnp.where(jnp.isfinite(mean), mean, 0))  # bad weights are judged later
 
 
 @program_split_by(lambda x, origin: leading_axes(x, x.ndim))

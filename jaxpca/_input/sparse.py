@@ -65,7 +65,7 @@ def sparse_to_device(
     if center and loses_digits(x.dtype):
         x, origin = _less_origin(table._replace(x=x), scaled)
     if table.on_host and loses_digits(x.dtype):
-        require_in_range("x", x.data[:, None])
+        require_in_range("x", x)
 
     (n, d), size = x.shape, round_up(max(x.nnz + 1, 2**10), fine=x.nnz > _COARSE)
     if max(size, length or n, d) >= 2**31 - 2**24:

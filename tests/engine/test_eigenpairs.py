@@ -33,7 +33,8 @@ def hard_matrices(d, dtype):
     spectra += [1e30 * (line - 0.7), 1e-30 * (line - 0.7), 1 + 1e-6 * line]
     spectra += [np.where(index == 0, -1, 1e-4 * line), *normal((3, d), float)]
     ones, noise = np.ones((d, d)), normal((d, d), dtype)
-    plain = [ones, ones - np.eye(d), np.eye(d)[::-1], np.diag(line - 0.5), np.eye(d, k=1), noise]
+    path = (np.eye(d, k=1) + np.eye(d, k=-1)) / 2
+    plain = [ones, ones - np.eye(d), np.eye(d)[::-1], np.diag(line - 0.5), path, noise]
     plain += [noise * np.outer(0.1**index, 0.1**index)]
     return np.concatenate([with_eigenvalues(spectra, dtype), plain]).astype(dtype)
 

@@ -169,7 +169,7 @@ def test_blocks_share_the_cores_and_blas_gets_its_threads_back():
         threads.add(threading.get_ident())
         return block(*arguments)
 
-    with in_small_blocks(), threadpool_limits(2, "blas"):
+    with mock.patch("jaxpca._numpy.rows.BLOCK_BYTES", 1024), threadpool_limits(2, "blas"):
         before = threadpool_info()
         with mock.patch.object(Rows, "block", noted):
             expected = jaxpca.fit(x, 3)
