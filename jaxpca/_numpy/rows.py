@@ -12,8 +12,8 @@ from jaxpca._numpy.threads import sum_over
 
 ALL = slice(None)
 BLOCK_BYTES = 2**20  # a block stays in a core's cache between its centring and its product
-_DEPTH = 1024  # the terms that a product must sum to pay for adding it up, and may without bias
-_WORKSPACE = 2**24  # bytes that the workers may always hold; of large data they get an eighth
+_DEPTH = 1024  # the terms that a product must sum to pay for adding it up
+_WORKSPACE = 2**24  # bytes that the workers may always hold; of large data they get a sixth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,12 @@ class Rows:
         if self.stored_bytes < 2 * BLOCK_BYTES:
             return 0
         held = max(entries * self.dtype.itemsize, BLOCK_BYTES)
-        return max(max(self.stored_bytes // 8, _WORKSPACE) // held, 1)
+        return max(max(self.stored_bytes // 6, _WORKSPACE) // held, 1)
+
+    def _depth(self, side: int) -> int:
+        """The terms in one product. More are quicker, where a block stays a small share of all."""
+        affordable = self.stored_bytes // (32 * side * self.dtype.itemsize)
+        return min(max(affordable, _DEPTH), 2 * _DEPTH)
 
     def _sums(self, y: np.ndarray, rows: slice) -> np.ndarray:
         """The weighted sums of a block, which already carries one root of the weights."""
@@ -85,7 +90,8 @@ class Rows:
             return self._sums(y, rows), adjoint(y) @ y  # NumPy calls syrk for this
 
         d = self.x.shape[1]
-        return sum_over(term, self.cut(0, _DEPTH), self.workers(d * (_DEPTH + 3 * d)))
+        depth = self._depth(d)
+        return sum_over(term, self.cut(0, depth), self.workers(d * (depth + 3 * d)))
 
     def sums_and_squares(self) -> list[np.ndarray]:
         """The weighted column sums, and the diagonal of `YᴴY`."""
@@ -120,7 +126,8 @@ class Rows:
             return (y @ adjoint(y),)
 
         n = self.x.shape[0]
-        return sum_over(term, self.cut(1, _DEPTH), self.workers(n * (_DEPTH + 3 * n)))[0]
+        depth = self._depth(n)
+        return sum_over(term, self.cut(1, depth), self.workers(n * (depth + 3 * n)))[0]
 
     def combine(self, coefficients: np.ndarray) -> np.ndarray:
         """`U Y`."""
