@@ -63,7 +63,7 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     n_features : int
         `d`. The state holds two d×d arrays.
     dtype : dtype, optional
-        What chunks are cast to. The default is JAX's default float.
+        That of the state. The default is JAX's default float.
 
     Examples
     --------

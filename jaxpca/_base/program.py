@@ -9,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpca._base.floats import standard_promotion
-from jaxpca._base.host import private_copy
+from jaxpca._base.host import on_host, private_copy
 
 T = TypeVar("T")
 
@@ -44,7 +44,9 @@ def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -
     @functools.wraps(core)
     def call(*arrays: Any, **static: Any) -> T:
         # A program borrows host memory and runs later, when the caller may have refilled it.
-        return jitted(*jax.tree.map(private_copy, arrays), **static)
+        if any(map(on_host, jax.tree.leaves(arrays))):
+            arrays = jax.tree.map(private_copy, arrays)
+        return jitted(*arrays, **static)
 
     return call
 

@@ -112,7 +112,6 @@ def _integer_deviations(x: Array, origin: Array) -> Array:
     return (high.astype(origin.dtype) - origin[..., None, :]) + low.astype(origin.dtype)
 
 
-@np.errstate(all="ignore")
 def to_device(
     table: Table, center: bool, scaled: bool = False, length: int | None = None
 ) -> Placed:
@@ -124,7 +123,8 @@ def to_device(
     center = center and 0 not in x.shape
     if on_host(x):
         if center and loses_digits(x.dtype) and (far := far_origin(x, weights, scaled)).any():
-            x, origin = subtract(x, far[..., None, :]), far
+            with np.errstate(all="ignore"):
+                x, origin = subtract(x, far[..., None, :]), far
         n, x = x.shape[-2], upload("x", x, weights, scaled, length)
         weights = weights if length is None else padded_weights(weights, n, length)
     if center and x.dtype.kind in "iu" and x.dtype.itemsize >= table.dtype.itemsize:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxpca._base.floats import loses_digits, working_dtype
@@ -45,6 +46,8 @@ class Table(NamedTuple):
         return placement.eager_platform(*arguments) if self.on_host else None
 
     def in_order_of(self, wanted: Names | None, name: str = "x") -> Self:
+        if wanted is None:
+            return self
         x = in_order(name, self.x, self.names, wanted)
         return self._replace(x=x, names=joined(wanted, self.names))
 
@@ -86,6 +89,8 @@ def as_table(
     value: Any, weights: Any = None, *, name: str = "x", sparse: bool = False, holes: bool = False
 ) -> Table:
     """Of any shape. It may stay `sparse`, and with `holes` a masked entry is NaN."""
+    if isinstance(value, jax.Array) and value.ndim:  # a small compiled call feels each microsecond
+        return Table(value, as_weights(weights, value.shape[:-1]))
     if not (sparse and is_sparse(value)):
         x = as_array(name, value, holes)
     elif value.ndim == 1 or not value.shape[0]:  # one row, or none
@@ -103,6 +108,7 @@ def as_data_set(x: Any, weights: Any, ddof: float, *, batched: bool = False, **h
     """A table `(n, d)`, or a batch of them, in which enough rows count. Its values are not read."""
     table = as_table(x, **how)
     check.matrix(table.x, batched=batched)
-    table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x))
+    if weights is not None:
+        table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x))
     table.require_enough(ddof)
     return table
