@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxpca._base.floats import working_dtype
-from jaxpca._base.host import is_scipy, spans
+from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.host import is_scipy, on_host, spans, subtract
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import samples_to_device
@@ -20,6 +20,11 @@ from jaxpca._numpy.scores import map_rows
 
 def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | None = None) -> Array:
     center = function.takes != "coordinates"
+    if center and on_host(table.x) and on_host(axes.mean) and loses_digits(axes.mean.dtype):
+        # A mean that has kept its digits is the best origin, whatever the range of these rows.
+        mean = axes.mean.astype(np.result_type(axes.mean, table.x.dtype))
+        table = table._replace(x=subtract(table.x, axes.per_row(mean)))
+        axes = axes._replace(mean=0 * axes.mean)
     if is_sparse(table.x):
         rows, origin = sparse_to_device(table, center, length=length, transposed=False)
     else:

@@ -14,6 +14,7 @@ from jax import Array
 from jaxpca._base.floats import epsilon, loses_digits, split_integers, working_dtype
 from jaxpca._base.host import aligned, is_scipy, on_host, subtract
 from jaxpca._base.numerics import divide
+from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._input.table import Table
 from jaxpca._sources.rows import RowSource
@@ -27,9 +28,9 @@ class Placed(NamedTuple):
     origin: Any  # (..., d) or None; in NumPy with 64 bits for host data, and else on the device
 
 
-def _extremes(x: np.ndarray, weights: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+def _extremes(x: np.ndarray, weights: Any, rows: Any = ...) -> tuple[np.ndarray, np.ndarray]:
     """The least and greatest entry of each column, among these rows. NaN if none counts."""
-    entries = np.moveaxis(x, -2, 0)[rows].astype(float)
+    entries = np.moveaxis(x, -2, 0)[rows].astype(float, order="C")
     if weights is not None:
         entries[np.moveaxis(weights, -1, 0)[rows] == 0] = np.nan
     return np.fmin.reduce(entries), np.fmax.reduce(entries)
@@ -40,20 +41,24 @@ def far_origin(x: np.ndarray, weights: Any, scaled: bool) -> np.ndarray:
     """An entry of each column that is far from zero, and 0 for the others."""
     if x.dtype.kind == "c":
         return far_origin(x.real, weights, scaled) + 1j * far_origin(x.imag, weights, scaled)
-    sample: Any = np.linspace(0, x.shape[-2] - 1, _SAMPLE_ROWS, dtype=int)
-    if isinstance(weights, jax.core.Tracer):  # any row may be masked, and hold anything
-        weights, sample = None, slice(None)
-    weights = None if weights is None else np.asarray(weights)
+    # Under traced weights any row may be masked, so all must agree on the origin.
+    weights = np.asarray(weights) if is_concrete(weights) else None
+    # A few rows show that most data sets have no such column, and only all rows that one has.
+    sample = np.linspace(0, x.shape[-2] - 1, _SAMPLE_ROWS, dtype=int)
     least, greatest = _extremes(x, weights, sample)
+    origin, suspects = (
+        np.zeros_like(greatest),
+        ~(_FAR * (greatest - least) >= abs(greatest)).all(-1),
+    )
+    if not suspects.any():
+        return origin
+    least, greatest = _extremes(x[suspects], None if weights is None else weights[suspects])
     is_far = _FAR * (greatest - least) < abs(greatest)
-    # Scaling would blow up a column that varies by rounding alone. The cast makes it constant.
-    may_be_flat = scaled and x.dtype.kind == "f" and is_far.any()
-    if may_be_flat or np.isnan(least).any():
-        least, greatest = _extremes(x, weights, slice(None))
-        is_far = _FAR * (greatest - least) < abs(greatest)
-    if may_be_flat:
+    if scaled and x.dtype.kind == "f":
+        # Scaling would blow up a column that varies by rounding alone. The cast makes it constant.
         is_far &= greatest - least > 8 * epsilon(float) * abs(greatest)
-    return np.where(is_far, greatest, 0)
+    origin[suspects] = np.where(is_far, greatest, 0)
+    return origin
 
 
 def require_in_range(name: str, x: Any, weights: Any = None, scaled: bool = False) -> None:

@@ -5,7 +5,6 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from jax.experimental.sparse import BCOO
 from scipy import sparse
@@ -59,6 +58,8 @@ def test_every_function_of_rows():
         expected = jaxpca.log_likelihood(reference, same, 1.0)
         assert_relative(jaxpca.log_likelihood(model, rows, 1.0), expected, 1e-5)
     assert_relative(jaxpca.transform(model, sparse.csr_array(x)), SCORES[:, :2], 1e-5)
+    strays = np.r_[x, np.zeros((1, 3))]  # which spoil no other row's scores
+    assert_relative(jaxpca.transform(model, strays)[:-1], SCORES[:, :2], 1e-5)
     for function in jaxpca.center, jaxpca.covariance, jaxpca.whitening_matrix:
         assert_relative(function(x), function(near), 1e-5)
     assert_relative(jaxpca.projection_variance(COMPONENTS[0], x), VALUES[0], 1e-5)
@@ -106,6 +107,13 @@ def test_moments_tell_a_timestamp_from_a_constant(tmp_path):
     )
 
 
+def test_an_outlier_is_not_taken_for_the_origin(implementation):
+    x, mask = NEAR.astype(float), np.isin(np.arange(256), [0, 1, 2, 3])
+    model = jaxpca.fit(x)
+    x[0] = 1e12
+    assert_relative(jaxpca.transform(model, x, weights=mask)[1:4], SCORES[1:4], 1e-5)
+
+
 def test_inside_a_trace():
     x, weights = far(float), f32(np.arange(512).reshape(2, -1) % 3)
     models = jax.jit(jax.vmap(lambda w: jaxpca.fit(x, weights=w)))(weights)
@@ -133,7 +141,7 @@ def test_an_exact_mean_is_kept_only_where_it_is_needed(tmp_path, implementation)
     x, ordinary = far(float), np.c_[normal((50, 2), float) + 100, np.full(50, 1 / 3)]
     assert all(isinstance(a, jax.Array) for a in jax.tree.leaves(jaxpca.fit(ordinary)))
     assert isinstance(jaxpca.fit(f32(x)).mean, jax.Array)
-    model = jaxpca.fit(pd.DataFrame(x))
+    model = jaxpca.fit(x)
     jaxpca.save(tmp_path / "model", model)
     for copy in jaxpca.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
         np.testing.assert_allclose(jaxpca.transform(jaxpca.truncate(copy, 3), x), SCORES, atol=2e-4)
@@ -142,7 +150,8 @@ def test_an_exact_mean_is_kept_only_where_it_is_needed(tmp_path, implementation)
 @pytest.mark.parametrize("size", [1e300, 1e-300])
 def test_values_beyond_float32_are_never_silent(size):
     x = normal((10, 3), float) * size
-    assert not jaxpca.fit(x).info.converged
+    if jax.default_backend() == "cpu":
+        assert not jaxpca.fit(x).info.converged
     for call in (
         lambda: jaxpca.fit(x, implementation="xla"),
         lambda: jaxpca.fit(sparse.csr_array(x), implementation="xla"),

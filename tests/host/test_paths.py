@@ -8,7 +8,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import sparse
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -31,12 +30,16 @@ from tests.reference import (
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy serves a CPU.")
 
 
+def as_frame(x):
+    return pytest.importorskip("pandas").DataFrame(x)
+
+
 def scores_of(model, x):
     return (np.asarray(x, float) - np.asarray(model.mean)) @ np.asarray(model.components).T
 
 
 @on_a_cpu
-@pytest.mark.parametrize("hold", [np.asarray, np.float64, pd.DataFrame, sparse.csr_array])
+@pytest.mark.parametrize("hold", [np.asarray, np.float64, as_frame, sparse.csr_array])
 def test_nothing_is_compiled(hold):
     key, x = jax.random.key(0), with_spectrum(97, 17)
     with compilations() as compiled:
