@@ -93,7 +93,7 @@ def test_names_signatures_and_fields():
 def test_importing_loads_no_extra_and_a_missing_one_is_named():
     script = """
 import sys, jaxpca
-assert not {"sklearn", "matplotlib", "tqdm"} & set(sys.modules)
+assert not {"sklearn", "matplotlib", "tqdm", "threadpoolctl"} & set(sys.modules)
 jaxpca.fit([[1, 2], [3, 5]])
 assert "narwhals" not in sys.modules
 sys.modules.update({"sklearn": None, "matplotlib": None, "tqdm": None})

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import LibController, ThreadpoolController
 
 from jaxpca._base.host import spans
 
@@ -25,7 +24,9 @@ _holder = threading.local()
 
 
 @functools.cache
-def _libraries() -> list[LibController]:
+def _libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController  # the compiled kernels run without it
+
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
