@@ -187,7 +187,8 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
             fields["_mean_error"] = jnp.asarray(lost)
-        return named(of_precise_rows(Moments(**fields), "precise_rows" in arrays), names)
+        moments = of_precise_rows(Moments(**fields), "precise_rows" in arrays, usable != stored)
+        return named(moments, names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
     ddof, centered = arrays["ddof"].item(), bool(arrays["centered"])
     model = PCAResult(**fields, info=info, ddof=ddof, centered=centered)

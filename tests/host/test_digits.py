@@ -107,6 +107,15 @@ def test_moments_tell_a_timestamp_from_a_constant(tmp_path):
     )
 
 
+def test_float64_moments_keep_a_timestamp_when_they_are_loaded_as_float32(tmp_path):
+    with jax.enable_x64(True):
+        jaxpca.save(tmp_path / "wide", jaxpca.update_moments(jaxpca.init_moments(3), far(float)))
+    with pytest.warns(UserWarning, match="jax_enable_x64"):
+        moments = jaxpca.load(tmp_path / "wide")
+    found = jaxpca.fit_moments(moments, scale=True).explained_variance
+    np.testing.assert_allclose(found, pca(NEAR, scale=True)[0], rtol=1e-5)
+
+
 def test_an_outlier_is_not_taken_for_the_origin(implementation):
     x, mask = NEAR.astype(float), np.isin(np.arange(256), [0, 1, 2, 3])
     model = jaxpca.fit(x)

@@ -108,3 +108,10 @@ def test_a_variance_that_underflows_is_flagged():
     for units in [1e-21] * 3, [1, 1, 1e-21]:
         assert not jaxpca.fit(x * f32(units)).info.converged
         assert jaxpca.fit(x * f32(units), scale=True).info.converged
+
+
+@pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+def test_the_estimator_refuses_a_variance_that_underflows(hold):
+    x = f32(np.random.default_rng(0).normal(size=(50, 3)) * [1, 1, 1e-21])
+    with pytest.raises(ValueError, match="range"):
+        PCA().fit(hold(x))
