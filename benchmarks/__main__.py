@@ -15,7 +15,7 @@ from benchmarks.studies import STUDIES
 from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, on_cpu, sized
 
-TITLES = {"first_call": "The first call", "from_numpy": "From NumPy", "untidy": "Untidy batches"}
+TITLES = {"first_call": "The first call", "from_numpy": "From NumPy", "untidy": "Untidy data"}
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxpca._kernels.fused import mosaic
+from jaxpca._fused import mosaic
 
 
 @functools.cache

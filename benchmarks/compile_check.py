@@ -46,7 +46,7 @@ class Case(NamedTuple):
     workload: Workload
     function: Callable[[Any], Any]
     limits: dict[str, Limit]
-    sharded: bool = False  # by members, over all the devices
+    sharded: bool = False  # by elements, over all the devices
 
 
 def under(megabytes: float) -> dict[str, Limit]:
@@ -55,9 +55,9 @@ def under(megabytes: float) -> dict[str, Limit]:
     }
 
 
-def _fit_entries(entries: jax.Array) -> jaxpca.PCAResult:
+def _fit_entries(shape: tuple[int, int], entries: jax.Array) -> jaxpca.PCAResult:
     """Each holds its row, column and value."""
-    x = BCOO((entries[:, 2], entries[:, :2].astype("int32")), shape=(200_000, 100_000))
+    x = BCOO((entries[:, 2], entries[:, :2].astype("int32")), shape=shape)
     return jaxpca.fit(x, 10)
 
 
@@ -71,7 +71,7 @@ def h100_cases() -> Iterator[Case]:
         "10 kernels always run": lambda ours, _: 0 < len(ours.always_run) <= 10,
         "they move 4 inputs": lambda ours, _: size < sum(ours.always_run) <= 4 * size,
         "no library call": lambda ours, _: not ours.calls_a_library,
-        "no loop over members": lambda ours, _: ours.longest_counted_loop <= 16,
+        "no loop over elements": lambda ours, _: ours.longest_counted_loop <= 16,
     }
     for name, workload in workloads.items():
         yield Case("fit", workload, fitter(workload), limits.get(name, {}))
@@ -90,7 +90,10 @@ def h100_cases() -> Iterator[Case]:
     yield Case("eigenpairs", Workload("given", (2_000_000, 3, 3), 3), jaxpca.eigenpairs, {})
     holed = Workload("holed", (20_000, 256), 8)
     yield Case("fit_missing", holed, lambda x: jaxpca.impute(jaxpca.fit_missing(x, 8), x), {})
-    yield Case("sparse", Workload("entries", (2_000_000, 3), 1), _fit_entries, under(1000))
+    entries = Workload("entries", (2_000_000, 3), 1)
+    for shape in (200_000, 100_000), (2_000_000, 8_000), (2_000_000, 1_000):
+        fit = functools.partial(_fit_entries, shape)
+        yield Case(f"sparse {shape[0]:,}×{shape[1]:,}", entries, fit, under(1000))
 
 
 def mosaic_cases() -> Iterator[Case]:
@@ -145,8 +148,8 @@ def main() -> None:
     target = parser.parse_args().target
     devices = absent_devices(target)
     sharding = jax.sharding.SingleDeviceSharding(devices[0])
-    mesh = jax.sharding.Mesh(devices, ("members",), (jax.sharding.AxisType.Explicit,))
-    spread = jax.NamedSharding(mesh, jax.P("members"))
+    mesh = jax.sharding.Mesh(devices, ("elements",), (jax.sharding.AxisType.Explicit,))
+    spread = jax.NamedSharding(mesh, jax.P("elements"))
 
     def compile_for(function: Callable[[Any], Any], workload: Workload, place: Any) -> Compiled:
         start = time.perf_counter()

@@ -13,7 +13,8 @@ import jax
 import jaxpca
 from benchmarks.fits import fitter, gradient
 from benchmarks.peers import plain_jax
-from benchmarks.workloads import Workload, make_data
+from benchmarks.timing import seconds
+from benchmarks.workloads import Workload, make_data, sized
 
 WORKLOADS = [
     Workload("fit", (150, 4), 2),
@@ -23,6 +24,7 @@ WORKLOADS = [
     Workload("fit_batch", (2_000, 64, 8), 4),
     Workload("grad of fit", (256, 32), 4),
 ]
+LARGE = "skinny", "tall", "images", "square", "wide", "normals", "batch8"
 
 
 def memory_maps() -> int:
@@ -37,28 +39,40 @@ def compile_cost(function: Callable[..., Any], *arguments: Any) -> tuple[float, 
     gc.collect()
     maps, start = memory_maps(), time.perf_counter()
     program = jax.jit(function).lower(*arguments).compile()
-    seconds = time.perf_counter() - start
-    return seconds, program.as_text().count(" fusion("), memory_maps() - maps
+    elapsed = time.perf_counter() - start
+    return elapsed, program.as_text().count(" fusion("), memory_maps() - maps
+
+
+def eager_cost(function: Callable[[Any], Any], x: Any) -> float:
+    """The seconds by which the first call outside `jit`, from empty caches, outlasts the second."""
+    jax.clear_caches()
+    gc.collect()
+    return seconds(lambda: function(x)) - seconds(lambda: function(x))
 
 
 def first_call(turns: int) -> Iterator[dict[str, Any]]:
-    """For a device array, with JAX already started and no compilation cache."""
+    """For a device array of tidy data, with JAX already started and no compilation cache."""
     jax.config.update("jax_enable_compilation_cache", False)
-    for workload in WORKLOADS:
+    for workload in *WORKLOADS, *map(sized, LARGE):
         x, ours = make_data(workload.shape), fitter(workload)
         plain = functools.partial(plain_jax, k=workload.k)
         if workload.name.startswith("grad"):
-            ours, plain = gradient(ours), gradient(plain)
-        samples = [(*compile_cost(ours, x), compile_cost(plain, x)[0]) for _ in range(turns)]
-        seconds, fusions, maps, base = map(statistics.median_low, zip(*samples, strict=True))
+            ours, plain = jax.jit(gradient(ours)), gradient(plain)
+        samples = [
+            (eager_cost(ours, x), *compile_cost(ours, x), compile_cost(plain, x)[0])
+            for _ in range(turns)
+        ]
+        eager, jitted, fusions, maps, base = map(statistics.median_low, zip(*samples, strict=True))
         yield {
             "call": workload.name,
             "shape, k": workload.label,
-            "s": seconds,
+            "s": eager,
             "plain JAX s": base,
-            "ratio": seconds / base,
-            "fusions": fusions,
-            "memory maps": maps,
+            "ratio": eager / base,
+            "under jit s": jitted,
+            "its ratio": jitted / base,
+            "its fusions": fusions,
+            "its memory maps": maps,
         }
 
 
@@ -82,5 +96,5 @@ def first_use(turns: int) -> Iterator[dict[str, Any]]:
     plain = functools.partial(plain_jax, k=2)
     for name, call in calls.items():
         samples = [(compile_cost(*call)[0], compile_cost(plain, x)[0]) for _ in range(turns)]
-        seconds, base = map(statistics.median_low, zip(*samples, strict=True))
-        yield {"call": name, "s": seconds, "plain JAX s": base, "ratio": seconds / base}
+        own, base = map(statistics.median_low, zip(*samples, strict=True))
+        yield {"call": name, "s": own, "plain JAX s": base, "ratio": own / base}

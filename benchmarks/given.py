@@ -11,7 +11,7 @@ import numpy as np
 import jaxpca
 from benchmarks.timing import race, seconds
 
-# Members, size, dtype, and the pairs that are wanted.
+# Elements, size, dtype, and the pairs that are wanted.
 WORKLOADS = [
     (200_000, 3, np.float32, 3, "largest"),
     (20_000, 8, np.float32, 8, "largest"),
@@ -29,8 +29,8 @@ def _error(found: jaxpca.Eigenpairs, a: np.ndarray, which: str) -> tuple[float, 
 
 
 def eigenpairs(turns: int) -> Iterator[dict[str, Any]]:
-    for members, d, dtype, k, which in WORKLOADS:
-        real, imaginary = np.random.default_rng(0).normal(size=(2, members, d, d))
+    for elements, d, dtype, k, which in WORKLOADS:
+        real, imaginary = np.random.default_rng(0).normal(size=(2, elements, d, d))
         host = real + 1j * imaginary if np.dtype(dtype).kind == "c" else real
         host = (host + host.mT.conj()).astype(dtype)
         a = jax.device_put(host)
@@ -40,7 +40,7 @@ def eigenpairs(turns: int) -> Iterator[dict[str, Any]]:
         error, residual = map(float, _error(ours(), host, which))
         kept = error <= 1e-5 and residual <= 2e-5 and ours().info.converged.all()
         yield {
-            "matrices": f"{members:,} of {d}×{d} {host.dtype}, {k} {which}",
+            "matrices": f"{elements:,} of {d}×{d} {host.dtype}, {k} {which}",
             "ms": ms["ours"],
             "eigh ms": ms["eigh"],
             "ratio": ms["eigh"] / ms["ours"],

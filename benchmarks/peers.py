@@ -12,8 +12,8 @@ from benchmarks.workloads import Workload, on_cpu
 
 # From the host data and k to a call that returns the components, as columns, and their variances.
 Prepare = Callable[..., Callable[[], tuple[Any, Any]]]
-# cuSOLVER's batched solver fails on more members than about this.
-_GPU_MEMBERS = 2**15
+# cuSOLVER's batched solver fails on more elements than about this.
+_GPU_ELEMENTS = 2**15
 
 
 class Peer(NamedTuple):
@@ -42,10 +42,10 @@ def plain_jax(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
 
 def _in_pieces(eigh: Callable[[Any], Any], join: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def solve(matrices: Any) -> Any:
-        if on_cpu() or matrices.ndim < 3 or len(matrices) <= _GPU_MEMBERS:
+        if on_cpu() or matrices.ndim < 3 or len(matrices) <= _GPU_ELEMENTS:
             return eigh(matrices)
         parts = [
-            eigh(matrices[i : i + _GPU_MEMBERS]) for i in range(0, len(matrices), _GPU_MEMBERS)
+            eigh(matrices[i : i + _GPU_ELEMENTS]) for i in range(0, len(matrices), _GPU_ELEMENTS)
         ]
         return [join(list(field)) for field in zip(*parts, strict=True)]
 

@@ -20,7 +20,7 @@ from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
 from benchmarks.workloads import WORKLOADS, Truth, Workload, make_data, on_cpu, sized
-from jaxpca._kernels.fused.teams import MAX_COLUMNS
+from jaxpca._fused.groups import MAX_COLUMNS
 
 Rows = Iterator[dict[str, Any]]
 
@@ -144,7 +144,7 @@ def warm(turns: int) -> Rows:
 
 
 def scaling(turns: int) -> Rows:
-    """Ten times the rows or members. Memory is the temporaries, without input and result."""
+    """Ten times the rows or elements. Memory is the temporaries, without input and result."""
     for workload in map(
         sized, ("skinny", "tall", "images", "normals", "batch8", "batch16", "batch64")
     ):
@@ -212,15 +212,19 @@ def sweep(turns: int) -> Rows:
 
 
 def untidy(turns: int) -> Rows:
-    """Batches as they really come, beside the same workload on tidy data."""
+    """Data as it really comes, beside the same workload on tidy data."""
     rng, (batch8, normals) = np.random.default_rng(0), map(sized, ("batch8", "normals"))
     low_rank = np.array(make_data(batch8.shape))
     low_rank[::500] = low_rank[::500, :, :2] @ rng.normal(size=(2, 8))
     tilts = np.linalg.qr(rng.normal(size=(normals.shape[0], 3, 3)))[0]
     planes = (rng.normal(size=normals.shape) * [1, 1, 0.003]) @ tilts + 0.5
     mask = jnp.asarray(rng.random(normals.shape[:-1]) >= 0.2)
+    tall = sized("tall")
+    one_large = np.array(make_data(tall.shape))
+    one_large[:, 0] *= 1e6
     for workload, fault, x, weights in (
-        (batch8, "one member in 500 of rank 2", low_rank, None),
+        (tall, "one column a million times the rest", one_large, None),
+        (batch8, "one element in 500 of rank 2", low_rank, None),
         (normals, "a fifth of the rows masked", make_data(normals.shape), mask),
         (normals, "tilted planes, 0.003 thick", planes, None),
     ):

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Members of a batch that are compared with float64, spread evenly through it.
-CHECKED_MEMBERS = 1000
+# Elements of a batch that are compared with float64, spread evenly through it.
+CHECKED_ELEMENTS = 1000
 
 
 class Workload(NamedTuple):
@@ -88,8 +88,8 @@ def make_data(shape: tuple[int, ...], seed: int = 0) -> jax.Array:
     return generate(jax.random.key(seed, impl="rbg")).block_until_ready()
 
 
-def checked_members(a: Any, batched: bool) -> np.ndarray:
-    return np.asarray(a)[:: max(1, len(a) // CHECKED_MEMBERS)] if batched else np.asarray(a)
+def checked_elements(a: Any, batched: bool) -> np.ndarray:
+    return np.asarray(a)[:: max(1, len(a) // CHECKED_ELEMENTS)] if batched else np.asarray(a)
 
 
 class Truth:
@@ -100,7 +100,7 @@ class Truth:
         if not on_cpu():
             with contextlib.suppress(ImportError):
                 self.xp = importlib.import_module("cupy")
-        y = self.xp.asarray(checked_members(host, self.batched)).astype(float)
+        y = self.xp.asarray(checked_elements(host, self.batched)).astype(float)
         y -= y.mean(-2, keepdims=True)
         y /= math.sqrt(y.shape[-2] - 1)
         self.y, yt = y, y.swapaxes(-1, -2)
@@ -112,7 +112,7 @@ class Truth:
 
     def error(self, variances: Any) -> float:
         """The largest error of a variance, relative to itself."""
-        return float(abs(checked_members(variances, self.batched) / self.variances - 1).max())
+        return float(abs(checked_elements(variances, self.batched) / self.variances - 1).max())
 
     def promise(self, model: Any) -> dict[str, Any]:
         figures = self.figures(model.components, model.explained_variance)
@@ -120,8 +120,8 @@ class Truth:
 
     def figures(self, components: Any, variances: Any) -> dict[str, Any]:
         """The three figures of the accuracy promise, and whether it is kept."""
-        values = checked_members(variances, self.batched).astype(float)
-        v = checked_members(components, self.batched).astype(float)
+        values = checked_elements(variances, self.batched).astype(float)
+        v = checked_elements(components, self.batched).astype(float)
         products = self._host((self.xp.asarray(v) @ self.y.swapaxes(-1, -2)) @ self.y)
         top = self.variances[..., :1]
         variance = (abs(values - self.variances) / top).max()

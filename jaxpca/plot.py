@@ -51,7 +51,7 @@ def _shares(model: Any) -> np.ndarray:
     )
     if shares.ndim != 1:
         raise ValueError(
-            f"This is a batch of shape {shares.shape[:-1]}. Pick one member with "
+            f"This is a batch of shape {shares.shape[:-1]}. Pick one batch element with "
             "jax.tree.map(lambda a: a[i], model)."
         )
     return shares

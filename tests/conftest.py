@@ -101,12 +101,12 @@ def _free_compiled_programs():
 def fit(request):
     """Every way to fit one small data set. "auto" and "blocks" are by NumPy, and the rest compile.
 
-    "large" gives it the plans of data that is not lean.
+    "large" gives it the plans of data that is not unblocked.
     """
     way = request.param
     with contextlib.ExitStack() as stack:
         for word, context in (
-            ("large", functools.partial(tuned, lean_bytes=0)),
+            ("large", functools.partial(tuned, unblocked_bytes=0)),
             ("device", in_one_program),
             ("blocks", in_small_blocks),
         ):

@@ -11,6 +11,7 @@ import pytest
 
 import jaxpca
 from jaxpca._engine.tuning import TUNING
+from jaxpca._impl import on_demand
 from jaxpca._input import placement
 
 _thresholds = jax.make_user_context(default_value=None)  # keeps their programs apart in jit's cache
@@ -24,22 +25,32 @@ def tuned(**changes):
         yield
 
 
+@contextlib.contextmanager
 def in_one_program():
-    """Send NumPy data through the programs that JAX arrays get. Its bad values still raise."""
-    return mock.patch.object(placement, "eager_platform", return_value=None)
+    """Send NumPy data through the program that `jit` compiles. Its bad values still raise."""
+    with (
+        mock.patch.object(placement, "eager_platform", return_value=None),
+        mock.patch.object(on_demand, "can_look", return_value=False),
+    ):
+        yield
 
 
+@contextlib.contextmanager
 def as_for_an_accelerator():
     """Pad NumPy data and send it to the device, whose plans stay its own."""
     real = placement.eager_platform
-    return mock.patch.object(placement, "eager_platform", lambda *a: real(*a) and "gpu")
+    with (
+        mock.patch.object(placement, "eager_platform", lambda *a: real(*a) and "gpu"),
+        mock.patch.object(on_demand, "can_look", return_value=False),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def in_small_blocks():
     """Cut small data into many blocks, in both implementations. NumPy gets two workers."""
     with (
-        tuned(lean_bytes=0, block_bytes=1024),
+        tuned(unblocked_bytes=0, block_bytes=1024),
         mock.patch.multiple("jaxpca._numpy.rows", BLOCK_BYTES=1024, _DEPTH=16),
         mock.patch("jaxpca._numpy.sparse._ENTRIES", 64),
         mock.patch("jaxpca._numpy.threads.cores", lambda: 2),

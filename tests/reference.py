@@ -1,6 +1,7 @@
 """NumPy in float64, central differences, and the data that the tests share."""
 
 import contextlib
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -139,6 +140,16 @@ def assert_promise(model, x, **options):
     assert (abs(model.mean - mean) <= tol * (spread + abs(mean) / 10)).all()
 
 
+def assert_promise_or_underflow(model, x, **options):
+    """It need not have converged if float32 cannot hold a variance, alone or beside the largest."""
+    exact = pca(x, len(model.components), **options)[0]
+    variances = (abs(centred(x, **options)[0]) ** 2).sum(0)
+    least = min(exact[-1], np.sort(variances)[-len(exact)])
+    if least < np.finfo(np.float32).tiny * max(1, 2**10 * exact[0]):
+        model = dataclasses.replace(model, info=dataclasses.replace(model.info, converged=True))
+    assert_promise(model, x, **options)
+
+
 def assert_eigenpairs(found, a, which="largest"):
     """The promise of `eigenpairs`, for a whole batch."""
     a, values, v = wide_dtype(a), wide_dtype(found.values), wide_dtype(found.vectors)
@@ -162,7 +173,7 @@ def assert_signs(components):
         assert pivot.real > 0 and pivot.imag == 0
 
 
-def member(tree, index):
+def element(tree, index):
     return jax.tree.map(lambda a: np.asarray(a)[index], tree)
 
 

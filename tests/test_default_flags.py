@@ -1,5 +1,6 @@
 """What users run: a new process with XLA's own flags, and no forced platform or threshold."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -9,16 +10,17 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from scipy import sparse
 
 import jaxpca
-from benchmarks.first_call import compile_cost
+from benchmarks.first_call import memory_maps
 from tests.reference import (
     assert_promise,
     assert_relative,
     central,
     dataset,
+    element,
     f32,
-    member,
     normal,
     pca,
     with_spectrum,
@@ -38,7 +40,7 @@ def run():
 @pytest.mark.parametrize(
     ("shape", "k"), [((150, 4), 2), ((140_003, 33), 8), ((6001, 785), 20), ((130, 33_001), 16)]
 )
-def test_fits_with_and_without_repair(run, shape, k):
+def test_fits_with_and_without_deflation(run, shape, k):
     for rank in k - 1, min(shape) // 2:
         x = with_spectrum(*shape, 1 / np.arange(1, rank + 1), offset=30)
         for implementation in "auto", "xla":
@@ -54,9 +56,19 @@ def test_untidy_batches(run, shape):
     x[4], x[-1] = 0.1, x[-1] * 1e15
     model = run(jaxpca.fit_batch, x)
     for i in (0, 1, 2, 3, 4, -1):
-        assert_promise(member(model, i), x[i])
+        assert_promise(element(model, i), x[i])
     assert not model.explained_variance[1, 1:].any()
     np.testing.assert_allclose(model.explained_variance[2], pca(x[2])[0], rtol=1e-2)
+
+
+def test_a_sparse_matrix_with_few_columns_in_use(run):
+    rng = np.random.default_rng(0)
+    columns, rows = rng.choice(5000, 8, False), rng.choice(6000, 1000, False)
+    entries = f32(rng.integers(1, 5, 1000)), (rows, columns[np.arange(1000) % 8])
+    x = sparse.csr_array(entries, shape=(6000, 5000))
+    model = run(jaxpca.fit, x, 6, implementation="xla")
+    assert model.info.converged
+    np.testing.assert_allclose(model.explained_variance, pca(x[:, columns].toarray(), 6)[0], 1e-4)
 
 
 def converged_on_the_device(x, **options):
@@ -90,13 +102,23 @@ def test_a_gradient(run):
     assert_relative((run(gradient, x) * direction).sum(), expected, 1e-3)
 
 
-def memory_maps():
+def maps_of_a_fit(fit):
+    jax.clear_caches()
+    gc.collect()
+    x, before = jax.numpy.asarray(normal((1000, 32))), memory_maps()
+    jax.block_until_ready(fit(x, 4))
+    return memory_maps() - before
+
+
+def least_maps(jitted):
     """The least of three, as the first compilations also start threads."""
-    return min(compile_cost(lambda x: jaxpca.fit(x, 4), normal((1000, 32)))[2] for _ in range(3))
+    fit = jax.jit(jaxpca.fit, static_argnums=1) if jitted else jaxpca.fit
+    return min(maps_of_a_fit(fit) for _ in range(3))
 
 
 @pytest.mark.skipif(
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="It reads /proc."
 )
 def test_a_small_fit_holds_few_memory_maps(run):
-    assert 0 < run(memory_maps) <= 100
+    assert 0 < run(least_maps, jitted=False) <= 100
+    assert run(least_maps, jitted=True) <= 200  # which holds deflation too

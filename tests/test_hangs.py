@@ -17,8 +17,8 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jaxpca, numpy as np
 x = np.random.default_rng(0).normal(size=(400, 64, 40)).astype("f4")
 def sharded(x, devices):
-    mesh = jax.make_mesh((devices,), ("members",), (jax.sharding.AxisType.Auto,))
-    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("members")))
+    mesh = jax.make_mesh((devices,), ("elements",), (jax.sharding.AxisType.Auto,))
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("elements")))
 """
 
 PROGRAMS = {

@@ -4,7 +4,6 @@ Set JAXPCA_SEEDS for a longer hunt, which also takes in more plans.
 """
 
 import contextlib
-import dataclasses
 import functools
 import os
 
@@ -17,7 +16,7 @@ import jaxpca
 from jaxpca._base.platforms import force_platform
 from tests.plans import fit_in_a_batch, in_small_blocks, tuned
 from tests.reference import (
-    assert_promise,
+    assert_promise_or_underflow,
     assert_relative,
     centred,
     f32,
@@ -100,7 +99,7 @@ class Exact:
 
 
 def assert_values(model, x, weights, exact):
-    assert_promise(model, x, weights=weights)
+    assert_promise_or_underflow(model, x, weights=weights)
     if exact.promised:
         expected = exact.values[: len(model.components)]
         sound = expected > 1e-36
@@ -124,18 +123,18 @@ def by_moments(x, k, weights):
 
 WAYS = {"batch": fit_in_a_batch, "moments": by_moments}
 QUICK = [
-    ("auto", 300, 20, "lean"),
+    ("auto", 300, 20, "unblocked"),
     ("auto", 300, 20, "large"),
     ("batch", 40, 6, "large"),
-    ("auto", 30, 200, "lean"),
+    ("auto", 30, 200, "unblocked"),
 ]
 LONG = [
     (way, n, d, size)
     for way in ("auto", "svd", "jacobi", "topk", "batch", "moments")
     for n, d in ((16, 3), (300, 20), (2000, 70), (30, 200))
-    for size in ("lean", "large", "gpu", "tpu")
+    for size in ("unblocked", "large", "gpu", "tpu")
     if not (way == "jacobi" and 20 < d < n)  # slow
-    and not (d > n and (way == "moments" or (way, size) == ("topk", "tpu")))  # see the limits
+    and not (d > n and way == "moments")  # see the limits
 ]
 
 
@@ -151,7 +150,7 @@ def test_values_and_gradients(way, n, d, size):
 
     run = jax.jit(jax.grad(objective, has_aux=True))
     platform = size if size in ("gpu", "tpu") else None
-    with force_platform(platform), tuned(**{} if size == "lean" else {"lean_bytes": 0}):
+    with force_platform(platform), tuned(**{} if size == "unblocked" else {"unblocked_bytes": 0}):
         for seed in range(SEEDS):
             print("seed", seed)  # shown if it fails
             x, weights = draw(seed, n, d)
@@ -175,7 +174,4 @@ def test_values_from_numpy(n, d, cut):
             given = None if (weights == 1).all() else weights
             model = jax.device_get(jaxpca.fit(x, k, weights=given))
             exact = Exact(x, weights, k)
-            if exact.values[k - 1] < np.finfo(np.float32).tiny:  # an underflow is flagged
-                info = dataclasses.replace(model.info, converged=True)
-                model = dataclasses.replace(model, info=info)
             assert_values(model, x, weights, exact)

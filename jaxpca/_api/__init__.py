@@ -1,1 +1,1 @@
-"""The public functions, a family to a file, and the checks of their arguments."""
+"""The public functions, a family to a file. Each checks its arguments and calls `_impl`."""

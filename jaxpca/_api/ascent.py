@@ -2,51 +2,19 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._api.fitting import Hints, as_hints, as_options, as_result, pose
-from jaxpca._autodiff.eigenpairs import leading_pairs
-from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul
-from jaxpca._base.program import program
-from jaxpca._base.results import AscentResult, History
-from jaxpca._base.stacks import from_stack
-from jaxpca._engine.problem import Options
+from jaxpca._base.noise import noise_level
+from jaxpca._base.results import AscentResult
+from jaxpca._impl.ascent import climb, take_step
+from jaxpca._impl.options import as_hints, as_options
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import as_directions, require_finite
 from jaxpca._input.device import checked_rows
 from jaxpca._input.table import as_data_set
-from jaxpca._kernels import sphere
-from jaxpca._kernels.covariance.plain import deviations
-from jaxpca._kernels.directions import are_independent
-from jaxpca._kernels.floors import noise_level
-from jaxpca._sources.rows import RowSource
-
-
-@program
-def _maximize(
-    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options
-) -> AscentResult:
-    problem = pose(rows, hints, options)
-    if step_size is not None:
-        step_size = jnp.full(1, step_size, real_dtype(rows.dtype))
-        problem = problem._replace(start=problem.start._replace(step_size=step_size))
-    answer = leading_pairs(problem, options)
-    model, history = from_stack(as_result(answer, problem, options)), None
-    if answer.log is not None:
-        variances, residuals = answer.log[0].swapaxes(0, 1)
-        history = History(objective=variances * answer.unit * answer.unit, residual=residuals)
-    return AscentResult(
-        components=model.components,
-        explained_variance=model.explained_variance,
-        explained_variance_ratio=model.explained_variance_ratio,
-        info=model.info,
-        history=history,
-        scale=model.scale if options.scale or options.divided else None,
-    )
 
 
 def maximize_variance(
@@ -113,25 +81,7 @@ def maximize_variance(
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     rows = checked_rows(table, options.center, options.scale)
-    return _maximize(rows, step_size, hints, options=options)
-
-
-@program
-def _step(directions: Array, rows: RowSource, size: Array, *, center: bool, ddof: float) -> Array:
-    data = deviations(rows.guarded(ddof), center)
-    unit = power_of_two(abs(data.counted).max())
-    y, shares = data.y / unit, data.shares(ddof)
-    total = (shares * abs2(y)).sum()
-
-    def objective(u: Array) -> Array:
-        return (shares * abs2(matmul(y, adjoint(u)))).sum()
-
-    given = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype))
-    u = sphere.retract(given / power_of_two(abs(given).max(-1, keepdims=True)))
-    size = jnp.where(size >= 0, size, jnp.nan).astype(total.dtype)
-    moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, total))
-    sound = jnp.isfinite(moved).all() & are_independent(given, u).all()
-    return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)
+    return climb(rows, step_size, hints, options=options)
 
 
 def ascent_step(
@@ -185,4 +135,4 @@ def ascent_step(
     if step_size is None:
         raise TypeError("step_size must be a number, got None.")
     size = check.number("step_size", step_size)
-    return _step(directions, checked_rows(table, center), size, center=center, ddof=ddof)
+    return take_step(directions, checked_rows(table, center), size, center=center, ddof=ddof)

@@ -3,19 +3,16 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._api.rowwise import for_each_row, on_the_host
-from jaxpca._api.transform import as_samples
 from jaxpca._base.host import on_host, private_copy
-from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
+from jaxpca._impl.model import mean_square_per_direction
+from jaxpca._impl.rowwise import as_samples, for_each_row, on_the_host
 from jaxpca._input.arrays import as_optional
 from jaxpca._input.containers import is_sparse
 from jaxpca._model.projection import LOG_DENSITY, SPARSE_T2, T2, Axes, Q
-from jaxpca._sources.rows import RowSource
 
 
 def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
@@ -66,15 +63,6 @@ def q_residual(model: PCAResult, x: Any, /) -> Array:
     return for_each_row(Q, Axes.of(model), table)
 
 
-@program_split_by(lambda q, *_: leading_axes(q, q.ndim - 1))
-def _mean_square(q: Array, weights: Array | None, axes: Axes, *, ddof: float) -> Array:
-    directions = jnp.maximum(axes.lacking, 1)
-    rows = RowSource(q[..., None], weights).guarded(ddof)
-    shares = jnp.ones(q.shape[-1], q.dtype) if rows.weights is None else rows.weights
-    count = shares.sum(-1, keepdims=True)
-    return (q * (shares / jnp.where(count > ddof, count - ddof, jnp.nan))).sum(-1) / directions
-
-
 def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array:
     """The mean variance of `x`, after scaling, along the `d - k` directions that a model lacks.
 
@@ -91,7 +79,7 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     Returns
     -------
     float array
-        One for each member of a batch of models.
+        One for each element of a batch of models.
 
     Examples
     --------
@@ -103,7 +91,9 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     table.require_enough(model.ddof)
     q = on_the_host(Q, axes, table, "x")
     if q is None:
-        return _mean_square(for_each_row(Q, axes, table), table.weights, axes, ddof=model.ddof)
+        return mean_square_per_direction(
+            for_each_row(Q, axes, table), table.weights, axes, ddof=model.ddof
+        )
     weights = np.ones(len(q)) if table.weights is None else table.weights.astype(float)
     directions = max(jax.tree.map(np.asarray, axes).lacking, 1)
     mean_square = weights @ q / (weights.sum() - model.ddof) / directions
@@ -121,7 +111,7 @@ def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -
     model : PCAResult
     x : (d,) or (..., d) array
         As for `transform`.
-    noise_variance : float, or one for each member of a batch
+    noise_variance : float, or one for each element of a batch
         Usually from `jaxpca.noise_variance`. A component's variance that is lower is raised to it.
 
     Returns

@@ -5,43 +5,17 @@ from typing import Any
 
 import jax
 
-from jaxpca._api.fit import choose_path, padded_rows
-from jaxpca._api.fitting import as_hints, as_options
-from jaxpca._base.platforms import Platform, Target, platform_of
+from jaxpca._base.platforms import platform_of
 from jaxpca._base.results import Explanation
-from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Options
+from jaxpca._data.dense import RowSource
 from jaxpca._engine.sizes import Shape
+from jaxpca._impl.explain import explain_numpy, explain_program
+from jaxpca._impl.options import as_hints, as_options
+from jaxpca._impl.paths import choose_path, padded_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.placement import default_device
 from jaxpca._input.table import Table, as_table
-from jaxpca._numpy import plan as numpy_plan
-from jaxpca._sources.rows import RowSource
-
-
-def _of_numpy(table: Table, k: int) -> Explanation:
-    n, d = table.x.shape
-    route, solver, reason = numpy_plan.choose_plan(n, d, k, is_sparse(table.x))
-    return Explanation(
-        route=route,
-        solver=solver,
-        implementation="numpy",
-        repair="deflation in 64 bits",
-        reasons=("Host data on a CPU goes to BLAS and LAPACK, so nothing is compiled.", reason),
-    )
-
-
-def _of_program(shape: Shape, options: Options, platform: Platform, *reasons: str) -> Explanation:
-    plan = choose_plan(shape, options, Target(platform, exported=False))
-    first, careful = plan.fast or plan.careful, plan.careful
-    return Explanation(
-        route=first.route,
-        solver=first.solver.name,
-        implementation=plan.fusion.implementation if plan.fusion else "xla",
-        repair=plan.fast and f"{careful.solver.name}, by the {careful.route} route",
-        reasons=(*reasons, *plan.reasons),
-    )
 
 
 def explain(
@@ -78,9 +52,9 @@ def explain(
     route           matrix-free
     solver          topk
     implementation  xla
-    repair          graded eigh, by the covariance route
+    repair          deflation, and eigh if topk fails
     - Few components are wanted of a large matrix: 16 of 2,048.
-    - Iterating on the data costs less than forming that matrix.
+    - Iterating on the data costs less than forming a matrix.
     """
     table = Table(x) if isinstance(x, jax.ShapeDtypeStruct) else as_table(x, sparse=True)
     x, names = table.x, table.names
@@ -96,14 +70,20 @@ def explain(
     is_host_table = x.ndim == 2 and table.host_platform(hints) is not None
     *batch, n, d = x.shape
     typed: Any = jax.ShapeDtypeStruct(x.shape, table.dtype) if table.on_host or is_sparse(x) else x
-    shape = Shape.of(RowSource(typed, None), math.prod(batch))._replace(sparse=is_sparse(x))
+    shape = Shape.of_source(RowSource(typed, None))._replace(
+        elements=math.prod(batch),
+        sparse=is_sparse(x),
+        may_cancel=is_sparse(x) and weights is not None and not table.on_host,
+        warm=hints.init is not None,
+        divided=hints.scale is not None,
+    )
     match choose_path(table, options, target if is_host_table else None):
         case "numpy":
-            return _of_numpy(table, options.k)
+            return explain_numpy(table, options.k)
         case "stream":
             reason = "The data would not fit on the device, so it is streamed into its covariance."
-            return _of_program(shape._replace(n=None), options, target, reason)
+            return explain_program(shape._replace(n=None), options, target, reason)
         case "padded":
-            return _of_program(shape._replace(n=padded_rows(n, d)), options, target)
+            return explain_program(shape._replace(n=padded_rows(n, d)), options, target)
         case "as it is":
-            return _of_program(shape, options, target)
+            return explain_program(shape, options, target)

@@ -1,69 +1,30 @@
-"""Saving and loading. A file is one .npz of plain arrays, named as the fields are."""
+"""Saving and loading."""
 
-import contextlib
-import functools
 import json
 import os
-import secrets
-import stat
 import warnings
-import zipfile
-from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpca._api.moments import of_precise_rows
-from jaxpca._base.results import Info, Moments, Names, PCAResult, tuples
+from jaxpca._base.results import Info, Moments, PCAResult
+from jaxpca._impl.files import (
+    AXES,
+    FORMAT_VERSION,
+    STATIC,
+    kind_of,
+    read_arrays,
+    replacing,
+    require_whole,
+    stored_names,
+)
+from jaxpca._impl.moments import of_precise_rows
 from jaxpca._input.names import named, names_of
 from jaxpca._model.mean import with_exact_mean
-
-FORMAT_VERSION = 2
-
-# The arrays of each kind of file, and their axes after those of a batch.
-_AXES = {
-    "PCAResult": {"components": "kd", "mean": "d", "scale": "d"}
-    | dict.fromkeys(["explained_variance", "explained_variance_ratio", "singular_values"], "k")
-    | dict.fromkeys(["total_variance", "n_samples"], "")
-    | dict.fromkeys(["info.converged", "info.steps", "info.residual"], ""),
-    "Moments": {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d"}
-    | {"_unit": "d", "_matrix": "dd", "_matrix_error": "dd"},
-}
-_STATIC = {"PCAResult": ("ddof", "centered"), "Moments": ()}
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A draft that takes the place of `path` once it is whole, and is never more readable."""
-    target = path.resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
-    if target.exists() and not target.is_file():
-        error = IsADirectoryError if target.is_dir() else ValueError
-        raise error(f"Cannot save to {path}: it exists and is not a regular file.")
-    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
-    draft = target.with_name(f".jaxpca-{secrets.token_hex(8)}.tmp")
-    create = functools.partial(os.open, mode=0o666 if mode is None else mode)
-    try:
-        with open(draft, "xb", opener=create) as file:
-            if mode is not None:
-                draft.chmod(mode)  # the umask may have narrowed it
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every system can open or sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /) -> None:
@@ -85,66 +46,13 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
             f"save takes a path and a PCAResult or Moments, got {type(model_or_moments).__name__}."
         )
     kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
-    names = (*_AXES[kind], *_STATIC[kind])
+    names = (*AXES[kind], *STATIC[kind])
     arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
     arrays["feature_names"] = json.dumps(names_of(model_or_moments))
     if getattr(model_or_moments, "_precise_rows", False):
         arrays["precise_rows"] = True
-    with _replacing(Path(path)) as file:
+    with replacing(Path(path)) as file:
         np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
-
-
-def _read(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    with open(path, "rb") as file:
-        try:
-            # NumPy trusts an array's header, and may stop reading before the checksum.
-            if damaged := zipfile.ZipFile(file).testzip():
-                raise ValueError(f"{damaged} fails its checksum")
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return {name: np.asarray(archive[name]) for name in archive.files}
-        except Exception as error:  # zipfile and NumPy's parser raise many kinds
-            message = f"{path} is truncated, damaged or not a jaxpca file: {error}"
-            raise ValueError(message) from error
-
-
-def _kind(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> str:
-    version, kind = arrays.get("format_version", np.array(0)), str(arrays.get("jaxpca_kind", ""))
-    if version.shape or version.dtype.kind not in "iu" or version < 1 or not kind:
-        raise ValueError(f"{path} is not a jaxpca file: jaxpca.save did not write it.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, which is newer than this jaxpca can read "
-            f"({FORMAT_VERSION}). Upgrade jaxpca."
-        )
-    if kind not in _AXES:
-        raise ValueError(f"{path} holds a {kind}, which this jaxpca does not know. Upgrade jaxpca.")
-    return kind
-
-
-def _require_whole(path: str | os.PathLike[str], kind: str, arrays: dict[str, np.ndarray]) -> None:
-    sizes: dict[str, Any] = {}
-    for name in (*_AXES[kind], *_STATIC[kind]):
-        if name not in arrays or arrays[name].dtype.kind not in "biufc":
-            raise ValueError(f"{path} is damaged: the field {name!r} is missing or not numbers.")
-        shape, axes = arrays[name].shape, _AXES[kind].get(name, "")
-        split = len(shape) - len(axes)
-        found = [("batch", shape[:split]), *zip(axes, shape[split:], strict=False)]
-        if name in _STATIC[kind]:
-            wrong = shape != ()
-        else:
-            wrong = split < 0 or any(sizes.setdefault(axis, size) != size for axis, size in found)
-        if wrong:
-            raise ValueError(f"{path} is damaged: the field {name!r} has the shape {shape}.")
-
-
-def _names(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> Names | None:
-    if arrays["format_version"] == 1:  # which kept none
-        return None
-    with contextlib.suppress(KeyError, ValueError):
-        names = tuples(json.loads(str(arrays["feature_names"])))
-        if names is None or (isinstance(names, tuple) and len(names) == arrays["mean"].shape[-1]):
-            return names
-    raise ValueError(f"{path} is damaged: 'feature_names' is not one name for each column.")
 
 
 def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
@@ -170,10 +78,10 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     >>> jaxpca.load("iris.npz").components.shape
     (2, 4)
     """
-    arrays = _read(path)
-    kind = _kind(path, arrays)
-    _require_whole(path, kind, arrays)
-    names = _names(path, arrays)
+    arrays = read_arrays(path)
+    kind = kind_of(path, arrays)
+    require_whole(path, kind, arrays)
+    names = stored_names(path, arrays)
     stored = arrays["_matrix" if kind == "Moments" else "components"].dtype
     usable = jax.dtypes.canonicalize_dtype(stored)
     if usable != stored:
@@ -182,7 +90,7 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
             'call jax.config.update("jax_enable_x64", True).',
             stacklevel=2,
         )
-    fields: dict[str, Any] = {name: jnp.asarray(arrays[name]) for name in _AXES[kind]}
+    fields: dict[str, Any] = {name: jnp.asarray(arrays[name]) for name in AXES[kind]}
     if kind == "Moments":
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]

@@ -1,91 +1,24 @@
 """Fitting data, and batches of data."""
 
-from typing import Any, Literal
+from typing import Any
 
 from jax import Array
 
-from jaxpca._api.fitting import (
-    Hints,
-    as_hints,
-    as_options,
-    as_request,
-    fit_dense,
-    fit_sparse,
-    from_numpy,
-)
 from jaxpca._api.stream import fit_stream
-from jaxpca._base.host import on_host
-from jaxpca._base.platforms import Platform
 from jaxpca._base.results import PCAResult
-from jaxpca._engine.problem import Options
+from jaxpca._impl.options import as_hints, as_options
+from jaxpca._impl.paths import (
+    as_keywords,
+    choose_path,
+    fit_by_numpy,
+    fit_compiled,
+    may_have_lost_variance,
+    padded_rows,
+    require_sparse_solver,
+)
 from jaxpca._input.containers import is_sparse
-from jaxpca._input.device import to_device
 from jaxpca._input.names import named
-from jaxpca._input.placement import has_room, padded_length, require_room, round_up
-from jaxpca._input.sparse import sparse_to_device
-from jaxpca._input.table import Table, as_data_set
-from jaxpca._model.mean import with_origin
-from jaxpca._numpy.fit import fit_rows
-
-_COPIES_OF_ROWS = 3  # that a compiled fit may hold
-_COPIES_OF_COMPONENTS = 8  # about, that a solver holds
-
-Path = Literal["numpy", "stream", "padded", "as it is"]
-
-
-def choose_path(table: Table, options: Options, platform: Platform | None) -> Path:
-    """How one data set is fitted. `platform` is its `host_platform`."""
-    if platform is None or options.implementation != "auto":
-        return "as it is"
-    if platform == "cpu" and options.solver == "auto":
-        return "numpy"
-    n, d = table.x.shape
-    if on_host(table.x) and n >= d and not has_room(_COPIES_OF_ROWS * n * d * table.dtype.itemsize):
-        return "stream"
-    return "padded"
-
-
-def padded_rows(n: int, d: int) -> int:
-    """One of a few lengths. Wide data must stay wide, as its matrix is then the smaller one."""
-    return padded_length(n) if n >= d else min(round_up(n, fine=n > 64), d - 1)
-
-
-def _require_sparse_solver(table: Table, options: Options) -> None:
-    n, d = table.x.shape
-    if options.solver == "ascent" or (options.solver == "svd" and d > n):
-        raise ValueError(
-            f"solver={options.solver!r} would hold this sparse matrix dense. Use another solver, "
-            "or densify it with .todense()."
-        )
-    needed = _COPIES_OF_COMPONENTS * options.k * d * table.dtype.itemsize
-    what = f"{options.k:,} components of {d:,} columns are dense, and"
-    require_room(needed, what, "Lower n_components.")
-
-
-def _by_numpy(table: Table, hints: Hints, options: Options) -> PCAResult:
-    model = fit_rows(table.x, table.weights, as_request(hints, options, table.dtype))
-    if not model.info.converged:  # only now is a search for NaN and inf worth its pass
-        table.require_finite()
-    return from_numpy(model, table.x.dtype)
-
-
-def _by_stream(table: Table, hints: Hints, options: Options) -> PCAResult:
-    given = hints._asdict()
-    if hints.scale is None:
-        given["scale"] = options.scale
-    for name in "solver", "center", "ddof", "max_steps":
-        given[name] = getattr(options, name)
-    return fit_stream(table.x, options.k, weights=table.weights, **given)
-
-
-def _compiled(table: Table, hints: Hints, options: Options, length: int | None = None) -> PCAResult:
-    table.require_finite()
-    how = options.center, options.scale, length
-    if is_sparse(table.x):
-        rows, origin = sparse_to_device(table, *how, transposed=True)
-        return with_origin(fit_sparse(rows, hints, options=options), origin)
-    rows, origin = to_device(table, *how)
-    return with_origin(fit_dense(rows, hints, options=options), origin)
+from jaxpca._input.table import as_data_set
 
 
 def fit(
@@ -136,7 +69,8 @@ def fit(
         The `info.residual` at which "topk" stops. The default is 64 machine epsilons. For
         "ascent", see `maximize_variance`.
     max_steps : int, optional
-        The most steps that "topk" takes, by default 1000, or "ascent" for each component, 5000.
+        The most steps that "topk" takes in a round of deflation, by default 1000, or "ascent" for
+        each component, 5000.
     implementation : {"auto", "xla", "mosaic"}
         With "auto" and the default solver, host data on a CPU is fitted by BLAS and LAPACK, and
         nothing is compiled. "xla" sends it through the compiled program, as a JAX array goes.
@@ -164,16 +98,20 @@ def fit(
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     if is_sparse(table.x):
-        _require_sparse_solver(table, options)
+        require_sparse_solver(table, options)
     match choose_path(table, options, table.host_platform(hints)):
         case "numpy":
-            model = _by_numpy(table, hints, options)
+            model = fit_by_numpy(table, hints, options)
         case "stream":
-            model = _by_stream(table, hints, options)
+            model = fit_stream(
+                table.x, options.k, weights=table.weights, **as_keywords(hints, options)
+            )
+            if options.solver == "auto" and may_have_lost_variance(model):
+                model = fit_by_numpy(table, hints, options)
         case "padded":
-            model = _compiled(table, hints, options, padded_rows(*shape))
+            model = fit_compiled(table, hints, options, padded_rows(*shape))
         case "as it is":
-            model = _compiled(table, hints, options)
+            model = fit_compiled(table, hints, options)
     return named(model, names)
 
 
@@ -208,7 +146,7 @@ def fit_batch(
     Returns
     -------
     PCAResult
-        Every array has the leading axes of `x`. A bad member does not affect the others.
+        Every array has the leading axes of `x`. A bad batch element does not affect the others.
 
     Examples
     --------
@@ -219,4 +157,4 @@ def fit_batch(
     table = as_data_set(x, weights, options.ddof, batched=True)
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
-    return named(_compiled(table, hints, options), names)
+    return named(fit_compiled(table, hints, options), names)

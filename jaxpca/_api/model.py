@@ -2,30 +2,13 @@
 
 import dataclasses
 
-import numpy as np
-from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax import Array
 
-from jaxpca._api.transform import require_model
-from jaxpca._base.numerics import root
-from jaxpca._base.program import leading_axes, program_split_by
-from jaxpca._base.results import PER_COMPONENT, PCAResult, Summary
+from jaxpca._base.results import PCAResult, Summary
+from jaxpca._impl.model import count_components, leading_fields, summarise
+from jaxpca._impl.rowwise import require_model
 from jaxpca._input import arguments as check
 from jaxpca._input.names import named, names_of
-from jaxpca._kernels.floors import noise_level
-
-
-def _by_member(model: PCAResult, *_: Array) -> PartitionSpec:
-    return leading_axes(model.mean, model.mean.ndim - 1)
-
-
-@program_split_by(_by_member)
-def _components_for_variance(model: PCAResult, fraction: Array) -> Array:
-    ratios = model.explained_variance_ratio
-    # All of the variance is reached although rounding may leave the shares just short of 1.
-    reached = ratios.cumsum(-1) >= fraction - noise_level(ratios.dtype)
-    reached |= (model.total_variance == 0)[..., None]
-    return 1 + (~reached).sum(-1, dtype=np.int32)
 
 
 def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
@@ -40,7 +23,7 @@ def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Arr
     Returns
     -------
     int array
-        One for each member of a batch. It is `k + 1` if the model's `k` components fall short.
+        One for each element of a batch. It is `k + 1` if the model's `k` components fall short.
 
     Examples
     --------
@@ -50,13 +33,7 @@ def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Arr
     require_model(model)
     if fraction is None:
         raise TypeError("fraction must be a number from 0 to 1, got None.")
-    return _components_for_variance(model, check.number("fraction", fraction, most=1))
-
-
-@program_split_by(_by_member)
-def _leading(model: PCAResult, *, k: int) -> dict[str, Array]:
-    axis = model.mean.ndim - 1
-    return {name: lax.slice_in_dim(getattr(model, name), 0, k, 1, axis) for name in PER_COMPONENT}
+    return count_components(model, check.number("fraction", fraction, most=1))
 
 
 def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
@@ -80,17 +57,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
     if k > most:
         raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
-    return named(dataclasses.replace(model, **_leading(model, k=k)), names_of(model))
-
-
-@program_split_by(_by_member)
-def _summary(model: PCAResult) -> Summary:
-    return Summary(
-        standard_deviations=root(model.explained_variance),
-        shares=model.explained_variance_ratio,
-        cumulative_shares=model.explained_variance_ratio.cumsum(-1),
-        loadings=model.components,
-    )
+    return named(dataclasses.replace(model, **leading_fields(model, k=k)), names_of(model))
 
 
 def summary(model: PCAResult, /) -> Summary:
@@ -114,4 +81,4 @@ def summary(model: PCAResult, /) -> Summary:
       column 3           0.358  -0.075
     """
     require_model(model)
-    return named(_summary(model), model.feature_names)
+    return named(summarise(model), model.feature_names)

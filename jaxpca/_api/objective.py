@@ -3,39 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import private_copy
-from jaxpca._base.numerics import abs2, adjoint, matmul
-from jaxpca._base.program import program
-from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_directions, as_optional, require_finite
+from jaxpca._impl.objective import evaluate_variance, less_constraints
+from jaxpca._input.arrays import as_optional
 from jaxpca._input.containers import as_array
-from jaxpca._input.device import checked_rows
-from jaxpca._input.table import as_data_set
-from jaxpca._kernels.covariance.plain import deviations
-from jaxpca._kernels.directions import outside
-from jaxpca._sources.rows import RowSource
-
-
-@program
-def _variance(u: Array, rows: RowSource, *, left_out: bool, center: bool, ddof: float) -> Array:
-    """Along the directions `u`, or else what they leave out."""
-    data = deviations(rows.guarded(ddof), center)
-    u = jnp.atleast_2d(u).astype(working_dtype(u.dtype, rows.dtype))
-    part = outside(data.y, u) if left_out else matmul(data.y, adjoint(u))
-    return (data.shares(ddof) * abs2(part)).sum()
-
-
-def _evaluate(u: Any, x: Any, center: Any, weights: Any, ddof: Any, left_out: bool) -> Array:
-    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
-    table = as_data_set(x, weights, ddof)
-    u = as_directions(u, table.x.shape[1], table.names)
-    require_finite("directions", u)
-    return _variance(u, checked_rows(table, center), left_out=left_out, center=center, ddof=ddof)
 
 
 def projection_variance(
@@ -60,7 +34,7 @@ def projection_variance(
     >>> round(float(jaxpca.projection_variance([1.0, 0.0, 0.0, 0.0], x)), 3)
     0.686
     """
-    return _evaluate(directions, x, center, weights, ddof, left_out=False)
+    return evaluate_variance(directions, x, center, weights, ddof, left_out=False)
 
 
 def reconstruction_error(
@@ -87,15 +61,7 @@ def reconstruction_error(
     >>> round(float(jaxpca.reconstruction_error(jaxpca.fit(x, 2).components, x)), 3)
     0.102
     """
-    return _evaluate(directions, x, center, weights, ddof, left_out=True)
-
-
-@program
-def _less_constraints(variance: Array, directions: Array, multipliers: Array) -> Array:
-    u = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, variance.dtype))
-    excess = matmul(u, adjoint(u)) - jnp.eye(len(u), dtype=u.dtype)
-    excess = excess if multipliers.ndim == 2 else jnp.diagonal(excess)
-    return variance - (multipliers * excess).sum().real
+    return evaluate_variance(directions, x, center, weights, ddof, left_out=True)
 
 
 def lagrangian(
@@ -138,4 +104,4 @@ def lagrangian(
     multipliers = as_optional("multipliers", as_array("multipliers", multipliers), (), (k,), (k, k))
     if isinstance(multipliers, np.ndarray) and multipliers.dtype.kind == "f":
         multipliers = multipliers.astype(variance.dtype)
-    return _less_constraints(variance, directions, jax.device_put(private_copy(multipliers)))
+    return less_constraints(variance, directions, jax.device_put(private_copy(multipliers)))

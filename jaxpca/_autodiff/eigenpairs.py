@@ -9,24 +9,25 @@ again as an equation, which makes higher orders right too.
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpca._base.batches import each_element
 from jaxpca._base.control import vary_like, while_loop
+from jaxpca._base.directions import outside
 from jaxpca._base.floats import standard_promotion
+from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
-from jaxpca._base.stacks import each_member
-from jaxpca._engine.plan import affords_basis
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
+from jaxpca._data.plain import Differentiable
+from jaxpca._data.source import Signs
+from jaxpca._engine.case import affords_basis
+from jaxpca._engine.problem import ANSWER, Basis, Decomposition, Needs, Options, Problem
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
-from jaxpca._kernels.covariance.plain import Differentiable
-from jaxpca._kernels.directions import outside
-from jaxpca._kernels.floors import noise_level
 
 Linear = Callable[[Array], Array]
 
@@ -56,11 +57,10 @@ def _tie_widths(answer: Decomposition) -> Array:
 
 
 def _solve_in_basis(
-    right: Array, answer: Decomposition, null: Array, covariance: Differentiable
+    right: Array, answer: Decomposition, basis: Basis, null: Array, covariance: Differentiable
 ) -> Array:
     """Solve `z (λⱼ - S) = rⱼ` on the complement, given all eigenpairs."""
-    values, basis = answer.variances, cast(Basis, answer.basis)
-    others, vectors = basis.values[len(values) :], basis.vectors[len(values) :]
+    values, (others, vectors) = answer.variances, basis
     widths = jnp.where(null, jnp.inf, _tie_widths(answer))
     inverse = _inverse(values[:, None] - others, widths[:, None])
     if vectors.shape[1] == right.shape[1]:
@@ -98,16 +98,16 @@ def _solve_by_iteration(
     return size * while_loop(lambda s: s[3].any() & (s[4] < limit), step, start)[0]
 
 
-def _null(values: Array, options: Options) -> Array:
+def _null(values: Array, signs: Signs) -> Array:
     """A variance of 0 stays 0, and is tied with all below it."""
-    return (values == 0) & (not options.signed)
+    return (values == 0) & (signs != "any")
 
 
 def _leave_subspace(
-    right: Array, answer: Decomposition, covariance: Differentiable, options: Options
+    right: Array, answer: Decomposition, covariance: Differentiable, signs: Signs
 ) -> Array:
     vectors, values = answer.components, answer.variances
-    null = _null(values, options)
+    null = _null(values, signs)
     quotient = matmul(covariance.times(vectors), adjoint(vectors))
     beyond = functools.partial(outside, basis=vectors)
 
@@ -118,50 +118,52 @@ def _leave_subspace(
     def deflated(z: Array) -> Array:
         """What rounding leaves along a component comes back times its variance, so it must go."""
         image = beyond(beyond(covariance.times(beyond(z))))
-        if options.signs == "positive":
+        if signs == "positive":
             return image
         return image + (values - 1)[:, None] * (z - beyond(z))  # which keeps `λ - S` positive there
 
     def solve(b: Array) -> Array:
         away = beyond(b)
         if answer.basis is not None:
-            return beyond(_solve_in_basis(away, answer, null, covariance)) + (b - away)
+            return beyond(_solve_in_basis(away, answer, answer.basis, null, covariance)) + (
+                b - away
+            )
         solution = _solve_by_iteration(beyond(away), answer, null, deflated)
         return beyond(solution) + (b - away)
 
     return beyond(hermitian_solve(matvec, beyond(right), solve))
 
 
-def _with_gain(raw: Differentiable, gain: Array) -> Differentiable:
+def _rescaled(raw: Differentiable, scale_factor: Array) -> Differentiable:
     factor = raw.factor
     return raw._replace(
-        times=lambda vectors: raw.times(vectors * gain) * gain,
-        variances=raw.variances * gain**2,
-        factor=factor and (lambda: factor() * lax.stop_gradient(gain)),
+        times=lambda vectors: raw.times(vectors * scale_factor) * scale_factor,
+        variances=raw.variances * scale_factor**2,
+        factor=factor and (lambda: factor() * lax.stop_gradient(scale_factor)),
     )
 
 
 def working_covariance(
     problem: Problem, answer: Decomposition, options: Options
 ) -> tuple[Differentiable, Array | None]:
-    """One member's working covariance and deviations, as functions of a problem near `answer`."""
+    """One element's working covariance and deviations, as functions of a problem near `answer`."""
     mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
     in_units = functools.partial(problem.source.differentiable, options.center, options.ddof, mean)
     if problem.scale is not None:
         given = lax.stop_gradient(problem.scale)
-        return _with_gain(in_units(unit * given), 1 / (problem.scale / given)), None
+        return _rescaled(in_units(unit * given), 1 / (problem.scale / given)), None
     if scale is None:
         return in_units(unit), None
     varies = scale != 0  # the set of constant columns is held fixed
     raw = in_units(jnp.where(varies, scale, 1))
     std = jnp.sqrt(jnp.where(varies, raw.variances, 1))
-    return _with_gain(raw, jnp.where(varies, 1 / std, 0)), scale * std
+    return _rescaled(raw, jnp.where(varies, 1 / std, 0)), scale * std
 
 
-def _member_tangent(
-    options: Options, problem: Problem, change: Problem, answer: Decomposition
+def _element_tangent(
+    options: Options, rotates: bool, problem: Problem, change: Problem, answer: Decomposition
 ) -> dict[str, Any]:
-    vectors, values = answer.components, answer.variances
+    vectors, values, signs = answer.components, answer.variances, problem.source.signs
 
     def observe(problem: Problem) -> tuple[Array, dict[str, Any]]:
         (times, variances, mean, count, _), scale = working_covariance(problem, answer, options)
@@ -171,39 +173,44 @@ def _member_tangent(
     pushed, rest = jax.jvp(observe, (problem,), (change,))[1]
     coupling = matmul(pushed, adjoint(vectors))
     moved = jnp.zeros_like(pushed)
-    if options.rotate and len(vectors) > 1:
+    if rotates and len(vectors) > 1:
         widths = _tie_widths(answer)
         inverse = _inverse(values[:, None] - values, jnp.maximum(widths[:, None], widths))
         moved += matmul(coupling * inverse, vectors)
     if len(vectors) < vectors.shape[1]:
         covariance = working_covariance(problem, answer, options)[0]
-        moved += _leave_subspace(pushed, answer, covariance, options)
-    grown = jnp.where(_null(values, options), 0, diagonal(coupling))
+        moved += _leave_subspace(pushed, answer, covariance, signs)
+    grown = jnp.where(_null(values, signs), 0, diagonal(coupling))
     return {"components": moved, "variances": grown, **rest}
 
 
-def decomposition_tangent(
-    options: Options, problem: Problem, change: Problem, answer: Decomposition
-) -> Decomposition:
-    """How a stack's `answer` moves when its `problem` moves by `change`."""
-    moved = each_member(functools.partial(_member_tangent, options), problem, change, answer)
-    return vary_like(zero_tangent(answer)._replace(**moved), answer)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _pairs(problem: Problem, options: Options, rotates: bool, needs: Needs) -> Decomposition:
+    return decompose(problem, options, needs)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def leading_pairs(problem: Problem, options: Options) -> Decomposition:
-    """The one boundary around the solvers, for a stack."""
-    return decompose(problem, options)
-
-
-@leading_pairs.defjvp
+@_pairs.defjvp
 @standard_promotion()
-def _leading_pairs_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
+def _pairs_jvp(
+    options: Options, rotates: bool, needs: Needs, primals: tuple, tangents: tuple
+) -> tuple:
     (problem,), (change,) = primals, tangents
-    shape = Shape.of(problem.source, 1)
-    want_basis = options.k < shape.d and affords_basis(shape, options)
-    answer = leading_pairs(problem, options._replace(differentiated=True, want_basis=want_basis))
-    tangent = decomposition_tangent(options, problem, change, answer)
-    if options.differentiated:
+    shape = Shape.of(problem)
+    own_needs = Needs(tie_widths=True, basis=options.k < shape.d and affords_basis(shape, options))
+    answer = _pairs(problem, options, rotates, own_needs)
+    element_tangent = functools.partial(_element_tangent, options, rotates)
+    moved = each_element(element_tangent, problem, change, answer)
+    tangent = vary_like(zero_tangent(answer)._replace(**moved), answer)
+    if needs == own_needs:  # the caller is this rule, for a derivative of higher order
         return answer, tangent
     return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))
+
+
+def leading_pairs(
+    problem: Problem, options: Options, needs: Needs = ANSWER, rotates: bool = True
+) -> Decomposition:
+    """The one differentiable boundary around the solvers, for a batch.
+
+    Unless it `rotates`, the derivative leaves out how the components turn towards each other.
+    """
+    return _pairs(problem, options, rotates, needs)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import hermitian_solve, working_covariance, zero_tangent
+from jaxpca._base.batches import from_batch
 from jaxpca._base.floats import power_of_two, standard_promotion
 from jaxpca._base.numerics import adjoint, divide, matmul, root
-from jaxpca._base.stacks import from_stack
-from jaxpca._engine.problem import Options, Problem
+from jaxpca._engine.problem import ANSWER, Options, Problem
 from jaxpca._engine.run import decompose
 
 
@@ -27,7 +27,7 @@ class Roots(NamedTuple):
 @standard_promotion()
 def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Roots, Array, tuple]:
     """The roots, their `unit`, and the eigenpairs from which the derivative rule solves."""
-    answer = from_stack(decompose(problem, options))
+    answer = from_batch(decompose(problem, options, ANSWER))
     unit = jnp.maximum(answer.unit, jnp.where(ridge > 0, power_of_two(root(ridge)), 0))
     roots = root(answer.variances * (answer.unit / unit) ** 2 + ridge / unit / unit)
     vectors = answer.components
@@ -45,7 +45,7 @@ def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple:
     identity = jnp.eye(len(vectors), dtype=vectors.dtype)
 
     def shifted(problem: Problem, ridge: Array) -> Array:
-        covariance = working_covariance(from_stack(problem), answer, options)[0].times(identity)
+        covariance = working_covariance(from_batch(problem), answer, options)[0].times(identity)
         return covariance * (answer.unit / unit) ** 2 + ridge / unit / unit * identity
 
     def between(left: Array, middle: Array, right: Array) -> Array:

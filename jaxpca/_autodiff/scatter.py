@@ -6,26 +6,26 @@ import jax
 from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import zero_tangent
+from jaxpca._base.batches import each_element
 from jaxpca._base.control import vary_like
 from jaxpca._base.floats import standard_promotion
 from jaxpca._base.numerics import divide
-from jaxpca._base.stacks import each_member
+from jaxpca._data.dense import RowSource
+from jaxpca._data.plain import deviations
+from jaxpca._data.scatter import Scatter
 from jaxpca._engine.run import measure_scatter
-from jaxpca._kernels.covariance.plain import deviations
-from jaxpca._kernels.covariance.scatter import Scatter
-from jaxpca._sources.rows import RowSource
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def scatter_of(rows: RowSource, center: bool) -> Scatter:
-    """The scatter of a stack, with the members first. `shift` and `unit` count as constants."""
+    """The scatter of a batch, with the elements first. `shift` and `unit` count as constants."""
     return measure_scatter(rows, center)
 
 
 @scatter_of.defjvp
 @standard_promotion()
 def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Scatter, Scatter]:
-    def member(rows: RowSource, change: RowSource, shift: Array, unit: Array) -> tuple:
+    def element(rows: RowSource, change: RowSource, shift: Array, unit: Array) -> tuple:
         def observe(rows: RowSource) -> tuple[Array, Array, Array]:
             data = deviations(rows, center, shift, unit)
             return data.n_samples, data.offset * unit, divide(data.scatter(), data.n_samples)
@@ -34,6 +34,6 @@ def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Scatter
 
     answer = scatter_of(primals[0], center)
     constants = lax.stop_gradient((answer.shift, answer.unit))
-    count, offset, matrix = each_member(member, primals[0], tangents[0], *constants)
+    count, offset, matrix = each_element(element, primals[0], tangents[0], *constants)
     tangent = zero_tangent(answer)._replace(n_samples=count, offset=offset, matrix=matrix)
     return answer, vary_like(tangent, answer)

@@ -9,49 +9,41 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxpca._base.batches import absorbs_vmap, as_batch, batch_size, from_batch, on_each_device
 from jaxpca._base.control import scan
-from jaxpca._base.floats import real_dtype
-from jaxpca._base.stacks import absorbs_vmap, as_stack, count_members, from_stack, on_each_device
 
-Stack = tuple[Array, ...]
+Batch = tuple[Array, ...]
 
 
-def _in_turn(routine: Callable[..., Any], stack: Stack) -> Any:
-    def loop(stack: Stack) -> Any:
-        return scan(lambda _, member: (None, routine(*member)), None, stack)[1]
+def _in_turn(routine: Callable[..., Any], batch: Batch) -> Any:
+    def loop(batch: Batch) -> Any:
+        return scan(lambda _, element: (None, routine(*element)), None, batch)[1]
 
-    return on_each_device(loop, stack)
+    return on_each_device(loop, batch)
 
 
 @absorbs_vmap
-def _on_stack(stack: Stack, routine: Callable[..., Any]) -> Any:
-    members = count_members(stack)
-    if members == 1:
-        return routine(*stack)
-    stack = tuple(jnp.broadcast_to(a, (members, *a.shape[1:])) for a in stack)
+def _on_batch(batch: Batch, routine: Callable[..., Any]) -> Any:
+    elements = batch_size(batch)
+    if elements == 1:
+        return routine(*batch)
+    batch = tuple(jnp.broadcast_to(a, (elements, *a.shape[1:])) for a in batch)
     in_turn = functools.partial(_in_turn, routine)
-    return lax.platform_dependent(stack, cpu=in_turn, default=lambda stack: routine(*stack))
+    return lax.platform_dependent(batch, cpu=in_turn, default=lambda batch: routine(*batch))
 
 
 def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
     def call(*matrices: Array, **options: Any) -> Any:
-        batch, bound = matrices[0].shape[:-2], functools.partial(routine, **defaults | options)
-        return from_stack(_on_stack(as_stack(matrices, batch), bound), batch)
+        batch_shape, bound = (
+            matrices[0].shape[:-2],
+            functools.partial(routine, **defaults | options),
+        )
+        return from_batch(_on_batch(as_batch(matrices, batch_shape), bound), batch_shape)
 
     return call
-
-
-def svd_in_64_bits(a: Array) -> tuple[Array, Array]:
-    """The left vectors and the values of one matrix, rounded to its dtype, whatever JAX's mode."""
-    with jax.enable_x64(True):  # lowering comes after it ends, which few operations survive
-        wide, method = a.astype(np.result_type(a.dtype, float)), lax.linalg.SvdAlgorithm.QR
-        left, singular, _ = lax.linalg.svd(wide, full_matrices=False, algorithm=method)
-        return left.astype(a.dtype), singular.astype(real_dtype(a.dtype))
 
 
 cholesky = _never_split(lax.linalg.cholesky, symmetrize_input=False)

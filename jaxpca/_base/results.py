@@ -334,14 +334,14 @@ class Explanation:
     Attributes
     ----------
     route : str
-        "covariance", "gram" for the n×n matrix of wide data, or "matrix-free".
+        "covariance", "gram" for the n×n matrix of wide data, "matrix-free", or "factor" for the
+        centred rows or their QR.
     solver : str
         "eigh", "svd", "jacobi", "tridiagonal", "topk" or "ascent".
     implementation : str
-        "numpy" for BLAS and LAPACK, or what compiles the fast stage's kernels: "xla" or "mosaic".
-    repair : str or None
-        How members that the fast stage cannot vouch for are solved again. None if the plan has
-        only one stage, which suits any data.
+        "numpy" for BLAS and LAPACK, or what compiles the first round's kernels: "xla" or "mosaic".
+    repair : str
+        What happens if one round does not resolve all the variances.
     reasons : tuple of str
 
     Examples
@@ -353,10 +353,10 @@ class Explanation:
     route: str = static("")
     solver: str = static("")
     implementation: str = static("")
-    repair: str | None = static(None)
+    repair: str = static("")
     reasons: tuple[str, ...] = static(())
 
     def __repr__(self) -> str:
         names = "route", "solver", "implementation", "repair"
-        lines = [f"{name:<16}{getattr(self, name) or 'none needed'}" for name in names]
+        lines = [f"{name:<16}{getattr(self, name)}" for name in names]
         return "\n".join(lines + [f"- {reason}" for reason in self.reasons])

@@ -24,18 +24,18 @@ def depth_for(length: int) -> int:
     return 0 if length <= 2 * _STRIP else 1 + depth_for(length // _STRIP + 2)
 
 
-class Lines(NamedTuple):
-    """The entries of all rows, or of all columns, in order. Zeros that no line owns may follow."""
+class Compressed(NamedTuple):
+    """A matrix in CSR or CSC form, whose lines are its rows or its columns. Padding may follow."""
 
-    owners: Any  # (entries,), the line of each
-    places: Any  # (entries,), along that line
+    major: Any  # (entries,), the index of each entry's line
+    minor: Any  # (entries,), its index along that line
     values: Any  # (entries,)
     starts: Any  # (lines + 1,)
     strips: tuple[Array, ...] = ()  # the starts of each round of a sum
 
     @classmethod
-    def of(cls, owners: Array, places: Array, values: Array, count: int) -> Self:
-        return cls(owners, places, values, jnp.searchsorted(owners, lax.iota("int32", count + 1)))
+    def of(cls, major: Array, minor: Array, values: Array, count: int) -> Self:
+        return cls(major, minor, values, jnp.searchsorted(major, lax.iota("int32", count + 1)))
 
     def in_strips(self, depth: int) -> Self:
         """A line's sum is cut wherever the count of all terms passes a multiple of the strip."""
@@ -52,34 +52,34 @@ class Lines(NamedTuple):
     def times(self, dense: Array) -> Array:
         from jax.experimental.sparse import BCSR  # it takes a while to import
 
-        values, places = self.values.astype(dense.dtype), self.places
+        values, minor = self.values.astype(dense.dtype), self.minor
         for starts in self.strips:
-            dense = BCSR((values, places, starts), shape=(len(starts) - 1, len(dense))) @ dense
-            values, places = jnp.ones(len(dense), dense.dtype), lax.iota("int32", len(dense))
+            dense = BCSR((values, minor, starts), shape=(len(starts) - 1, len(dense))) @ dense
+            values, minor = jnp.ones(len(dense), dense.dtype), lax.iota("int32", len(dense))
         return dense
 
     def sums(self, terms: Array) -> Array:
         """Of one term for each entry, along each line."""
         ones = jnp.ones((1, 1), terms.dtype)
-        return self._replace(values=terms, places=jnp.zeros_like(self.places)).times(ones)[:, 0]
+        return self._replace(values=terms, minor=jnp.zeros_like(self.minor)).times(ones)[:, 0]
 
-    def of_owner(self, a: Array) -> Array:
-        return a.at[self.owners].get(mode="clip")
+    def along_major(self, a: Array) -> Array:
+        return a.at[self.major].get(mode="clip")
 
 
-def _within(block: Array, start: Array, owners: Array, places: Array) -> Any:
-    return block.at[jnp.where(owners < start, len(block), owners - start), places]
+def _within(block: Array, start: Array, major: Array, minor: Array) -> Any:
+    return block.at[jnp.where(major < start, len(block), major - start), minor]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _block(shape: tuple[int, int], lines: Lines, start: Array) -> Array:
+def _block(shape: tuple[int, int], lines: Compressed, start: Array) -> Array:
     size, end = min(_SCATTERED, len(lines.values)), len(lines.starts) - 1
     last = lines.starts[jnp.minimum(start + shape[0], end)]
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         block, at = state
-        owners, places, values = (lax.dynamic_slice_in_dim(a, at, size) for a in lines[:3])
-        return _within(block, start, owners, places).set(values, mode="drop"), at + size
+        major, minor, values = (lax.dynamic_slice_in_dim(a, at, size) for a in lines[:3])
+        return _within(block, start, major, minor).set(values, mode="drop"), at + size
 
     empty = jnp.zeros(shape, lines.values.dtype), lines.starts[start]
     return while_loop(lambda state: state[1] < last, step, empty)[0]
@@ -89,7 +89,7 @@ def _block(shape: tuple[int, int], lines: Lines, start: Array) -> Array:
 def _block_jvp(shape: tuple[int, int], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """From all entries, as a loop of unknown length has no transpose."""
     (lines, start), change = primals, tangents[0].values
-    moved = _within(jnp.zeros(shape, change.dtype), start, lines.owners, lines.places)
+    moved = _within(jnp.zeros(shape, change.dtype), start, lines.major, lines.minor)
     return _block(shape, lines, start), moved.add(change, mode="drop")
 
 
@@ -101,6 +101,7 @@ class Layout(NamedTuple):
     full: int  # columns that are also held dense
     depths: tuple[int, int]  # of the rows' sums and of the columns'
     tame: bool = False  # known to need no search for wild entries
+    holds_all_full: bool = False  # known to have room for all columns that its weights fill
 
 
 def most_full(entries: int, n: int, d: int) -> int:
@@ -112,8 +113,8 @@ def most_full(entries: int, n: int, d: int) -> int:
 class Sparse:
     """A mean subtracted after a product cancels in a nearly full column, so those stay dense."""
 
-    by_row: Lines
-    by_column: Any  # Lines, or None where only rows are read
+    by_row: Compressed
+    by_column: Any  # Compressed, or None where only rows are read
     layout: Layout = dataclasses.field(metadata={"static": True})
     full: Any = None  # (m,), the fullest columns
     dense: Any = None  # (n, m), their entries
@@ -160,40 +161,45 @@ def from_coordinates(rows: Array, columns: Array, values: Array, n: int, d: int)
         values = jax.ops.segment_sum(values[order], slots, size)
     values = values.astype(dtype)
 
-    owners, order = lax.sort((jnp.where(rows < n, columns, d), entries[2]), num_keys=1)
-    by_column = Lines.of(owners, jnp.minimum(rows, n - 1)[order], values[order], d)
+    major, order = lax.sort((jnp.where(rows < n, columns, d), entries[2]), num_keys=1)
+    by_column = Compressed.of(major, jnp.minimum(rows, n - 1)[order], values[order], d)
     layout = Layout(n, d, most_full(size, n, d), (depth_for(d), depth_for(n)))
-    return Sparse(Lines.of(rows, columns, values, n), by_column, layout)
+    return Sparse(Compressed.of(rows, columns, values, n), by_column, layout)
+
+
+def as_coordinates(x: Any) -> Any:
+    """A BCOO or a BCSR, as a BCOO with one entry for each value."""
+    x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
+    return x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
 
 
 def as_sparse(x: Any) -> Sparse:
     """Of a BCOO or a BCSR, unless it is one already."""
     if isinstance(x, Sparse):
         return x
-    x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
-    x = x.update_layout(n_batch=0, n_dense=0) if x.n_batch or x.n_dense else x
+    x = as_coordinates(x)
     rows, columns = x.indices.astype("int32").T
     return from_coordinates(rows, columns, x.data, *x.shape)
 
 
 def prepared(x: Sparse, weights: Array | None) -> tuple[Sparse, Array | None]:
     """Ready for products, and with nothing wild left in a row of weight 0."""
-    (n, d, m, depths, tame), by_row, by_column = x.layout, x.by_row, x.by_column
+    (n, d, m, depths, tame, _), by_row, by_column = x.layout, x.by_row, x.by_column
     if weights is not None and not tame:
         wild = ~(abs2(by_row.values) < jnp.finfo(x.dtype).max / 2**20)
-        dropped = (weights == 0) & jnp.zeros(n, bool).at[by_row.owners].max(wild, mode="drop")
+        dropped = (weights == 0) & jnp.zeros(n, bool).at[by_row.major].max(wild, mode="drop")
         weights = jnp.where(dropped, 0, weights)
-        by_row = by_row._replace(values=jnp.where(by_row.of_owner(dropped), 0, by_row.values))
+        by_row = by_row._replace(values=jnp.where(by_row.along_major(dropped), 0, by_row.values))
         if by_column is not None:
-            values = jnp.where(dropped[by_column.places], 0, by_column.values)
+            values = jnp.where(dropped[by_column.minor], 0, by_column.values)
             by_column = by_column._replace(values=values)
     full, dense = jnp.zeros(0, "int32"), jnp.zeros((n, 0), x.dtype)
     if m:
-        shares = 1 if weights is None else by_row.of_owner(lax.stop_gradient(weights))
+        shares = 1 if weights is None else by_row.along_major(lax.stop_gradient(weights))
         counts = jnp.where(by_row.values == 0, 0, shares).astype("float32")
-        full = lax.top_k(jax.ops.segment_sum(counts, by_row.places, d), m)[1]
+        full = lax.top_k(jax.ops.segment_sum(counts, by_row.minor, d), m)[1]
         slots = jnp.full(d, m, "int32").at[full].set(lax.iota("int32", m))
-        at = by_row.owners, slots[by_row.places]
+        at = by_row.major, slots[by_row.minor]
         dense = jnp.zeros((n, m), x.dtype).at[at].add(by_row.values, mode="drop")
     by_column = by_column and by_column.in_strips(depths[1])
     return Sparse(by_row.in_strips(depths[0]), by_column, x.layout, full, dense), weights

@@ -1,1 +1,1 @@
-"""The forward computation: choose a plan, run its fast stage, repair, and finish."""
+"""The forward computation: a plan, the loop of deflation on one of four routes, and the finish."""

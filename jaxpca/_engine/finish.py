@@ -1,16 +1,20 @@
-"""The last step: signs, which make components comparable anywhere, and NaN for bad members."""
+"""The last step: signs, which make components comparable anywhere, and NaN for bad elements."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._base import lanes
+from jaxpca._base import batch_last
+from jaxpca._base.batches import batch_size
+from jaxpca._base.floats import epsilon
+from jaxpca._base.noise import mixed, sign_tie_level, tie_widths
 from jaxpca._base.numerics import abs2
 from jaxpca._base.results import Info
-from jaxpca._base.stacks import count_members
-from jaxpca._engine.problem import Decomposition, Options, Problem
-from jaxpca._engine.routes import Solved, with_residual
-from jaxpca._kernels.floors import natural_sizes, sign_tie_level, tie_widths
+from jaxpca._data.source import Source
+from jaxpca._engine.columns import Columns
+from jaxpca._engine.plan import Stage
+from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._solvers.solver import Spectrum
 
 
 def _phase(a: Array) -> Array:
@@ -22,14 +26,14 @@ def _phase(a: Array) -> Array:
 
 
 def orient(vectors: Array) -> Array:
-    """Make the largest entry of each of `(k, d, lanes)` real and positive; at a tie, the first."""
+    """Make the largest entry of each of `(k, d, batch)` real and positive; at a tie, the first."""
     entries = vectors.swapaxes(0, 1)
     sizes = abs2(lax.stop_gradient(entries))
-    tied = sizes >= lanes.largest(sizes) * (1 - sign_tie_level(vectors.dtype))
+    tied = sizes >= batch_last.largest(sizes) * (1 - sign_tie_level(vectors.dtype))
     if not jnp.iscomplexobj(entries):
-        return (entries * _phase(lanes.first_true(tied, entries))).swapaxes(0, 1)
+        return (entries * _phase(batch_last.first_true(tied, entries))).swapaxes(0, 1)
     first = tied & (tied.cumsum(0) == 1)
-    entries = entries * _phase(lanes.total(jnp.where(first, entries, 0)))
+    entries = entries * _phase(batch_last.total(jnp.where(first, entries, 0)))
     return jnp.where(first, entries.real, entries).swapaxes(0, 1)
 
 
@@ -38,37 +42,56 @@ def align(components: Array, init: Array) -> Array:
     return components * _phase((components * init.conj()).sum(-1, keepdims=True))
 
 
-def finish(solved: Solved, problem: Problem, options: Options) -> Decomposition:
-    """Fix the signs, make bad members NaN and constant ones zero, and put the members first."""
-    columns, spectrum, basis, _, by_scores = with_residual(solved)
+def _is_in_range(values: Array, columns: Columns) -> Array:
+    """Whether no variance has underflowed, in the units of the data or beside the largest."""
+    tiny, unit = jnp.finfo(values.dtype).tiny, columns.unit
+    underflows = (values > 0) & (values * unit * unit < tiny)
+    # A column this faint may hold a variance that the working units cannot.
+    is_faint = (columns.deviations > 0) & (columns.variances < tiny / epsilon(values.dtype))
+    is_faint &= values[-1] < 2**10 * tiny
+    return batch_last.largest(jnp.concatenate([underflows, is_faint]).astype(values.dtype)) == 0
+
+
+def _tie_widths(pairs: Spectrum, columns: Columns, source: Source, stage: Stage) -> Array:
+    if source.signs == "any":  # every value errs by ε of the largest
+        return tie_widths(abs(pairs.values), 4 * batch_last.largest(columns.variances), False)
+    from_rows = source.sides[0] is not None and not stage.is_relative
+    return tie_widths(abs(pairs.values), mixed(pairs.vectors, columns.variances), from_rows)
+
+
+def finish(
+    pairs: Spectrum,
+    basis: Basis | None,
+    columns: Columns,
+    problem: Problem,
+    stage: Stage,
+    options: Options,
+    needs: Needs,
+) -> Decomposition:
+    """Fix the signs, make bad elements NaN and constant ones zero, and put the elements first."""
     valid, idle = columns.valid, columns.idle
-    converged, residual = valid & (spectrum.converged | idle), jnp.where(idle, 0, spectrum.residual)
+    axes = jnp.eye(options.k, len(columns.variances), dtype=pairs.vectors.dtype)[..., None]
+    converged = valid & (pairs.converged | idle)
+    if problem.source.signs != "any":
+        converged &= _is_in_range(pairs.values, columns)
 
     def or_nan(a: Array) -> Array:
         return jnp.where(valid, a, jnp.nan)
 
-    widths = None
-    if by_scores is not None:
-        n, d = problem.source.sides
-        natural = natural_sizes(spectrum.vectors, columns.variances)
-        natural = spectrum.values[0] if n and d > n else natural  # a Gram matrix mixes all columns
-        if options.signed:  # and there every value errs by roundings of the largest
-            natural = 4 * lanes.largest(columns.variances)
-        widths = tie_widths(abs(spectrum.values), natural, by_scores)
-
-    assert columns.frame.offset is not None
+    assert columns.scaler.offset is not None
+    residual = or_nan(jnp.where(idle, 0, pairs.residual))
     result = Decomposition(
-        components=lanes.stored(or_nan(orient(spectrum.vectors))),
-        variances=or_nan(jnp.where(idle, 0, spectrum.values)),
+        components=batch_last.stored(or_nan(jnp.where(idle, axes, orient(pairs.vectors)))),
+        variances=or_nan(jnp.where(idle, 0, pairs.values)),
         total=or_nan(columns.total),
         unit=columns.unit,
-        mean=or_nan(columns.frame.shift + columns.frame.offset),
-        scale=or_nan(columns.scale) if options.scale else None,
+        mean=or_nan(columns.scaler.shift + columns.scaler.offset),
+        scale=or_nan(columns.deviations) if options.scale else None,
         n_samples=columns.n_samples,
-        info=Info(converged=converged, steps=spectrum.steps, residual=or_nan(residual)),
+        info=Info(converged=converged, steps=pairs.steps, residual=residual),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
-        tie_widths=widths,
-        log=None if spectrum.log is None else or_nan(spectrum.log),
+        tie_widths=_tie_widths(pairs, columns, problem.source, stage) if needs.tie_widths else None,
+        log=None if pairs.log is None else or_nan(pairs.log),
     )
-    members, stack = count_members(problem), lanes.from_lanes(result)
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (members, *a.shape[1:])), stack)
+    elements, batch = batch_size(problem), batch_last.to_first(result)
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (elements, *a.shape[1:])), batch)

@@ -1,57 +1,75 @@
-"""The fast stage as one fused kernel, which gives finished answers."""
-
-from typing import cast
+"""The first stage as one fused kernel."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._base import lanes
+from jaxpca._base import batch_last
+from jaxpca._base.noise import noise_level
 from jaxpca._base.results import Info
-from jaxpca._engine.columns import scaled_units
+from jaxpca._data.dense import RowSource
+from jaxpca._engine.columns import scaled_units, with_sizes
 from jaxpca._engine.plan import Fusion, Stage
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
-from jaxpca._engine.stages import scatter_of
-from jaxpca._kernels import floors
-from jaxpca._kernels.fused import mosaic, xla
-from jaxpca._kernels.fused.body import Task
-from jaxpca._kernels.fused.moments import Given
-from jaxpca._sources.rows import RowSource
+from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._fused import mosaic, xla
+from jaxpca._fused.body import Answer, Task
+from jaxpca._fused.moments import Given
 
 
-def _given(problem: Problem, options: Options, stage: Stage) -> Given:
-    source = problem.source
-    guess = source.guess(options.center, stage.blocking)
-    scatter, guess = scatter_of(source, options, stage, guess)
+def _given(problem: Problem, stage: Stage, options: Options) -> Given:
+    """The covariances, for a kernel that does not read the rows."""
+    source, blocking = problem.source, stage.blocking
+    guess = source.guess(options.center, blocking)
+    scatter, guess = source.scatter(options.center, blocking, False, guess)
+    scatter = with_sizes(source, scatter, options, blocking)
     count, divisor = source.divisors(scatter.n_samples, options.ddof)
     matrix = scatter.matrix
-    if not options.signed:
+    if source.signs != "any":
         matrix = jnp.where(np.eye(len(matrix), dtype=bool)[..., None], scatter.variances, matrix)
     matrix *= jnp.where(divisor > 0, count / divisor, jnp.nan)
     uneven = jnp.zeros_like(count) if guess.pending is None else guess.pending
-    if options.signs == "doubtful":  # a diagonal that is no covariance's has been replaced
-        uneven = (scatter.variances != lanes.diagonal(scatter.matrix)).any(0)
+    if source.signs == "unchecked":  # a diagonal that is no covariance's has been replaced
+        uneven = (scatter.variances != batch_last.diagonal(scatter.matrix)).any(0)
     mean, unit = scatter.shift + scatter.offset, scaled_units(problem, scatter)
     return Given(scatter.n_samples[None], mean, unit, matrix, uneven[None].astype(count.dtype))
 
 
-def at_once(
-    problem: Problem, options: Options, stage: Stage, fusion: Fusion
+def _launch(problem: Problem, stage: Stage, fusion: Fusion, options: Options, task: Task) -> Answer:
+    source, by_mosaic = problem.source, fusion.implementation == "mosaic"
+    if fusion.reads_rows and isinstance(source, RowSource):
+        if by_mosaic:
+            return mosaic.run_on_rows(task, source)
+        return xla.run_on_rows(task, fusion.platform, source)
+    given = _given(problem, stage, options)
+    if by_mosaic:
+        return mosaic.run_on_given(task, given)
+    return xla.run_on_given(task, fusion.platform, given)
+
+
+def run_fused(
+    problem: Problem, stage: Stage, fusion: Fusion, options: Options, needs: Needs
 ) -> tuple[Decomposition, Array]:
-    """Also gives the members that it cannot vouch for."""
-    task = Task(problem.source.sides[1], *(getattr(options, name) for name in Task._fields[1:]))
-    by_xla = fusion.implementation == "xla"
-    if fusion.reads_rows:
-        rows = cast(RowSource, problem.source)
-        found = xla.fit_rows(task, fusion.platform, rows) if by_xla else mosaic.fit_rows(task, rows)
-    else:
-        given = _given(problem, options, stage)
-        found = (
-            xla.fit_given(task, fusion.platform, given) if by_xla else mosaic.fit_given(task, given)
-        )
-    suspect = found.suspect.astype(bool)
-    if options.signs == "doubtful":  # the body takes a negative variance for noise
-        suspect |= found.residual > floors.noise_level(found.residual.dtype)
+    """As `run_stage`."""
+    source, (n, d) = problem.source, problem.source.sides
+    task = Task(
+        d=d,
+        k=options.k,
+        center=options.center,
+        scale=options.scale,
+        ddof=options.ddof,
+        tie_widths=needs.tie_widths,
+        basis=needs.basis,
+        signed=source.signs == "any",
+        has_rows=n is not None,
+    )
+    found = _launch(problem, stage, fusion, options, task)
+    unresolved = found.unresolved.astype(bool)
+    if source.signs == "unchecked":  # the body takes a negative variance for noise
+        unresolved |= found.residual > noise_level(found.residual.dtype)
+    basis = None
+    if needs.basis:
+        is_other = np.arange(d)[:, None] >= options.k
+        basis = Basis(found.basis_values, jnp.where(is_other, found.basis_vectors, 0))
 
     converged, steps = found.converged.astype(bool), found.sweeps.astype("int32")
     answer = Decomposition(
@@ -63,7 +81,7 @@ def at_once(
         scale=found.scale,
         n_samples=found.n_samples,
         info=Info(converged=converged, steps=steps, residual=found.residual),
-        basis=Basis(found.basis_values, found.basis_vectors) if options.want_basis else None,
+        basis=basis,
         tie_widths=found.tie_widths,
     )
-    return answer, suspect
+    return answer, unresolved

@@ -1,22 +1,20 @@
 """What the engine is asked, and what it answers.
 
-The arrays of both form a stack (see `_base.stacks`). Shapes below are one member's.
+The arrays of both form a batch (see `_base.batches`). Shapes below are one element's.
 
 Inside the package the covariance is `S = YᴴY` for centred and scaled rows `Y`, and components are
 rows with `V S = Λ V`. For complex data `S` is the conjugate of `np.cov`.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base.results import Info
-from jaxpca._kernels.eigen.solver import Start
-from jaxpca._sources.covariance import CovarianceSource
-from jaxpca._sources.rows import RowSource
-
-Source = RowSource | CovarianceSource
+from jaxpca._data.source import Source
+from jaxpca._solvers.ascent import MAX_STEPS
+from jaxpca._solvers.solver import Start
 
 
 class Problem(NamedTuple):
@@ -26,7 +24,7 @@ class Problem(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The static part of a problem."""
+    """The user's static options."""
 
     k: int = 1
     solver: str = "auto"
@@ -35,24 +33,30 @@ class Options(NamedTuple):
     scale: bool = False  # standardise the columns
     ddof: float = 1
     max_steps: int | None = None
-    # Of the eigenvalues. A "doubtful" covariance may have negative ones, which are then kept. With
-    # "any", none is taken for noise, and none is resolved better than to roundings of the largest.
-    signs: Literal["positive", "doubtful", "any"] = "positive"
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
-    warm: bool = False  # there is an `init`
-    divided: bool = False  # the problem has a `scale`
-    differentiated: bool = False  # resolve near ties as well as can be, and say how well that is
-    want_basis: bool = False  # also return the whole spectrum, for the derivative rule
-    rotate: bool = True  # False drops the part of the derivative that turns the kept subspace
 
     @property
-    def signed(self) -> bool:
-        return self.signs == "any"
+    def log_length(self) -> int | None:
+        return (self.max_steps or MAX_STEPS) if self.history else None
+
+
+class Needs(NamedTuple):
+    """What the calling code asks of the engine. The last two are for the derivative rule."""
+
+    all_rounds: bool = True  # or else an element that needs a second round has not converged
+    tie_widths: bool = False  # and that near ties are resolved as well as can be
+    basis: bool = False
+
+
+ANSWER = Needs()  # the whole answer, and nothing else
 
 
 class Basis(NamedTuple):
-    """All eigenpairs of the covariance or, when they are fewer than `d`, of the Gram matrix."""
+    """Eigenpairs of the covariance or, when they are fewer than `d`, of the Gram matrix.
+
+    They span all that lies outside the components. A pair that is a component has a zero vector.
+    """
 
     values: Array  # (m,)
     vectors: Array  # (m, m)

@@ -1,91 +1,94 @@
-"""The forward computations on a stack. Neither is differentiable: see `_autodiff`."""
+"""The forward computations on a batch. Neither is differentiable: see `_autodiff`."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpca._base import lanes
+from jaxpca._base import batch_last
+from jaxpca._base.batches import absorbs_vmap, in_tiles, pick
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Target, by_platform
 from jaxpca._base.results import Info
-from jaxpca._base.stacks import Picker, absorbs_vmap, count_members, in_tiles, pick
-from jaxpca._engine.finish import finish
-from jaxpca._engine.fused import at_once
-from jaxpca._engine.plan import Plan, choose_plan
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
-from jaxpca._engine.repair import repair
-from jaxpca._engine.routes import Solved, with_residual
+from jaxpca._data.dense import RowSource
+from jaxpca._data.scatter import Scatter, recentred
+from jaxpca._engine.fallback import redo_unresolved
+from jaxpca._engine.fused import run_fused
+from jaxpca._engine.plan import choose_plan
+from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
 from jaxpca._engine.sizes import Shape, choose_blocking, tile_size
-from jaxpca._engine.stages import carefully, quickly
-from jaxpca._kernels.covariance.scatter import Scatter, recentred
-from jaxpca._kernels.eigen.ascent import MAX_STEPS
-from jaxpca._sources.rows import RowSource
+from jaxpca._engine.stage import run_stage
 
 
-def solve(options: Options, plan: Plan, read: Picker[Problem]) -> Decomposition:
-    """One tile of members, from the source to the finished answer."""
-    problem = read(None)
+def _follow_plan(
+    shape: Shape, options: Options, needs: Needs, target: Target, problem: Problem
+) -> Decomposition:
+    plan = choose_plan(shape, options, needs, target)
+    fallback = plan.fallback
 
-    def afresh(chosen: jax.Array | None) -> Decomposition:
-        part = problem if chosen is None else read(chosen)
-        return finish(carefully(part, options, plan.careful, None), part, options)
+    def first_stage(tile: Problem) -> tuple[Decomposition, jax.Array]:
+        if plan.fusion:
+            return run_fused(tile, plan.first, plan.fusion, options, needs)
+        return run_stage(tile, plan.first, options, needs)
 
-    if plan.fast is None:
-        return afresh(None)
-    if plan.fusion:
-        return repair(afresh, *at_once(problem, options, plan.fast, plan.fusion), plan.group, 0)
-    solved, suspect, measured = quickly(problem, options, plan.fast)
+    answer, unresolved = in_tiles(first_stage, problem, plan.tile)
+    if not needs.all_rounds:
+        converged = answer.info.converged & ~unresolved
+        return answer._replace(info=dataclasses.replace(answer.info, converged=converged))
+    if fallback is None:
+        return answer
 
-    def redo(chosen: jax.Array | None) -> Solved:
-        same_route = plan.fast and plan.fast.route == plan.careful.route
-        earlier = pick(measured, chosen, axis=-1) if same_route else None
-        better = carefully(read(chosen), options, plan.careful, earlier)
-        return with_residual(better) if solved.matrix is None else better
+    def redo(chosen: jax.Array | None) -> Decomposition:
+        return run_stage(pick(problem, chosen), fallback, options, needs)[0]
 
-    return finish(repair(redo, solved, suspect, plan.group, -1), problem, options)
+    return redo_unresolved(redo, answer, unresolved, plan.group)
 
 
 def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
-    return jax.ShapeDtypeStruct((shape.members, *axes), dtype)
+    return jax.ShapeDtypeStruct((shape.elements, *axes), dtype)
 
 
-def _run_plan(shape: Shape, options: Options, target: Target, problem: Problem) -> Any:
-    plan = choose_plan(shape, options, target)
-    return in_tiles(partial(solve, options, plan), problem, plan.tile)
+def _answer_like(shape: Shape, options: Options, needs: Needs) -> Decomposition:
+    own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
+    k, d, size = options.k, shape.d, shape.size(options)
+    return Decomposition(
+        components=own(k, d),
+        variances=real(k),
+        total=real(),
+        unit=real(),
+        mean=own(d),
+        scale=real(d) if options.scale else None,
+        n_samples=real(),
+        info=Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real()),
+        basis=Basis(real(size), own(size, size)) if needs.basis else None,
+        tie_widths=real(k) if needs.tie_widths else None,
+        log=real(k, 2, options.log_length) if options.log_length else None,
+    )
 
 
 @absorbs_vmap
-def decompose(problem: Problem, options: Options) -> Decomposition:
-    """The leading eigenpairs of each member's covariance."""
-    shape = Shape.of(problem.source, count_members(problem))
-    own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
-    k, d, size = options.k, shape.d, shape.size(options)
-    info = Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real())
-    basis = Basis(real(size), own(size, size)) if options.want_basis else None
-    scale = real(d) if options.scale else None
-    like = Decomposition(own(k, d), real(k), real(), real(), own(d), scale, real(), info, basis)
-    like = like._replace(tie_widths=real(k) if options.differentiated else None)
-    like = like._replace(
-        log=real(k, 2, options.max_steps or MAX_STEPS) if options.history else None
-    )
-    return by_platform(partial(_run_plan, shape, options), problem, like)
+def decompose(problem: Problem, options: Options, needs: Needs) -> Decomposition:
+    """The leading eigenpairs of each element's covariance."""
+    shape = Shape.of(problem)
+    follow = partial(_follow_plan, shape, options, needs)
+    return by_platform(follow, problem, _answer_like(shape, options, needs))
 
 
 @absorbs_vmap
 def measure_scatter(rows: RowSource, center: bool) -> Scatter:
-    """Each member's mean and covariance, with the members first."""
-    shape = Shape.of(rows, count_members(rows))
+    """Each element's mean and covariance, with the elements first."""
+    shape = Shape.of_source(rows)
 
     def on_platform(target: Target, rows: RowSource) -> Scatter:
         blocking = choose_blocking(shape, target.platform, "covariance")
 
-        def tile(read: Picker[RowSource]) -> Scatter:
-            step = partial(read(None).scatter, center, blocking, False)
-            return lanes.from_lanes(recentred(step, read(None).guess(center, blocking)))
+        def measure(tile: RowSource) -> Scatter:
+            step = partial(tile.scatter, center, blocking, False)
+            return batch_last.to_first(recentred(step, tile.guess(center, blocking)))
 
-        return in_tiles(tile, rows, tile_size(shape, target.platform, calls_library=False))
+        return in_tiles(measure, rows, tile_size(shape, target.platform, calls_library=False))
 
     d, real = shape.d, real_dtype(shape.dtype)
     mean, own = _array(shape, shape.dtype, d), _array(shape, real, d)

@@ -1,4 +1,4 @@
-"""How the work is cut up: members into tiles, and a member's data into blocks."""
+"""How the work is cut up: elements into tiles, and an element's data into blocks."""
 
 import math
 from typing import NamedTuple, Self
@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxpca._base.batches import batch_size, split_axes
 from jaxpca._base.platforms import Platform
-from jaxpca._base.stacks import split_axes
-from jaxpca._engine.problem import Options, Source
+from jaxpca._data import entrywise
+from jaxpca._data.blocks import Blocking, strip_length
+from jaxpca._data.source import Signs, Source
+from jaxpca._data.sparse import SparseSource
+from jaxpca._engine.problem import Options, Problem
 from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
-from jaxpca._kernels.covariance import entrywise
-from jaxpca._kernels.covariance.blocks import Blocking, strip_length
-from jaxpca._sources.sparse import SparseSource
 
 VECTOR = 16  # float32 entries in the widest vector register
 _PANEL_WIDTH = 96  # about, in two to four panels
@@ -21,34 +22,48 @@ _PANEL_WIDTH = 96  # about, in two to four panels
 class Shape(NamedTuple):
     """What a plan depends on, besides the options and the platform."""
 
-    members: int
+    elements: int
     n: int | None  # None for a given covariance
     d: int
     dtype: np.dtype
     sharded: bool  # over several devices, so that slicing blocks would gather the data
     sparse: bool = False
+    may_cancel: bool = False  # sparse, and weights may fill more columns than it holds dense
+    signs: Signs = "positive"
+    warm: bool = False  # there is an `init`
+    divided: bool = False  # there is a given `scale`
 
     @classmethod
-    def of(cls, source: Source, members: int) -> Self:
-        sparse = isinstance(source, SparseSource)
-        sharded = not sparse and any(map(split_axes, jax.tree.leaves(source)))
+    def of_source(cls, source: Source) -> Self:
         n, d = source.sides
-        return cls(members, n, d, source.dtype, sharded, sparse=sparse)
+        shape = cls(batch_size(source), n, d, source.dtype, False, signs=source.signs)
+        if isinstance(source, SparseSource):
+            may_cancel = source.weights is not None and not source.matrix.layout.holds_all_full
+            return shape._replace(sparse=True, may_cancel=may_cancel)
+        return shape._replace(sharded=any(map(split_axes, jax.tree.leaves(source))))
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls.of_source(problem.source)._replace(
+            elements=batch_size(problem),
+            warm=problem.start.init is not None,
+            divided=problem.scale is not None,
+        )
 
     @property
-    def member_bytes(self) -> int:
+    def element_bytes(self) -> int:
         return (self.n or self.d) * self.d * self.dtype.itemsize
 
-    def is_lean(self, platform: Platform) -> bool:
+    def is_unblocked(self, platform: Platform) -> bool:
         """Whether there is so little to do that compiling matters more than running."""
-        solving = 64 * min(self.n or self.d, self.d) ** 2 if self.members > 1 else 0  # as bytes
-        return self.members * (self.member_bytes + solving) <= TUNING[platform].lean_bytes
+        solving = 64 * min(self.n or self.d, self.d) ** 2 if self.elements > 1 else 0  # as bytes
+        return self.elements * (self.element_bytes + solving) <= TUNING[platform].unblocked_bytes
 
     def size(self, options: Options) -> int:
         """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""
-        through_gram = self.d >= GRAM_FROM or options.solver == "svd"
-        through_gram &= options.implementation != "mosaic"
-        return min(self.n, self.d) if self.n and through_gram else self.d
+        if self.n is None or options.implementation == "mosaic" or options.solver == "ascent":
+            return self.d
+        return min(self.n, self.d) if self.d >= GRAM_FROM or options.solver == "svd" else self.d
 
 
 def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
@@ -59,9 +74,9 @@ def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
 
 def _by_entry(shape: Shape, platform: Platform) -> bool:
     """Whether the entrywise kernel forms the covariance. Its code grows as the square of `d`."""
-    most = 4 if shape.is_lean(platform) else TUNING[platform].entrywise_up_to
+    most = 4 if shape.is_unblocked(platform) else TUNING[platform].entrywise_up_to
     return (
-        shape.members > 1
+        shape.elements > 1
         and shape.d <= most
         and not shape.sparse
         and entrywise.supports(shape.n or 1)
@@ -70,17 +85,17 @@ def _by_entry(shape: Shape, platform: Platform) -> bool:
 
 def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
     if shape.sharded:
-        return shape.members
+        return shape.elements
     tuning = TUNING[platform]
     # The entrywise kernel makes no centred copy, which leaves twice the cache for the data.
     room = tuning.tile_bytes * (1 + (platform == "cpu" and _by_entry(shape, platform)))
-    most = room // max(shape.member_bytes, shape.d * min(shape.d, GRAM_FROM) * 4)
-    most = max(most, min(4 * most, 4 * VECTOR))  # a few vectors of lanes are worth more cache
-    if shape.is_lean(platform):
-        most = shape.members
+    most = room // max(shape.element_bytes, shape.d * min(shape.d, GRAM_FROM) * 4)
+    most = max(most, min(4 * most, 4 * VECTOR))  # a few vectors of elements are worth more cache
+    if shape.is_unblocked(platform):
+        most = shape.elements
     if calls_library or platform == "cpu":
         most = min(most, tuning.max_tile)
-    return even_size(shape.members, most, 1 if calls_library else VECTOR)
+    return even_size(shape.elements, most, 1 if calls_library else VECTOR)
 
 
 def _panel_edges(side: int) -> tuple[int, ...]:
@@ -92,33 +107,39 @@ def _panel_edges(side: int) -> tuple[int, ...]:
     return tuple(edge + i * skew for i, edge in enumerate(edges))[1:]
 
 
-def choose_blocking(shape: Shape, platform: Platform, route: str, repair: bool = False) -> Blocking:
-    tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.member_bytes
+def choose_blocking(
+    shape: Shape, platform: Platform, route: str, deflated: bool = False
+) -> Blocking:
+    """For the first pass of a route, or for the `deflated` passes of its later rounds."""
+    tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.element_bytes
     side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
-    formed, lean = route != "matrix-free", shape.is_lean(platform)
+    formed, unblocked = route != "matrix-free", shape.is_unblocked(platform)
     by_entry, implicit = _by_entry(shape, platform), shape.sparse and not formed
     if shape.sharded:
         return Blocking(by_entry, n, d, n)
 
     split = formed and side >= tuning.split_from and size >= tuning.block_bytes
-    split &= shape.dtype == np.float32
+    split &= shape.dtype == np.float32 and not deflated
     strip = strip_length(side if formed else 0, side < 8, split)
     strips = strip if side < tuning.strips_below else None
-    if lean:
+    if unblocked:
         return Blocking(by_entry, n, d, n, strips, split, implicit=implicit)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
     sample = n if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
     whole = side < tuning.panels_from or length < 1024 or split or not formed
-    # Split terms and the repair's scores need room beside the block.
-    blocks = min(max(size / tuning.block_bytes, 1), tuning.max_blocks * (1 + (split or repair)))
+    blocks = max(size / tuning.block_bytes, 1)
+    if not shape.sparse:  # whose blocks must not grow with its dense size
+        blocks = min(blocks, tuning.max_blocks * (2 if split else 1))  # split terms need room
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
     deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
+    if deflated:  # a block's remainder needs room beside it
+        deep = math.ceil(deep / 2)
     deep = even_size(length, deep, strips or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
     edges = () if whole else _panel_edges(side)
-    outer = platform == "cpu" and shape.members > 1 and shape.dtype == np.float32
+    outer = platform == "cpu" and shape.elements > 1 and shape.dtype == np.float32
     outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
     return Blocking(by_entry, rows, columns, sample, strips, split, edges, outer, implicit)

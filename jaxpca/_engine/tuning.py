@@ -16,7 +16,7 @@ NEVER = 2**31
 
 
 class Tuning(NamedTuple):
-    lean_bytes: int  # data this small is taken whole, by the plan that compiles soonest
+    unblocked_bytes: int  # data this small is taken whole, by the plan that compiles soonest
     # A pass over the data.
     block_bytes: int  # centred at a time,
     max_blocks: int  # unless that makes more blocks than this
@@ -25,28 +25,28 @@ class Tuning(NamedTuple):
     split_from: int  # the side from which float32 is multiplied as three bfloat16 terms
     # Batches.
     tile_bytes: int  # data solved at a time
-    max_tile: int  # members in one call of the platform's own solver
-    fused_entries: int  # of a member, that XLA keeps in one kernel
+    max_tile: int  # elements in one call of the platform's own solver
+    fused_entries: int  # of an element, that XLA keeps in one kernel
     entrywise_up_to: int  # columns
     tridiagonal_up_to: int  # the size of the matrix times k
-    jacobi_up_to: int  # the size, as the careful solver
+    jacobi_up_to: int  # the size, as the solver of a batch's fallback
     # The top-k solver.
     topk_from: int  # the size,
     topk_share: float  # and the widest Krylov block as a share of it
     depth: int  # above 2, ties that outnumber a block take several times the steps
     matrix_free_from: int  # the size over (width + 16) from which no matrix is formed
-    exact_up_to: int  # the size up to which an exact solver stands by
+    exact_up_to: int  # the size up to which a direct solver finishes a failed iteration
 
 
 CPU = Tuning(
-    lean_bytes=16 * MB,
+    unblocked_bytes=16 * MB,
     block_bytes=2 * MB,  # flat from 1 to 4 MB
     max_blocks=NEVER,
     strips_below=64 if jax.__version_info__ >= (0, 12) else 8,  # older XLA is half as fast in them
     panels_from=64,
     split_from=NEVER,
     tile_bytes=MB,  # with 2 MB, batches of 16 columns are 15% slower
-    max_tile=4000,  # arrays of 4,096 lanes compete for the same cache sets
+    max_tile=4000,  # arrays of 4,096 elements compete for the same cache sets
     fused_entries=48 if jax.__version_info__ >= (0, 12) else 96,  # newer XLA allows 96 operands
     entrywise_up_to=10,
     tridiagonal_up_to=576,  # equal to LAPACK for all pairs of 24×24
@@ -59,14 +59,14 @@ CPU = Tuning(
 )
 
 GPU = Tuning(
-    lean_bytes=8 * MB,
+    unblocked_bytes=8 * MB,
     block_bytes=64 * MB,
     max_blocks=5,  # temporaries are then 28% of the input
     strips_below=NEVER,
     panels_from=192,
     split_from=192,  # 1.2 times as fast at 256 columns, and 0.6 times at 32
     tile_bytes=512 * MB,
-    max_tile=2**16,  # cuSOLVER's batched solver fails on 200,000 members in one call
+    max_tile=2**16,  # cuSOLVER's batched solver fails on 200,000 elements in one call
     fused_entries=96,
     entrywise_up_to=4,  # 16 columns take minutes to compile
     tridiagonal_up_to=64,  # faster than cuSOLVER for 4 pairs of 16×16, and slower at 64×64
@@ -82,7 +82,7 @@ TPU = GPU._replace(
     max_blocks=10,
     panels_from=NEVER,
     split_from=NEVER,
-    tile_bytes=16 * MB,  # a million 16×3 members in one piece take minutes to compile
+    tile_bytes=16 * MB,  # a million 16×3 elements in one piece take minutes to compile
     max_tile=2**12,  # small matrices are padded to 128 columns
     tridiagonal_up_to=0,
     jacobi_up_to=4096,

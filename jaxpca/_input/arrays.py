@@ -23,10 +23,10 @@ _SEARCHED = 2**20  # entries at a time
 
 def _place(index: Any) -> str:
     """Words for an index `(..., row)`."""
-    *member, row = map(int, index)
-    if not member:
+    *element, row = map(int, index)
+    if not element:
         return f"row {row}"
-    return f"row {row} of member {member[0] if len(member) == 1 else tuple(member)}"
+    return f"row {row} of batch element {element[0] if len(element) == 1 else tuple(element)}"
 
 
 def _first_sparse_fault(x: Any, weights: Any) -> tuple[int, ...] | None:
@@ -69,11 +69,13 @@ def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) 
     short = counts * (1 - rounding) <= ddof
     if short.any():
         index = tuple(map(int, np.argwhere(np.atleast_1d(short))[0]))
-        member = f" in member {index[0] if len(index) == 1 else index}" if short.ndim else ""
+        element = (
+            f" in batch element {index[0] if len(index) == 1 else index}" if short.ndim else ""
+        )
         count = np.atleast_1d(counts)[index]
         fix = "Probability, kernel and decayed weights want ddof=0. " if ddof and count else ""
         raise ValueError(
-            f"{what} is {count:.7g}{member}, which must be above ddof={ddof}. {fix}"
+            f"{what} is {count:.7g}{element}, which must be above ddof={ddof}. {fix}"
             "Otherwise pass more rows that count."
         )
 

@@ -16,8 +16,8 @@ from jaxpca._base.host import aligned, is_scipy, on_host, subtract
 from jaxpca._base.numerics import divide
 from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._data.dense import RowSource
 from jaxpca._input.table import Table
-from jaxpca._sources.rows import RowSource
 
 _FAR = 32  # a column is far from zero if it is this many times its range away
 _SAMPLE_ROWS = 5
@@ -46,18 +46,18 @@ def far_origin(x: np.ndarray, weights: Any, scaled: bool) -> np.ndarray:
     # A few rows show that most data sets have no such column, and only all rows that one has.
     sample = np.linspace(0, x.shape[-2] - 1, _SAMPLE_ROWS, dtype=int)
     least, greatest = _extremes(x, weights, sample)
-    origin, suspects = (
+    origin, candidates = (
         np.zeros_like(greatest),
         ~(_FAR * (greatest - least) >= abs(greatest)).all(-1),
     )
-    if not suspects.any():
+    if not candidates.any():
         return origin
-    least, greatest = _extremes(x[suspects], None if weights is None else weights[suspects])
+    least, greatest = _extremes(x[candidates], None if weights is None else weights[candidates])
     is_far = _FAR * (greatest - least) < abs(greatest)
     if scaled and x.dtype.kind == "f":
         # Scaling would blow up a column that varies by rounding alone. The cast makes it constant.
         is_far &= greatest - least > 8 * epsilon(float) * abs(greatest)
-    origin[suspects] = np.where(is_far, greatest, 0)
+    origin[candidates] = np.where(is_far, greatest, 0)
     return origin
 
 

@@ -1,17 +1,28 @@
-"""From `scipy.sparse` to the sparse rows that a compiled program takes."""
+"""From a sparse matrix to the rows that a compiled program takes."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.floats import loses_digits, split_integers, working_dtype
 from jaxpca._base.host import aligned, is_scipy, subtract
-from jaxpca._base.sparse import FULL, Layout, Lines, Sparse, depth_for, most_full
+from jaxpca._base.program import program
+from jaxpca._base.sparse import (
+    FULL,
+    Compressed,
+    Layout,
+    Sparse,
+    as_coordinates,
+    depth_for,
+    most_full,
+)
+from jaxpca._data.dense import RowSource
 from jaxpca._input.device import Placed, far_origin, padded_weights, require_in_range
 from jaxpca._input.placement import round_up
 from jaxpca._input.table import Table
-from jaxpca._sources.rows import RowSource
 
 _COARSE = 2**20  # fewer entries are padded to a power of two
 
@@ -37,19 +48,36 @@ def _less_origin(table: Table, scaled: bool) -> tuple[Any, np.ndarray | None]:
     return type(x)((subtract(x.data, origin[x.indices]), x.indices, x.indptr), x.shape), origin
 
 
+@program
+def _less_integer_origin(x: Any) -> tuple[Any, Array]:
+    """The same for a BCOO or a BCSR of integers, which becomes one of floats."""
+    x = as_coordinates(x)
+    x, (n, d), dtype = x.sum_duplicates(x.nse), x.shape, working_dtype(x.dtype)
+    columns = x.indices[:, 1]
+    counts = jax.ops.segment_sum(jnp.ones_like(columns, "int32"), columns, d)
+    least, greatest = (
+        f(x.data, columns, d).astype(dtype) for f in (jax.ops.segment_min, jax.ops.segment_max)
+    )
+    is_far = (counts == n) & (greatest - least < abs(greatest))
+    origin = jnp.where(is_far, greatest, 0)
+    high, low = split_integers(x.data)
+    values = (high.astype(dtype) - origin.at[columns].get(mode="clip")) + low.astype(dtype)
+    return type(x)((values, x.indices), shape=x.shape), origin
+
+
 def _count_full_columns(x: Any, weights: np.ndarray | None) -> int:
     weights = np.ones(x.shape[0]) if weights is None else weights
     counts = np.bincount(x.indices, np.repeat(weights, np.diff(x.indptr)), x.shape[1])
     return int(np.count_nonzero(counts > FULL * weights.sum(dtype=float)))
 
 
-def _lines(x: Any, count: int, size: int) -> Lines:
+def _lines(x: Any, count: int, size: int) -> Compressed:
     """Of a CSR or CSC matrix, padded to `count` lines and `size` entries."""
     starts = np.pad(x.indptr.astype(np.int32), (0, count + 1 - len(x.indptr)), "edge")
-    owners = np.repeat(np.arange(count + 1, dtype=np.int32), np.diff(starts, append=size))
-    places, values = aligned((size,), np.dtype("int32")), aligned((size,), working_dtype(x.dtype))
-    places[: x.nnz], values[: x.nnz] = x.indices, x.data
-    return jax.device_put(Lines(owners, places, values, starts))
+    major = np.repeat(np.arange(count + 1, dtype=np.int32), np.diff(starts, append=size))
+    minor, values = aligned((size,), np.dtype("int32")), aligned((size,), working_dtype(x.dtype))
+    minor[: x.nnz], values[: x.nnz] = x.indices, x.data
+    return jax.device_put(Compressed(major, minor, values, starts))
 
 
 @np.errstate(all="ignore")
@@ -57,8 +85,11 @@ def sparse_to_device(
     table: Table, center: bool, scaled: bool = False, length: int | None = None, *, transposed: bool
 ) -> Placed:
     """As `to_device`. A BCOO or a BCSR is there already."""
-    x, weights, origin = table.x, table.weights, None
+    x, weights = table.x, table.weights
+    origin: Any = None
     if not is_scipy(x):
+        if center and x.dtype.kind in "iu" and x.dtype.itemsize >= table.dtype.itemsize:
+            x, origin = _less_integer_origin(x)
         return Placed(RowSource(x, weights), origin)
     if table.on_host:
         x = _without_masked_rows(x, weights)
@@ -70,16 +101,17 @@ def sparse_to_device(
     (n, d), size = x.shape, round_up(max(x.nnz + 1, 2**10), fine=x.nnz > _COARSE)
     if max(size, length or n, d) >= 2**31 - 2**24:
         raise ValueError(f"x has {x.nnz:,} entries, too many for 32-bit indices. Use fit_stream.")
-    room = most_full(size, n, d)
+    room, holds_all_full = most_full(size, n, d), weights is None
     if table.on_host:
         full = _count_full_columns(x, weights)
         room = min(room, round_up(full) if full else 0)
+        holds_all_full = full <= room
     by_row, across = _lines(x, length or n, size), depth_for(np.diff(x.indptr).max())
     by_column, down = None, 0
     if transposed:
         columns = x.tocsc()
         by_column, down = _lines(columns, d, size), depth_for(np.diff(columns.indptr).max())
-    layout = Layout(length or n, d, room, (across, down), tame=table.on_host)
+    layout = Layout(length or n, d, room, (across, down), table.on_host, holds_all_full)
     matrix: Any = Sparse(by_row, by_column, layout)
     weights = weights if length is None else padded_weights(weights, n, length)
     return Placed(RowSource(matrix, weights), origin)

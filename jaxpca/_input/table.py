@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_scipy, on_host
+from jaxpca._base.noise import count_slack
 from jaxpca._base.platforms import Platform
 from jaxpca._base.results import Names
 from jaxpca._input import arguments as check
@@ -15,7 +16,6 @@ from jaxpca._input import placement
 from jaxpca._input.arrays import as_weights, require_enough, require_finite
 from jaxpca._input.containers import as_array, is_sparse
 from jaxpca._input.names import in_order, joined, names_of
-from jaxpca._kernels.floors import count_slack
 
 ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
 

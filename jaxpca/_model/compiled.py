@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxpca._base.batches import in_tiles, split_axes
 from jaxpca._base.floats import standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, matmul
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.sparse import as_sparse, prepared
-from jaxpca._base.stacks import in_tiles, split_axes
+from jaxpca._data import implicit
+from jaxpca._data.blocks import Scaler
+from jaxpca._data.dense import RowSource
 from jaxpca._engine.sizes import VECTOR
 from jaxpca._engine.tuning import TUNING
-from jaxpca._kernels.covariance import implicit
-from jaxpca._kernels.covariance.blocks import Frame
 from jaxpca._model.projection import Axes, RowFunction
-from jaxpca._sources.rows import RowSource
 
 
 def _result_spec(axes: Axes, rows: RowSource) -> PartitionSpec:
@@ -49,7 +49,7 @@ def _in_blocks(function: RowFunction, axes: Axes, rows: RowSource) -> Array:
     """On a CPU, a centred copy of large data costs more than its product does."""
     row_bytes = axes.components.shape[-1] * rows.dtype.itemsize
     block = max(TUNING["cpu"].block_bytes // row_bytes, 4 * VECTOR)
-    return in_tiles(lambda read: _apply(function, axes, read(None)), rows, block)
+    return in_tiles(functools.partial(_apply, function, axes), rows, block)
 
 
 @_in_blocks.defjvp
@@ -61,7 +61,7 @@ def _in_blocks_jvp(function: RowFunction, primals: tuple, tangents: tuple) -> tu
 @program_split_by(_result_spec)
 def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
-    large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].lean_bytes
+    large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].unblocked_bytes
     blocked = large and jax.default_backend() == "cpu" and not split_axes(x)
     return _in_blocks(function, axes, rows) if blocked else _apply(function, axes, rows)
 
@@ -71,8 +71,8 @@ def map_sparse(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
     matrix, weights = prepared(as_sparse(rows.x), rows.weights)
     dtype, (n, d) = working_dtype(matrix.dtype, axes.mean.dtype), matrix.shape
     if function.takes == "scores":
-        frame = Frame(jnp.where(axes.unseen, 0, axes.mean), None, 1 / axes.scale)
-        scores = implicit.scores(axes.components.astype(dtype), matrix, frame)
+        scaler = Scaler(jnp.where(axes.unseen, 0, axes.mean), None, 1 / axes.scale)
+        scores = implicit.scores(axes.components.astype(dtype), matrix, scaler)
         return function.formula(axes, _masked(scores, weights))
     size = min(n, max(TUNING["cpu"].block_bytes // (d * matrix.dtype.itemsize), VECTOR))
 

@@ -7,9 +7,16 @@ import numpy as np
 
 from jaxpca._base.floats import epsilon, exact_dtype, real_dtype, stored_rounding
 from jaxpca._base.host import is_scipy
+from jaxpca._base.noise import (
+    count_slack,
+    floors_of_rows,
+    is_noise,
+    noise_level,
+    resolution_level,
+    sign_tie_level,
+)
 from jaxpca._base.numerics import abs2, divide
 from jaxpca._base.results import Info, PCAResult
-from jaxpca._kernels.floors import count_slack, doubt_level, noise_level, sign_tie_level
 from jaxpca._numpy.directions import completed, oriented
 from jaxpca._numpy.lanczos import Pairs
 from jaxpca._numpy.plan import choose_plan
@@ -31,12 +38,14 @@ class Request(NamedTuple):
     effort: Effort
 
 
-class Columns(NamedTuple):
+class WorkingColumns(NamedTuple):
     """The columns in working units, in which the largest variance is near 1."""
 
     scatter: Scatter
     stored: np.dtype  # the dtype of the data
-    gain: np.ndarray  # (d,), from the scatter's units to working units, and 0 for a constant
+    scale_factor: (
+        np.ndarray
+    )  # (d,), from the scatter's units to working units, and 0 for a constant
     variances: np.ndarray  # (d,)
     unit: float  # the size of a working unit
     scale: np.ndarray  # (d,), as in the model
@@ -53,35 +62,37 @@ def _varies(scatter: Scatter, stored: np.dtype) -> np.ndarray:
     return ~((scatter.deviations <= 2 * rounding) & (scatter.peaks <= 8 * rounding))
 
 
-def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> Columns:
+def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> WorkingColumns:
     scatter = scatter if request.center else scatter.uncentred()
     correction = np.sqrt(np.divide(scatter.n_samples, scatter.n_samples - request.ddof))
     deviations = np.sqrt(scatter.variances)
     if request.scale is True:
         varies = _varies(scatter, stored)
         scale = np.where(varies, scatter.unit * deviations * correction, 1)
-        gain, unit = np.where(varies, 1 / deviations, 0), 1.0
+        scale_factor, unit = np.where(varies, 1 / deviations, 0), 1.0
     else:
         scale = np.ones(len(deviations)) if request.scale is False else request.scale
         sizes = np.where(deviations == 0, 0, scatter.unit * correction / scale)
         unit = power_of_two((sizes * deviations).max())
-        gain = sizes / unit
-    return Columns(scatter, stored, gain, (gain * deviations) ** 2, unit, scale)
+        scale_factor = sizes / unit
+    return WorkingColumns(
+        scatter, stored, scale_factor, (scale_factor * deviations) ** 2, unit, scale
+    )
 
 
-def _working_rows(rows: Rows, columns: Columns) -> Rows:
+def _working_rows(rows: Rows, columns: WorkingColumns) -> Rows:
     """Rows `Y` whose `YᴴY` is the working covariance."""
     scatter = columns.scatter
-    gain = columns.gain / scatter.unit / np.sqrt(mass_of(rows))
+    scale_factor = columns.scale_factor / scatter.unit / np.sqrt(mass_of(rows))
     rows = centred(rows, scatter.mean, scatter.mean_error)
     if rows.offset is not None and rows.dtype.itemsize < scatter.mean.itemsize:
         # In 32 bits only large variances are kept, and an offset adds its square to those.
-        error = abs2(rows.offset * columns.gain / scatter.unit).sum()
+        error = abs2(rows.offset * columns.scale_factor / scatter.unit).sum()
         rows = dataclasses.replace(rows, offset=None) if error < epsilon(rows.dtype) / 8 else rows
-    return dataclasses.replace(rows, gain=gain.astype(real_dtype(rows.dtype)))
+    return dataclasses.replace(rows, scale_factor=scale_factor.astype(real_dtype(rows.dtype)))
 
 
-def _deflated(rows: Rows, count: int, columns: Columns, request: Request) -> Pairs:
+def _deflated(rows: Rows, count: int, columns: WorkingColumns, request: Request) -> Pairs:
     # No component mixes less variance than the least column has, so under this all is noise.
     least = columns.variances[columns.variances > 0].min()
     floor = noise_level(exact_dtype(columns.stored)) ** 2 * least
@@ -89,24 +100,24 @@ def _deflated(rows: Rows, count: int, columns: Columns, request: Request) -> Pai
 
 
 def _from_covariance(
-    columns: Columns, count: int, formed_in: np.dtype, request: Request, is_final: bool
+    columns: WorkingColumns, count: int, formed_in: np.dtype, request: Request, is_final: bool
 ) -> Pairs | None:
     """None if the matrix has lost digits that the rows still have, unless it `is_final`."""
     matrix = columns.scatter.matrix  # which nothing reads again, and which may be large
-    matrix *= columns.gain[:, None]
-    matrix *= columns.gain
+    matrix *= columns.scale_factor[:, None]
+    matrix *= columns.scale_factor
     pairs, resolved, _ = solve_matrix(matrix, count, formed_in, request.effort)
     if resolved == count:
         return pairs
-    # Mixed units alone lose nothing. Columns that nearly depend on each other do.
+    # Mixed units alone lose nothing. WorkingColumns that nearly depend on each other do.
     factor, reciprocal_condition = factor_of(matrix, formed_in)
-    if not is_final and reciprocal_condition < doubt_level(formed_in):
+    if not is_final and reciprocal_condition < resolution_level(formed_in):
         return None
     rows = Rows(factor, None, np.zeros(len(factor), factor.dtype))
     return _deflated(rows, count, columns, request)
 
 
-def _solve(rows: Rows, columns: Columns, request: Request) -> Pairs | None:
+def _solve(rows: Rows, columns: WorkingColumns, request: Request) -> Pairs | None:
     """None if the rows are in 32 bits, and those do not resolve all the variances."""
     counted = rows.x.shape[0] if rows.roots is None else np.count_nonzero(rows.roots)
     count = min(request.k, columns.rank, int(counted) - request.center)
@@ -123,22 +134,19 @@ def _solve(rows: Rows, columns: Columns, request: Request) -> Pairs | None:
     return first_round(_working_rows(rows, columns), count, request.effort)
 
 
-def _without_noise(pairs: Pairs, columns: Columns, dtype: np.dtype) -> np.ndarray:
+def _without_noise(pairs: Pairs, columns: WorkingColumns, dtype: np.dtype) -> np.ndarray:
     """The variances, with 0 for the last ones if they are only the rounding of the data."""
-    values, noise = pairs.values, noise_level(exact_dtype(columns.stored))
+    values = pairs.values
     if not len(values) or values[-1] > noise_level(np.float32) * values[0]:
         return values
-    # Entries far from zero are rounded more coarsely. In wide data, the rounding of all columns
-    # crowds into the few directions that there are.
-    scatter, values = columns.scatter, values.copy()
-    crowding = max(1, len(columns.variances) / max(scatter.n_samples, 1))
-    coarse = (noise / 32) ** 2 * crowding * abs2(scatter.mean / scatter.unit * columns.gain)
+    scatter, variances, values = columns.scatter, columns.variances, values.copy()
+    squared_means = abs2(scatter.mean / scatter.unit * columns.scale_factor)
+    wideness = len(variances) / max(scatter.n_samples, 1)
+    floors = floors_of_rows(variances, squared_means, wideness, exact_dtype(columns.stored))
+    floors += epsilon(dtype) ** 2 * variances  # the components are rounded to this dtype
     for i in reversed(range(len(values))):
         weights = abs2(pairs.vectors[i])
-        mixed = weights @ columns.variances  # the variance of the columns that it mixes
-        rounding = (noise**2 + epsilon(dtype) ** 2) * mixed + min(weights @ coarse, noise * mixed)
-        # A variance that a small column owes much to is real, whatever large ones are mixed in.
-        if values[i] > rounding or values[i] * divide(weights, columns.variances).max() >= 0.01:
+        if not is_noise(values[i], weights @ floors, weights @ divide(1, variances)):
             break
         values[i] = 0
     return values
@@ -153,7 +161,7 @@ def _signed(components: np.ndarray, request: Request) -> np.ndarray:
     return components * (abs(along) / along).astype(request.dtype)[:, None]
 
 
-def _as_model(pairs: Pairs, columns: Columns, request: Request) -> PCAResult:
+def _as_model(pairs: Pairs, columns: WorkingColumns, request: Request) -> PCAResult:
     """Its mean is left in 64 bits."""
     k, real, count = request.k, real_dtype(request.dtype), columns.scatter.n_samples
     if (pairs.values[1:] > pairs.values[:-1]).any():  # two rounds may split a tie

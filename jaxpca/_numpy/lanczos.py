@@ -43,11 +43,11 @@ def _next_block(
     """
     eps, block = epsilon(rows.dtype), rows
     while True:
-        squares, turn = np.linalg.eigh(block @ adjoint(block))
+        squares, rotation = np.linalg.eigh(block @ adjoint(block))
         # Where the space is invariant, only rounding is left. A random direction goes on.
         lost = squares <= max((eps * size) ** 2, np.finfo(rows.dtype).tiny)
         norms = np.sqrt(np.maximum(squares, eps * squares[-1]))
-        block = (adjoint(turn) / np.where(lost, 1, norms)[:, None]) @ block
+        block = (adjoint(rotation) / np.where(lost, 1, norms)[:, None]) @ block
         if lost.any():
             block[lost] = random.normal(size=block[lost].shape) / np.sqrt(block.shape[1])
         block -= (block @ adjoint(basis)) @ basis
@@ -82,16 +82,16 @@ def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
         is_full = size + width > room
         if size <= count or not (is_full or width >= count):
             continue
-        values, turn = np.linalg.eigh(projected[:size, :size])
-        values, turn = values[::-1], adjoint(turn)[::-1]
-        residuals = lengths(turn[:count, block] @ coupling)
+        values, rotation = np.linalg.eigh(projected[:size, :size])
+        values, rotation = values[::-1], adjoint(rotation)[::-1]
+        residuals = lengths(rotation[:count, block] @ coupling)
         steps, done = products // max(count, width), search.is_done(values[:count], residuals)
         if done or steps >= search.max_steps:
-            vectors = turn[:count].astype(dtype) @ basis[:size]
+            vectors = rotation[:count].astype(dtype) @ basis[:size]
             vectors = orthonormal(vectors.astype(projected.dtype))
             return Pairs(values[:count], vectors, residuals, steps, done)
         if is_full:
-            basis[:keep] = turn[:keep].astype(dtype) @ basis[:size]
+            basis[:keep] = rotation[:keep].astype(dtype) @ basis[:size]
             basis[keep : keep + width] = basis[size : size + width]
             projected[:] = 0
             projected[:keep, :keep] = np.diag(values[:keep])

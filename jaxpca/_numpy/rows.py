@@ -18,16 +18,16 @@ _WORKSPACE = 2**24  # bytes that the workers may always hold; of large data they
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`Y = roots * (x - shift - offset) * gain`, in the dtype of `shift`.
+    """`Y = roots * (x - shift - offset) * scale_factor`, in the dtype of `shift`.
 
-    A row whose root is 0 and a column whose gain is 0 are zeros, whatever they hold.
+    A row whose root is 0 and a column whose scale_factor is 0 are zeros, whatever they hold.
     """
 
     x: Any  # (n, d), of any dtype and layout
     roots: np.ndarray | None  # (n,), of the weights
     shift: np.ndarray  # (d,), near the mean
     offset: np.ndarray | None = None  # (d,), the digits of the mean that `shift` lacks
-    gain: np.ndarray | None = None  # (d,)
+    scale_factor: np.ndarray | None = None  # (d,)
 
     @property
     def dtype(self) -> np.dtype:
@@ -48,9 +48,9 @@ class Rows:
         y = subtract(self.stored(rows, columns), self.shift[columns])
         if self.offset is not None:
             y -= self.offset[columns]
-        if self.gain is not None:
-            y *= self.gain[columns]
-            y[:, self.gain[columns] == 0] = 0
+        if self.scale_factor is not None:
+            y *= self.scale_factor[columns]
+            y[:, self.scale_factor[columns] == 0] = 0
         if self.roots is not None:
             y *= self.roots[rows, None].astype(y.real.dtype)
             y[self.roots[rows] == 0] = 0

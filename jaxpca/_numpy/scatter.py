@@ -110,7 +110,7 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
         in_range = (squares > least) & (squares < 1 / least)
         doubtful = ~in_range | (unit * np.sqrt(squares) <= 4 * eps * abs(mean))
         if doubtful.any():
-            plain = dataclasses.replace(rows, roots=counted, gain=None)
+            plain = dataclasses.replace(rows, roots=counted, scale_factor=None)
             peaks[doubtful] = plain.peaks(np.flatnonzero(doubtful))
         better_unit = np.where(in_range | (peaks == 0), unit, power_of_two(peaks))
         off_centre = in_range & (abs2(offset) > _SHIFT_TOLERANCE * variances)
@@ -119,7 +119,7 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
         if off_centre.any():
             rows = centred(rows, np.where(off_centre, mean, rows.shift), off_centre * mean_error)
         unit = np.maximum(better_unit, np.finfo(real).tiny)
-        rows = dataclasses.replace(rows, gain=(1 / unit).astype(real))
+        rows = dataclasses.replace(rows, scale_factor=(1 / unit).astype(real))
 
     matrix = None
     if formed:

@@ -30,8 +30,12 @@ def map_rows(
     rows = rows_of(x, None if weights is None else np.sign(weights * 1.0), np.zeros(width, wide))
     if function.takes != "coordinates":
         rows = centred(rows, np.where(axes.unseen, 0, axes.mean), np.zeros(width))
-        gain = np.where(axes.unseen, 0, 1 / axes.scale.astype(real))
-        rows = rows if (gain == 1).all() else dataclasses.replace(rows, gain=gain)
+        scale_factor = np.where(axes.unseen, 0, 1 / axes.scale.astype(real))
+        rows = (
+            rows
+            if (scale_factor == 1).all()
+            else dataclasses.replace(rows, scale_factor=scale_factor)
+        )
     axes = axes._replace(components=axes.components.astype(wide))
 
     def write(block: slice) -> tuple[Any]:

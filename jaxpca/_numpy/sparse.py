@@ -64,14 +64,14 @@ class SparseRows(Rows):
         full = np.bincount(columns, entry_roots != 0, d) == np.count_nonzero(roots)
         shift = self.shift.astype(wide)
         offset = np.zeros(d) if self.offset is None else self.offset
-        gain = np.ones(d) if self.gain is None else self.gain
+        scale_factor = np.ones(d) if self.scale_factor is None else self.scale_factor
 
         values = subtract(block.data, np.where(full, shift, 0)[columns])
         values -= np.where(full, offset, 0)[columns]
-        factors = gain[columns] * entry_roots
+        factors = scale_factor[columns] * entry_roots
         values = np.where(factors == 0, 0, values * factors)
         entries = type(block)((values, columns, block.indptr), block.shape)
-        return _Implicit(entries, roots, np.where(full, 0, shift + offset) * gain)
+        return _Implicit(entries, roots, np.where(full, 0, shift + offset) * scale_factor)
 
     def sums_and_squares(self) -> list[np.ndarray]:
         d = self.x.shape[1]

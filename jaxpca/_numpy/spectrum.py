@@ -13,8 +13,8 @@ import scipy.linalg
 
 from jaxpca._base.floats import epsilon
 from jaxpca._base.host import is_scipy
+from jaxpca._base.noise import noise_level, resolution_level
 from jaxpca._base.numerics import abs2, adjoint
-from jaxpca._kernels.floors import doubt_level, noise_level
 from jaxpca._numpy.directions import lengths, orthonormal, outside
 from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
 from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
@@ -70,7 +70,7 @@ def _iterate(
 ) -> Round:
     """It does not wait for variances that it cannot resolve, nor for those under `floor`."""
     # A residual bounds the error of its variance, which may be 1% of itself.
-    share = max(128 * effort.tol, doubt_level(dtype))
+    share = max(128 * effort.tol, resolution_level(dtype))
     share = min(share, 1e-3)
 
     def is_done(values: np.ndarray, residuals: np.ndarray) -> bool:
@@ -99,7 +99,9 @@ def solve_matrix(matrix: np.ndarray, count: int, dtype: np.dtype, effort: Effort
         if found.pairs.converged:
             return found
     pairs = _eigh(matrix, count, dtype)
-    return Round(pairs, _count_above(pairs.values, doubt_level(dtype) * pairs.values[0]), times)
+    return Round(
+        pairs, _count_above(pairs.values, resolution_level(dtype) * pairs.values[0]), times
+    )
 
 
 def _solve_formed(rows: Rows, count: int, effort: Effort) -> Round:

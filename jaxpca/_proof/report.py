@@ -7,11 +7,11 @@ from jax import Array, lax
 
 from jaxpca._base import linalg
 from jaxpca._base.control import cond
+from jaxpca._base.directions import are_independent, outside
+from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
 from jaxpca._base.printing import Findings
 from jaxpca._base.results import Verification
-from jaxpca._kernels.directions import are_independent, outside
-from jaxpca._kernels.floors import noise_level
 from jaxpca._proof import spectrum
 
 # Twice what `fit` promises.

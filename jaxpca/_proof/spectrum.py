@@ -5,10 +5,10 @@ from jax import Array, lax
 
 from jaxpca._base import linalg
 from jaxpca._base.control import repeat, while_loop
+from jaxpca._base.directions import outside, random_rows, unit_rows
 from jaxpca._base.floats import epsilon
+from jaxpca._base.noise import faint_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, sum_of_outer
-from jaxpca._kernels.directions import outside, random_rows, unit_rows
-from jaxpca._kernels.floors import faint_level
 
 # The Krylov space has this many blocks of this many random vectors.
 _DEPTH, _PROBES = 24, 8

@@ -15,11 +15,11 @@ from tests.reference import (
     central,
     centred,
     dataset,
+    element,
     f32,
     graded_pca,
     in_mixed_units,
     lowered,
-    member,
     normal,
     pca,
     precision_for,
@@ -164,7 +164,7 @@ def test_a_whole_model_from_every_source(tmp_path):
     model = jaxpca.fit(x, **options)
     jaxpca.save(tmp_path / "model", model)
     others = jaxpca.load(tmp_path / "model"), jaxpca.fit_moments(moments, **options)
-    for other in *others, member(jaxpca.fit_batch(np.stack([2 * x, x]), **options), 1):
+    for other in *others, element(jaxpca.fit_batch(np.stack([2 * x, x]), **options), 1):
         assert_promise(other, x)
         assert other.info.steps > 0
     expected = (x - x.mean(0, dtype=float)) @ pca(x, 4)[1].T

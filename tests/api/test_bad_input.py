@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import jaxpca
-from tests.reference import SOLVERS, assert_promise, f32, member, normal, with_spectrum
+from tests.reference import SOLVERS, assert_promise, element, f32, normal, with_spectrum
 
 X = normal((10, 3))
 
@@ -61,10 +61,10 @@ def test_a_traced_count_points_to_partial():
         jax.jit(jaxpca.fit)(X, 2)
 
 
-def test_a_batch_error_names_the_member():
-    with pytest.raises(ValueError, match="NaN in row 2 of member 1, column 0"):
+def test_a_batch_error_names_the_element():
+    with pytest.raises(ValueError, match="NaN in row 2 of batch element 1, column 0"):
         jaxpca.fit_batch(changed([X, X], (1, 2, 0), np.nan))
-    with pytest.raises(ValueError, match="is 0 in member 1"):
+    with pytest.raises(ValueError, match="is 0 in batch element 1"):
         jaxpca.fit_batch([X, X], weights=[[1] * 10, [0] * 10])
 
 
@@ -94,14 +94,14 @@ def test_a_bad_covariance_on_the_device_is_not_converged():
     ("solver", "n", "d"),
     [*((s, 30, 20) for s in SOLVERS), ("auto", 30, 3), ("auto", 12, 40), ("svd", 12, 40)],
 )
-def test_faults_on_the_device_spoil_only_their_member(solver, n, d):
+def test_faults_on_the_device_spoil_only_their_element(solver, n, d):
     x, weights = normal((20, n, d)), np.ones((20, n), np.float32)
     x[1, 2, 0], x[2, 0, 1], x[3] = np.nan, np.inf, x[3] * 1e30
     weights[4, 5], weights[5], weights[6], weights[7, 0] = -1, 0, 1 / n, np.nan
     x, weights = jnp.asarray(x), jnp.asarray(weights)
     with jax.transfer_guard_device_to_host("disallow"):
         model = jaxpca.fit_batch(x, 2, weights=weights, solver=solver)
-    bad = member(model, slice(1, 8))
+    bad = element(model, slice(1, 8))
     for field in (
         bad.components,
         bad.explained_variance,
@@ -111,7 +111,7 @@ def test_faults_on_the_device_spoil_only_their_member(solver, n, d):
         assert np.isnan(field).all()
     assert not bad.info.converged.any()
     for i in (0, 8):
-        assert_promise(member(model, i), x[i])
+        assert_promise(element(model, i), x[i])
 
 
 def unreadable(a):

@@ -9,7 +9,7 @@ import pytest
 import jaxpca
 from tests.reference import assert_promise, f32, normal, with_spectrum
 
-X = with_spectrum(256, 6) * f32(np.logspace(2, -2, 6))  # which needs the repair
+X = with_spectrum(256, 6) * f32(np.logspace(2, -2, 6))  # which needs deflation
 
 
 def round_trip(function, *args):
@@ -81,7 +81,7 @@ def test_the_same_answer_after_loading(function):
         np.testing.assert_allclose(a, b, atol=1e-5 * (1 + abs(b).max()))
 
 
-def test_an_ordinary_fit_and_its_repair():
+def test_an_ordinary_fit_and_its_deflation():
     fit = round_trip(lambda x: jaxpca.fit(x, 2), X)
     for x in normal(X.shape), X, X * f32([1e4, 1, 1, 1, 1, 1]):
         assert_promise(fit(x), x)

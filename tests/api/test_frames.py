@@ -12,7 +12,7 @@ import pytest
 
 import jaxpca
 from jaxpca.sklearn import PCA
-from tests.reference import assert_promise, f32, member, normal, pca
+from tests.reference import assert_promise, element, f32, normal, pca
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -120,7 +120,7 @@ def test_labelled_options_are_aligned(implementation):
     moments = jaxpca.update_moments(jaxpca.init_moments(3), NAMED)
     for found in (
         jaxpca.fit(NAMED, scale=scale),
-        member(jaxpca.fit_batch([NAMED], scale=scale), 0),
+        element(jaxpca.fit_batch([NAMED], scale=scale), 0),
         jaxpca.fit_stream([NAMED], scale=scale),
         jaxpca.fit_moments(moments, scale=scale),
         jaxpca.fit_covariance(NAMED.cov(), scale=scale),
@@ -147,7 +147,7 @@ def test_a_labelled_covariance_is_aligned_and_keeps_its_names():
         assert_promise(model, WIDE)
         np.testing.assert_allclose(jaxpca.eigenpairs(cov).values, pca(WIDE)[0], rtol=1e-4)
     assert_promise(
-        member(jaxpca.fit_covariance([NAMED.cov(), TURNED.cov()], mean=NAMED.mean()), 1), WIDE
+        element(jaxpca.fit_covariance([NAMED.cov(), TURNED.cov()], mean=NAMED.mean()), 1), WIDE
     )
     with pytest.raises(ValueError, match="index of cov.*New: 'z'"):
         jaxpca.fit_covariance(NAMED.cov().rename(index={"a": "z"}))
@@ -161,7 +161,7 @@ def test_labelled_weights_are_aligned_by_their_index(rows):
     for model in (
         jaxpca.fit(rows, weights=shuffled),
         jaxpca.fit(rows[::-1], weights=shuffled.sort_index()),
-        member(jaxpca.fit_batch([rows, rows], weights=[shuffled, shuffled[::-1]]), 1),
+        element(jaxpca.fit_batch([rows, rows], weights=[shuffled, shuffled[::-1]]), 1),
         jaxpca.fit_stream(rows, weights=shuffled),
         jaxpca.fit_stream([rows[:15], rows[15:]], weights=shuffled),
         jaxpca.fit_moments(moments),

@@ -15,8 +15,8 @@ from tests.reference import (
     assert_promise,
     assert_relative,
     central,
+    element,
     f32,
-    member,
     normal,
     with_eigenvalues,
     with_spectrum,
@@ -38,7 +38,12 @@ def test_eigenpairs_of_one_matrix_as_people_hold_it():
         (np.ones((3, 2)), {}, ValueError, "square"),
         (np.ones(3), {}, ValueError, "square"),
         (np.ones((0, 2, 2)), {}, ValueError, "not empty"),
-        ([np.eye(2), [[1, 0], [np.nan, 1]]], {}, ValueError, "NaN in row 1 of member 1, column 0"),
+        (
+            [np.eye(2), [[1, 0], [np.nan, 1]]],
+            {},
+            ValueError,
+            "NaN in row 1 of batch element 1, column 0",
+        ),
         (np.eye(2), {"k": 3}, ValueError, "k must be at most d = 2"),
         (np.eye(2), {"k": 0}, ValueError, "k must be at least 1"),
         (np.eye(2), {"k": 0.5}, TypeError, "k must be an integer"),
@@ -60,14 +65,14 @@ def test_a_batch_of_covariances():
     counts = np.arange(30, 36).reshape(2, 3)
     models = jaxpca.fit_covariance(cov, mean=x.mean(2), n_samples=counts)
     for index in np.ndindex(2, 3):
-        model = member(models, index)
+        model = element(models, index)
         assert_promise(model, x[index])
         exact = np.linalg.eigvalsh(np.cov(x[index].T.astype(float)))[::-1]
         np.testing.assert_allclose(model.singular_values**2, exact * (counts[index] - 1), 1e-3)
     with pytest.raises(ValueError, match="n_samples must be above ddof=1, got 0"):
         jaxpca.fit_covariance(cov, n_samples=counts - 30)
     cov[1, 2, 0, 0] = -9
-    with pytest.raises(ValueError, match=r"row 0, column 0 of member \(1, 2\)"):
+    with pytest.raises(ValueError, match=r"row 0, column 0 of batch element \(1, 2\)"):
         jaxpca.fit_covariance(cov)
     models = jaxpca.fit_covariance(jnp.asarray(cov), mean=x.mean(2), n_samples=counts)
     assert models.info.converged.sum() == 5 and np.isnan(models.components[1, 2]).all()
@@ -98,7 +103,7 @@ def orientations(spectrum, count):
 def test_one_answer_for_a_slightly_indefinite_matrix(spectra, k, solver, large):
     for spectrum in map(np.array, spectra):
         a, top = orientations(spectrum, 40), spectrum[0]
-        with tuned(lean_bytes=0) if large else contextlib.nullcontext():
+        with tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
             models, on_device = (
                 jaxpca.fit_covariance(b, k, solver=solver) for b in (a, jnp.asarray(a))
             )
@@ -142,7 +147,7 @@ def test_small_variances_survive_a_sloppy_constant_column():
 def test_one_triangle_is_refused(function):
     cov = np.cov(with_spectrum(50, 5).T * np.logspace(8, 0, 5)[:, None])
     cov[0, 1] = cov[1, 0] = 0
-    for a, message in (np.tril(cov), "upper"), ([cov, np.triu(cov)], "lower.*member 1"):
+    for a, message in (np.tril(cov), "upper"), ([cov, np.triu(cov)], "lower.*batch element 1"):
         with pytest.raises(ValueError, match=f"{message}.*Fill it"):
             function(a)
     # Rounding beside a diagonal is no triangle, and a side of 2 may be one by chance.

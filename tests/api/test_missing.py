@@ -13,8 +13,8 @@ from tests.reference import (
     assert_signs,
     central,
     dataset,
+    element,
     f32,
-    member,
     normal,
     pca,
     wide_dtype,
@@ -145,13 +145,13 @@ def test_out_of_steps_it_says_so():
     assert np.isfinite(model.components).all()
 
 
-def test_under_vmap_a_fault_spoils_only_its_member():
+def test_under_vmap_a_fault_spoils_only_its_element():
     x = np.stack([holed(dataset("iris"), share) for share in (0.2, 0, 0.2, 1, 0.2)])
     x[2, 0, 0], weights = np.inf, jnp.ones((5, 150)).at[4, 0].set(-1)
     models = jax.vmap(lambda x, w: jaxpca.fit_missing(x, 2, weights=w))(jnp.asarray(x), weights)
     assert models.info.converged.tolist() == [True, True, False, False, False]
     assert np.isnan(models.components[2:]).all() and np.isnan(models.explained_variance[2:]).all()
-    assert_promise(member(models, 1), x[1])
+    assert_promise(element(models, 1), x[1])
     filled = jaxpca.impute(models, jnp.asarray(x))
     assert_relative(filled[0], jaxpca.impute(jaxpca.fit_missing(x[0], 2), x[0]), 1e-4)
     np.testing.assert_array_equal(filled[2:], x[2:])

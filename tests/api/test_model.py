@@ -13,7 +13,7 @@ from tests.reference import (
     central,
     centred,
     dataset,
-    member,
+    element,
     normal,
     pca,
     wide_dtype,
@@ -81,8 +81,8 @@ def test_batches_and_other_shapes():
     x = np.stack([X, X[::-1] ** 2])
     models = jaxpca.fit_batch(x, 2)
     for index in range(2):
-        assert_all(member(found(models, x), index), expected(x[index], 2), 2e-4)
-    model, (t2, q, noise, density) = member(models, 0), expected(X, 2)
+        assert_all(element(found(models, x), index), expected(x[index], 2), 2e-4)
+    model, (t2, q, noise, density) = element(models, 0), expected(X, 2)
     grid = [a.reshape(6, 10) for a in (t2, q, density)]
     assert_all(found(model, X.reshape(6, 10, 5)), (*grid[:2], noise, grid[2]), 2e-4)
     assert_all([jaxpca.log_likelihood(model, X[0], noise)], [density[0]], 2e-4)

@@ -13,8 +13,8 @@ from tests.reference import (
     central,
     centred,
     dataset,
+    element,
     f32,
-    member,
     normal,
     pca,
     with_spectrum,
@@ -96,7 +96,7 @@ def test_decay_under_vmap():
     models = fit(decays)
     for i, decay in enumerate(decays):
         assert_promise(
-            member(models, i), x, weights=np.repeat(decay ** np.arange(5, -1, -1), 10), ddof=0
+            element(models, i), x, weights=np.repeat(decay ** np.arange(5, -1, -1), 10), ddof=0
         )
 
 

@@ -15,8 +15,8 @@ from tests.reference import (
     assert_promise,
     assert_relative,
     central,
+    element,
     f32,
-    member,
     normal,
     pca,
     wide_dtype,
@@ -65,17 +65,17 @@ def test_every_other_function(implementation):
 
 
 @pytest.mark.parametrize("d", [3, 5])
-def test_a_scale_for_each_member_of_a_large_batch(d):
+def test_a_scale_for_each_element_of_a_large_batch(d):
     x, scales = X[:16, :d], SCALE[:d] * f32(np.exp(normal((40, d))))
     scales[7, 1], scales[8, 0], scales[9, 2] = 0, -1, np.inf
-    with tuned(lean_bytes=0):
+    with tuned(unblocked_bytes=0):
         shared = jax.vmap(lambda scale: jaxpca.fit(x, scale=scale))(scales)
         own = jaxpca.fit_batch(np.stack([x] * 40), scale=jnp.asarray(scales))
     for models in shared, own:
         assert np.flatnonzero(~models.info.converged).tolist() == [7, 8, 9]
         assert np.isnan(models.components[7:10]).all()
         for index in 0, 39:
-            assert_scaled(member(models, index), x, scales[index])
+            assert_scaled(element(models, index), x, scales[index])
 
 
 @pytest.mark.parametrize("shape", [(30, 4), (6, 12)])

@@ -15,8 +15,8 @@ from tests.reference import (
     assert_eigenpairs,
     assert_promise,
     assert_relative,
+    element,
     f32,
-    member,
     normal,
     pca,
     with_eigenvalues,
@@ -120,7 +120,7 @@ def test_batches(mesh, d, vmapped):
         models = run_without_gathering(fit, *split(mesh, x))
     assert models.components.sharding.shard_shape((68, 2, d)) == (17, 2, d)
     for i in (0, 33, 67):
-        assert_promise(member(models, i), x[i])
+        assert_promise(element(models, i), x[i])
 
 
 def test_inside_shard_map(mesh):

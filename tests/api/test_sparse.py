@@ -17,9 +17,9 @@ from tests.reference import (
     assert_relative,
     compilations,
     dataset,
+    element,
     f32,
     lowered,
-    member,
     normal,
     pca,
 )
@@ -59,7 +59,7 @@ def large():
         (TALL, 4, "auto", "matrix-free"),
         (WIDE, 4, "topk", "matrix-free"),
         (NARROW, None, "auto", "covariance"),
-        (NARROW, 4, "svd", "covariance"),
+        (NARROW, 4, "svd", "factor"),
         ((20, 300), 4, "auto", "gram"),
     ],
 )
@@ -184,10 +184,10 @@ def test_vmap(large):
     x, weights = thinned(TALL), f32(np.arange(2 * TALL[0]).reshape(2, -1) % 3)
     held = on_device(x)
     models = jax.vmap(lambda w: jaxpca.fit(held, 3, weights=w, solver="topk"))(weights)
-    assert_promise(member(models, 1), x, weights=weights[1])
+    assert_promise(element(models, 1), x, weights=weights[1])
     batch = np.stack([thinned((40, 4), density=0.5, seed=seed)[:, ::-1][:, :3] for seed in (0, 1)])
     models = jax.vmap(jaxpca.fit)(BCOO.fromdense(batch, n_batch=1))
-    assert_promise(member(models, 1), batch[1])
+    assert_promise(element(models, 1), batch[1])
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((60, 8), True), ((14, 40), False)])

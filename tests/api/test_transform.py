@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from tests.reference import centred, dataset, f32, member, normal
+from tests.reference import centred, dataset, element, f32, normal
 
 pytestmark = pytest.mark.usefixtures("implementation")
 
@@ -50,12 +50,12 @@ def test_any_leading_axes_and_masks():
     np.testing.assert_allclose(jaxpca.transform(model, x, weights=5 * mask), expected, atol=1e-5)
 
 
-def test_a_batch_of_models_transforms_member_by_member():
+def test_a_batch_of_models_transforms_element_by_element():
     x = X.reshape(3, 50, 4)
     models = jaxpca.fit_batch(x)
     for data in x, x[:1]:
         scores = jaxpca.transform(models, data, whiten=True)
-        expected = jaxpca.transform(member(models, 2), data[-1], whiten=True)
+        expected = jaxpca.transform(element(models, 2), data[-1], whiten=True)
         np.testing.assert_allclose(scores[2], expected, atol=1e-4)
         back = jaxpca.inverse_transform(models, scores, whiten=True)
         np.testing.assert_allclose(back, np.broadcast_to(data, x.shape), atol=1e-4)

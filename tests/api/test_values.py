@@ -15,11 +15,11 @@ from tests.reference import (
     assert_promise,
     axes,
     dataset,
+    element,
     f32,
     graded_pca,
     in_mixed_units,
     lowered,
-    member,
     pca,
 )
 
@@ -69,7 +69,7 @@ def test_the_start_is_unlike_the_rest(fit):
 def test_mixed_units_in_a_batch(name):
     """The contract suite has the single fits."""
     x = dataset(name)
-    model = member(jaxpca.fit_batch(np.stack([x] * 32)), 0)
+    model = element(jaxpca.fit_batch(np.stack([x] * 32)), 0)
     np.testing.assert_allclose(model.explained_variance, pca(x)[0], rtol=1e-2)
     np.testing.assert_allclose(whitened_variances(model, x), 1, rtol=1e-2)
 

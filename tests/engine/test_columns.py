@@ -6,7 +6,14 @@ import pytest
 
 import jaxpca
 from tests.plans import fit_in_a_batch, tuned
-from tests.reference import assert_promise, assert_relative, centred, f32, normal, pca
+from tests.reference import (
+    assert_promise_or_underflow,
+    assert_relative,
+    centred,
+    f32,
+    normal,
+    pca,
+)
 
 
 def misleading(n, d):
@@ -31,14 +38,14 @@ def misleading(n, d):
     ],
 )
 def test_no_sample_spoils_a_fit(fit, n, d, options):
-    with tuned(lean_bytes=0):
+    with tuned(unblocked_bytes=0):
         for x in misleading(n, d):
-            assert_promise(fit(x, 2, **options), x, **options)
+            assert_promise_or_underflow(fit(x, 2, **options), x, **options)
 
 
-@pytest.mark.parametrize("lean_bytes", [0, 2**30])
-def test_no_sample_spoils_a_covariance(lean_bytes):
-    with tuned(lean_bytes=lean_bytes):
+@pytest.mark.parametrize("unblocked_bytes", [0, 2**30])
+def test_no_sample_spoils_a_covariance(unblocked_bytes):
+    with tuned(unblocked_bytes=unblocked_bytes):
         for x in misleading(10_000, 8):
             y = centred(x)[0]
             assert_relative(jaxpca.covariance(x), y.T @ y, 1e-5, floor=1e-37)  # entries underflow

@@ -19,9 +19,9 @@ from tests.reference import (
     centred,
     compilations,
     dataset,
+    element,
     f32,
     lowered,
-    member,
     normal,
     pca,
     precision_for,
@@ -76,7 +76,7 @@ def test_prescribed_spectra_under_every_transformation(solver, dtype):
         assert models.components.dtype == dtype
         assert models.explained_variance.dtype == np.finfo(dtype).dtype
         for i, a in enumerate(x):
-            assert_promise(member(models, i), a)
+            assert_promise(element(models, i), a)
             assert_signs(models.components[i])
         np.testing.assert_allclose(np.asarray(models.components)[0], pca(x[0], 3)[1], atol=1e-4)
 
@@ -125,14 +125,14 @@ def test_options(solver, implementation, shape, dtype, options):
     assert model.ddof == options.get("ddof", 1)
 
 
-@pytest.fixture(params=["lean", "large"])
+@pytest.fixture(params=["unblocked", "large"])
 def any_size(request):
-    with tuned(lean_bytes=0 if request.param == "large" else 2**30):
+    with tuned(unblocked_bytes=0 if request.param == "large" else 2**30):
         yield
 
 
 @pytest.mark.parametrize("d", [3, 8, 40])
-def test_hard_members_among_easy_ones(any_size, d):
+def test_hard_elements_among_easy_ones(any_size, d):
     """Ties, low rank, mixed units, extreme scales and constants, in one tile."""
     n = 2 * d + 9
     x = np.stack([with_spectrum(n, d, seed=seed) for seed in range(40)])
@@ -143,7 +143,7 @@ def test_hard_members_among_easy_ones(any_size, d):
     x[8] = with_spectrum(n, d, np.r_[1, 1 - 1e-5, np.full(d - 2, 0.1)])
     model = jaxpca.fit_batch(x)
     for i in range(12):
-        assert_promise(member(model, i), x[i])
+        assert_promise(element(model, i), x[i])
     np.testing.assert_allclose(model.explained_variance[3], pca(x[3])[0], rtol=1e-2)
     assert not model.explained_variance[2, 1:].any()
 
@@ -194,15 +194,15 @@ def test_vmap_reaches_the_batch_kernel(d):
     assert "lapack" not in lowered(nested, x, platform="cpu")
     models = jaxpca.fit_batch(x, 2)
     np.testing.assert_allclose(nested(x).components, models.components, atol=1e-6)
-    assert_promise(member(models, (4, 7)), x[4, 7])
+    assert_promise(element(models, (4, 7)), x[4, 7])
 
 
-def test_wide_members_of_low_rank_among_others(any_size):
+def test_wide_elements_of_low_rank_among_others(any_size):
     spectra = [None, [2, 1], np.logspace(0, -5, 8), [], np.ones(12)]
     x = np.stack([with_spectrum(20, 61, spectrum) for spectrum in spectra])
     model = jaxpca.fit_batch(x, 8)
     for i, a in enumerate(x):
-        assert_promise(member(model, i), a)
+        assert_promise(element(model, i), a)
     assert np.count_nonzero(model.explained_variance, axis=1).tolist() == [8, 2, 8, 0, 8]
 
 
@@ -210,14 +210,14 @@ def test_wide_members_of_low_rank_among_others(any_size):
 def test_a_gram_matrix_with_large_entries(n):
     x = normal((16, n, 3000))
     assert jaxpca.explain(x).solver == "jacobi"
-    assert_promise(member(jaxpca.fit_batch(x), 7), x[7])
+    assert_promise(element(jaxpca.fit_batch(x), 7), x[7])
 
 
 def test_vmap_over_weights_alone():
     x, counts = dataset("iris"), f32(np.random.default_rng(0).poisson(1, (6, 150)))
     models = jax.vmap(lambda w: jaxpca.fit(x, 2, weights=w))(counts)
     for i, weights in enumerate(counts):
-        assert_promise(member(models, i), np.repeat(x, weights.astype(int), axis=0))
+        assert_promise(element(models, i), np.repeat(x, weights.astype(int), axis=0))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, np.uint8, bool])

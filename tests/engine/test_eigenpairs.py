@@ -11,14 +11,14 @@ import pytest
 import jaxpca
 from jaxpca._base.platforms import Target, force_platform
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Options
+from jaxpca._engine.problem import ANSWER, Options
 from jaxpca._engine.sizes import Shape
 from tests.plans import tuned
 from tests.reference import (
     assert_eigenpairs,
     assert_relative,
     central,
-    member,
+    element,
     normal,
     precision_for,
     with_eigenvalues,
@@ -62,10 +62,10 @@ PLANS = [
 @pytest.mark.parametrize(("solver", "d", "k", "dtype", "large", "runs"), PLANS)
 def test_both_ends_of_hard_matrices(solver, d, k, dtype, large, runs):
     a = hard_matrices(d, dtype)
-    with precision_for(dtype), tuned(lean_bytes=0) if large else contextlib.nullcontext():
-        shape = Shape(len(a), None, d, np.dtype(dtype), False)
-        plan = choose_plan(shape, Options(k, solver, signs="any"), Target("cpu", False))
-        assert (plan.fast or plan.careful).solver.name == runs
+    with precision_for(dtype), tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
+        shape = Shape(len(a), None, d, np.dtype(dtype), False, signs="any")
+        plan = choose_plan(shape, Options(k, solver), ANSWER, Target("cpu", False))
+        assert plan.first.solver.name == runs
         for which in "largest", "smallest":
             found = jaxpca.eigenpairs(a, k, which=which, solver=solver)
             assert found.vectors.dtype == dtype and found.values.dtype == np.finfo(dtype).dtype
@@ -78,17 +78,17 @@ def test_both_ends_of_hard_matrices(solver, d, k, dtype, large, runs):
 )
 def test_the_plans_of_accelerators(platform, d, dtype):
     a = np.tile(hard_matrices(d, dtype), (43, 1, 1))
-    with force_platform(platform), tuned(lean_bytes=0):
+    with force_platform(platform), tuned(unblocked_bytes=0):
         assert_eigenpairs(jaxpca.eigenpairs(a, 2, which="smallest"), a, "smallest")
 
 
-def test_nested_vmap_and_bad_members():
+def test_nested_vmap_and_bad_elements():
     a = hard_matrices(5, "float32")[1:].reshape(4, 6, 5, 5)
     a[3, 0, 1, 2], a[3, 1, 4, 4] = np.nan, np.inf
     smallest = functools.partial(jaxpca.eigenpairs, k=2, which="smallest")
     for found in jax.jit(jax.vmap(jax.vmap(smallest)))(a), smallest(jnp.asarray(a)):
-        assert_eigenpairs(member(found, slice(3)), a[:3], "smallest")
-        assert_eigenpairs(member(found, (3, slice(2, 6))), a[3, 2:], "smallest")
+        assert_eigenpairs(element(found, slice(3)), a[:3], "smallest")
+        assert_eigenpairs(element(found, (3, slice(2, 6))), a[3, 2:], "smallest")
         assert np.isnan(found.values[3, :2]).all() and np.isnan(found.vectors[3, :2]).all()
         assert not found.info.converged[3, :2].any()
 
@@ -144,7 +144,7 @@ def test_ties_have_finite_gradients_that_are_right_where_one_exists(d, large):
         found = jaxpca.eigenpairs(a, 2, which="smallest")
         return found.values.sum() + (found.vectors @ target * found.vectors).sum()
 
-    with tuned(lean_bytes=0) if large else contextlib.nullcontext():
+    with tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
         gradient = np.asarray(jax.jit(jax.grad(loss))(a))
     assert abs(gradient).max() < 20
     for index in range(3):

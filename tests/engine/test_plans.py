@@ -14,8 +14,8 @@ from tests.reference import (
     awkward,
     central,
     dataset,
+    element,
     lowered,
-    member,
     normal,
     pca,
     precision_for,
@@ -28,7 +28,7 @@ def platform(request):
     """Thresholds so low that small data meets every loop, with sizes that divide into none."""
     if jax.default_backend() == "tpu" and request.param != "tpu":
         pytest.skip("A TPU lacks routines that the other plans call.")
-    sizes = {"block_bytes": 30_000, "lean_bytes": 0, "tile_bytes": 25_000, "max_tile": 37}
+    sizes = {"block_bytes": 30_000, "unblocked_bytes": 0, "tile_bytes": 25_000, "max_tile": 37}
     with (
         force_platform(request.param),
         tuned(**sizes, topk_from=48, topk_share=0.2, matrix_free_from=5),
@@ -43,7 +43,7 @@ def platform(request):
         ((1031, 67), "auto", "covariance", "topk", "topk"),
         ((523, 131), "auto", "matrix-free", "topk", "topk"),
         ((37, 2053), "auto", "gram", "eigh", "eigh"),
-        ((1033, 11), "svd", "covariance", "svd", "svd"),
+        ((1033, 11), "svd", "factor", "svd", "svd"),
         ((211, 17, 3), "auto", "covariance", "jacobi", "jacobi"),
         ((101, 23, 7), "auto", "covariance", "tridiagonal", "eigh"),
         ((43, 29, 14), "auto", "covariance", "tridiagonal", "eigh"),
@@ -55,17 +55,17 @@ def test_every_platforms_plans(platform, shape, asked, route, on_a_cpu, elsewher
     x, weights = awkward(shape)
     model = jaxpca.fit_batch(x, 3, weights=weights, solver=asked)
     for i in np.ndindex(shape[:-2]):
-        assert_promise(member(model, i), x[i], weights=weights[i])
+        assert_promise(element(model, i), x[i], weights=weights[i])
 
 
 def test_a_gpus_large_batches():
     x = normal((1030, 20, 7))
     x[5] = with_spectrum(20, 7, [2, 1])
-    with force_platform("gpu"), tuned(lean_bytes=0):
+    with force_platform("gpu"), tuned(unblocked_bytes=0):
         assert_plan(x.shape, 3, "tridiagonal", "covariance")
         model = jaxpca.fit_batch(x, 3)
     for i in (0, 5, 1029):
-        assert_promise(member(model, i), x[i])
+        assert_promise(element(model, i), x[i])
     assert model.explained_variance[5, 2] == 0
 
 
@@ -82,7 +82,7 @@ def test_other_dtypes_with_low_rank(platform, shape, dtype):
     with precision_for(dtype):
         model = jax.device_get(jaxpca.fit_batch(x, 3))
     for i in np.ndindex(shape[:-2]):
-        assert_promise(member(model, i), x[i])
+        assert_promise(element(model, i), x[i])
     assert model.explained_variance[last][2] == 0
 
 
@@ -91,8 +91,8 @@ def test_other_dtypes_with_low_rank(platform, shape, dtype):
 )
 def test_gradients(platform, shape, solver):
     """Through `vmap` for the batch, and against differences of NumPy's answer."""
-    members = int(np.prod(shape[:-2]))
-    x = np.stack([with_spectrum(*shape[-2:], seed=seed) for seed in range(members)])
+    elements = int(np.prod(shape[:-2]))
+    x = np.stack([with_spectrum(*shape[-2:], seed=seed) for seed in range(elements)])
     ramp, direction = np.linspace(-1, 2, shape[-1]), normal(x.shape, float)
 
     def loss(values, components):
@@ -127,7 +127,7 @@ def test_mixed_units_in_accelerator_plans(platform):
 )
 def test_panels(shape, platform):
     x = with_spectrum(*shape, offset=30)
-    with force_platform(platform), tuned(lean_bytes=0):
+    with force_platform(platform), tuned(unblocked_bytes=0):
         assert_promise(jaxpca.fit(x, 30), x)
 
 

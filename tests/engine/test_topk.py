@@ -7,7 +7,7 @@ import pytest
 import jaxpca
 from jaxpca._base.platforms import force_platform
 from tests.plans import assert_plan, fit_by, tuned
-from tests.reference import assert_promise, f32, lowered, member, normal, pca, with_spectrum
+from tests.reference import assert_promise, element, f32, lowered, normal, pca, with_spectrum
 
 N, D, K = 260, 200, 4
 topk = functools.partial(fit_by, "topk", k=K)
@@ -15,7 +15,7 @@ topk = functools.partial(fit_by, "topk", k=K)
 
 @pytest.fixture(params=["covariance", "matrix-free"])
 def rows(request):
-    free = {"matrix_free_from": 1, "lean_bytes": 0, "block_bytes": 60_000}
+    free = {"matrix_free_from": 1, "unblocked_bytes": 0, "block_bytes": 60_000}
     with tuned(topk_from=1, topk_share=0.1, **free if request.param == "matrix-free" else {}):
         assert_plan((N, D), K, "topk", request.param, asked="topk")
         assert_plan((N + 300, 480), K, "topk", request.param)
@@ -63,7 +63,7 @@ def test_auto_finishes_exactly_when_out_of_steps(rows):
 
 def test_vmap_over_keys_alone(rows):
     x, keys = with_spectrum(rows + 300, 480), jax.random.split(jax.random.key(0), 2)
-    assert_promise(member(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
+    assert_promise(element(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
 
 
 def test_wide_matrix_free_fits_and_their_fallback():
@@ -102,7 +102,7 @@ def test_a_warm_start_tracks_a_drift_without_sign_flips(shape):
     models = jax.lax.scan(step, -cold.components, frames)[1]
     assert (models.info.steps < cold.info.steps).all()
     assert ((models.components * cold.components).sum(-1) < -0.9).all()
-    assert_promise(member(models, -1), frames[-1])
+    assert_promise(element(models, -1), frames[-1])
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Steps are coarser elsewhere.")
@@ -134,12 +134,13 @@ def test_a_warm_start_hides_no_rival_from_auto(exact_up_to):
     assert steps > 0  # a right answer passes the proof, and is not solved again
 
 
-def test_with_no_exact_solver_small_variances_are_zero_or_not_converged():
+def test_a_huge_covariance_is_deflated_with_no_direct_solver():
     low, mixed = with_spectrum(N, D, [2, 1]), normal((N, D)) * f32(np.r_[1e4, np.ones(D - 1)])
     with tuned(exact_up_to=0, topk_from=1, topk_share=0.2):
         model, other = (jaxpca.fit_covariance(f32(np.cov(x.T)), K) for x in (low, mixed))
     np.testing.assert_allclose(model.explained_variance, [2, 1, 0, 0], rtol=1e-5)
-    assert model.info.converged and not other.info.converged
+    np.testing.assert_allclose(other.explained_variance, pca(mixed, K)[0], rtol=1e-4)
+    assert model.info.converged and other.info.converged and other.info.steps > 0
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The limits are the CPU's.")

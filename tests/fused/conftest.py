@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.absent import absent_devices, mosaic_kernels
 from jaxpca._base.platforms import force_platform
-from jaxpca._kernels.fused import mosaic
+from jaxpca._fused import mosaic
 from tests.fused import ptx
 from tests.plans import tuned
 
@@ -45,7 +45,7 @@ def through_the_interpreter(launch, params, task, operands):
 
 
 def simulated(how):
-    from jaxpca._kernels.fused import threads
+    from jaxpca._fused import threads
 
     if how == "ptx":
         jax.config.update("jax_enable_compilation_cache", False)  # a hit would dump no PTX
@@ -61,7 +61,7 @@ def way(request):
     """The way's name, while fits are steered to it."""
     name = request.param
     with contextlib.ExitStack() as stack:
-        stack.enter_context(tuned(lean_bytes=0))
+        stack.enter_context(tuned(unblocked_bytes=0))
         stack.enter_context(force_platform("cpu" if name == "cpu" else "gpu"))
         if name in ("ptx", "interpret"):
             card = types.SimpleNamespace(compute_capability="9.0")

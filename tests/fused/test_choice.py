@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._kernels.fused import mosaic
+from jaxpca._fused import mosaic
 from tests.reference import lowered, normal
 
 by_mosaic = functools.partial(jaxpca.fit_batch, implementation="mosaic")
@@ -24,7 +24,7 @@ def new_jax(monkeypatch):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_large_batches_of_short_members_are_fused_everywhere(platform):
+def test_large_batches_of_short_elements_are_fused_everywhere(platform):
     def fused(x, **options):
         return "in registers" in str(jaxpca.explain(x, platform=platform, **options))
 

@@ -1,6 +1,6 @@
-"""The whole contract, for each harness of the fused body, against NumPy in float64.
+"""The whole contract, for each back end of the fused body, against NumPy in float64.
 
-The repair is replaced by a mark, so that only the kernel can make a test pass.
+The fallback is replaced by a mark, so that only the kernel can make a test pass.
 """
 
 import functools
@@ -13,7 +13,7 @@ import pytest
 
 import jaxpca
 from jaxpca._engine import run
-from tests.plans import tuned
+from tests.plans import in_one_program, tuned
 from tests.reference import (
     angles,
     assert_eigenpairs,
@@ -23,8 +23,8 @@ from tests.reference import (
     awkward,
     central,
     centred,
+    element,
     f32,
-    member,
     normal,
     pca,
     with_eigenvalues,
@@ -32,7 +32,7 @@ from tests.reference import (
 )
 from tests.test_properties import Exact, draw
 
-MEMBERS = 141  # a block of threads and a ragged end
+ELEMENTS = 141  # a block of threads and a ragged end
 PLAIN = [(16, 3), (11, 4)]
 # By the way. The interpreter is slow, and meets each path with few entries.
 SHAPES = {
@@ -63,17 +63,21 @@ def mosaic_only(way):
         pytest.skip("Plain XLA leaves this to the general stages.")
 
 
-def marked(redo, answer, suspect, group, axis):
-    assert axis == 0, "the plan is not fused"
+def marked(redo, answer, unresolved, group):
     info = answer.info
-    steps = jnp.where(suspect, -1, info.steps)
+    steps = jnp.where(unresolved, -1, info.steps)
     return answer._replace(info=type(info)(**vars(info) | {"steps": steps}))
 
 
 @pytest.fixture
 def fit(way):
-    """`fit_batch` with no repair. A member that asks for one has taken -1 steps."""
-    with mock.patch.object(run, "repair", marked), tuned(jacobi_up_to=31):  # a program of its own
+    """`fit_batch` with no fallback. An element that asks for one has taken -1 steps."""
+    with (
+        mock.patch.object(run, "redo_unresolved", marked),
+        mock.patch.object(run, "run_stage", side_effect=AssertionError("the plan is not fused")),
+        in_one_program(),
+        tuned(jacobi_up_to=31),  # a program of its own
+    ):
         yield lambda x, k=None, **options: jax.device_get(
             jaxpca.fit_batch(jnp.asarray(x), k, implementation=implementation(way), **options)
         )
@@ -83,13 +87,13 @@ def assert_vouched(models, x, weights=None, **options):
     assert (models.info.steps >= 0).all()
     for i in range(len(x)):
         own = None if weights is None else weights[i]
-        assert_promise(member(models, i), x[i], weights=own, **options)
+        assert_promise(element(models, i), x[i], weights=own, **options)
         assert_signs(models.components[i])
 
 
-def test_spectra_offsets_magnitudes_and_bad_members(fit, shape):
+def test_spectra_offsets_magnitudes_and_bad_elements(fit, shape):
     n, d = shape
-    x = np.stack([with_spectrum(n, d, seed=seed) for seed in range(MEMBERS)])
+    x = np.stack([with_spectrum(n, d, seed=seed) for seed in range(ELEMENTS)])
     spectra = (
         np.ones(d),
         np.r_[1, 1 - 1e-5, np.full(d - 2, 0.1)],
@@ -100,33 +104,37 @@ def test_spectra_offsets_magnitudes_and_bad_members(fit, shape):
     x[: len(spectra)] = [with_spectrum(n, d, spectrum) for spectrum in spectra]
     x[5], x[6], x[7], x[8], x[9] = x[5] + 1e5, x[6] * 1e18, x[7] * 1e-15, 0.1, 3e38
     x[10], x[11, :, 1] = normal(shape) * np.logspace(-5, 5, d), -7.7
-    bad = [12, 13, 14, MEMBERS - 1]
+    bad = [12, 13, 14, ELEMENTS - 1]
     x[12, 0, 0], x[13, -1, 1], x[14], x[-1, 2, -1] = np.nan, np.inf, x[14] * 1e30, -np.inf
     k = d if d < 16 else 4
-    models, good = fit(x, k), np.setdiff1d(np.arange(MEMBERS), bad)
-    assert_vouched(member(models, good), x[good])
+    models, good = fit(x, k), np.setdiff1d(np.arange(ELEMENTS), bad)
     values = models.explained_variance
+    # A covariance cannot tell a null space from small variances. The factors can, if it is a line.
+    is_plane = d == 3
+    assert models.info.steps[3] == -1 and (models.info.steps[4] >= 0) == is_plane
+    vouched = np.setdiff1d(good, [3] if is_plane else [3, 4])
+    assert_vouched(element(models, vouched), x[vouched])
     assert not (values[3, 1:].any() or values[4, 2:].any() or values[8:10].any())
     assert (values[11, d - 1 :] == 0).all() and (models.mean[8:10] == x[8:10, 0]).all()
     np.testing.assert_allclose(values[10], pca(x[10], k)[0], rtol=1e-3)
     assert np.isnan(models.components[bad]).all() and np.isnan(values[bad]).all()
     assert not models.info.converged[bad].any() and (models.info.steps[bad] >= 0).all()
 
-    order = np.random.default_rng(0).permutation(MEMBERS)
-    jax.tree.map(np.testing.assert_array_equal, fit(x[order], k), member(models, order))
+    order = np.random.default_rng(0).permutation(ELEMENTS)
+    jax.tree.map(np.testing.assert_array_equal, fit(x[order], k), element(models, order))
 
 
 @pytest.mark.parametrize("options", [{"scale": True, "ddof": 0}, {"center": False}], ids=str)
 def test_weights_masks_and_options(fit, way, shape, options):
     if way == "interpret" and shape[1] > 4 and "center" in options:
         pytest.skip("Too slow.")
-    x, weights = awkward((MEMBERS, *shape))
+    x, weights = awkward((ELEMENTS, *shape))
     weights[1], weights[2], weights[3] = weights[1] * 1e30, weights[2] * 1e-30, weights[3] > 0
     weights[4], weights[5, 2], weights[6, 2] = 0, -1, np.nan
     bad = [4, 5, 6] if "ddof" in options else [2, 4, 5, 6]
     models = fit(x, 1 + ("scale" in options), weights=jnp.asarray(weights), **options)
-    good = np.setdiff1d(np.arange(MEMBERS), bad)
-    assert_vouched(member(models, good), x[good], weights[good], **options)
+    good = np.setdiff1d(np.arange(ELEMENTS), bad)
+    assert_vouched(element(models, good), x[good], weights[good], **options)
     np.testing.assert_allclose(models.n_samples[good], weights[good].sum(1), rtol=1e-6)
     assert np.isnan(models.components[bad]).all() and not models.info.converged[bad].any()
 
@@ -137,12 +145,12 @@ def test_a_column_that_varies_by_rounding_alone_is_not_scaled(fit):
     x[1, 3, 1] += 100 / 16
     models = fit(x, scale=True)
     assert models.scale[0, 1] == 1 and models.explained_variance[0, 2] == 0
-    assert_promise(member(models, 1), x[1], scale=True)
+    assert_promise(element(models, 1), x[1], scale=True)
 
 
-def test_thin_planes_need_no_repair(fit, way):
+def test_thin_planes_need_no_fallback(fit, way):
     n = SHAPES[way][0][0]
-    thickness = np.logspace(-1, -2.4, MEMBERS)
+    thickness = np.logspace(-1, -2.4, ELEMENTS)
     x = np.stack([with_spectrum(n, 3, [1, 0.5, t * t], seed=i) for i, t in enumerate(thickness)])
     models = fit(x, 3)
     assert_vouched(models, x)
@@ -151,31 +159,31 @@ def test_thin_planes_need_no_repair(fit, way):
     assert angles(models.components[:, 2], components[:, 2]).max() < 2e-6
 
 
-def test_a_member_is_right_or_marked(fit, way, shape):
+def test_a_element_is_right_or_marked(fit, way, shape):
     """On the seeded hard data of the property tests."""
     if way == "interpret" and shape[1] > 4:
         pytest.skip("Too slow.")
-    x, weights = map(np.stack, zip(*(draw(seed, *shape) for seed in range(MEMBERS)), strict=True))
+    x, weights = map(np.stack, zip(*(draw(seed, *shape) for seed in range(ELEMENTS)), strict=True))
     k = min(shape[1], 4)
     models = fit(x, k, weights=weights)
     vouched = np.flatnonzero(models.info.steps >= 0)
-    assert len(vouched) > 0.6 * MEMBERS
-    assert_vouched(member(models, vouched), x[vouched], weights[vouched])
+    assert len(vouched) > 0.6 * ELEMENTS
+    assert_vouched(element(models, vouched), x[vouched], weights[vouched])
     for i in vouched:
         if (exact := Exact(x[i], weights[i], k)).promised:
             found = models.explained_variance[i]
             np.testing.assert_allclose(found, exact.values[:k], rtol=1e-2, atol=1e-36)
 
 
-def test_marked_members_are_repaired(way):
+def test_marked_elements_are_deflated(way):
     """One has weights so uneven that squares underflow. With 6 columns, another is too thin."""
     n, d = (7, 3) if implementation(way) == "xla" else (9, 6)
-    x, weights = normal((MEMBERS, n, d)), np.ones((MEMBERS, n), np.float32)
+    x, weights = normal((ELEMENTS, n, d)), np.ones((ELEMENTS, n), np.float32)
     x[70], x[-1] = x[70] * 1e4, with_spectrum(n, d, np.logspace(0, -4.5, d))
     x[70, 3], weights[70, 3] = 1e22, 1e-37
     models = jaxpca.fit_batch(x, weights=weights, implementation=implementation(way))
     for i in (0, 69, 70, -1):
-        assert_promise(member(models, i), x[i], weights=weights[i])
+        assert_promise(element(models, i), x[i], weights=weights[i])
     np.testing.assert_allclose(models.explained_variance[-1], pca(x[-1])[0], rtol=1e-3)
 
 
@@ -214,24 +222,25 @@ def test_float64(way, x64):
 
 
 @pytest.mark.parametrize("shape_", [(1, 300, 3), (2, 3, 12), (3, 5, 1)], ids=str)
-def test_long_wide_and_single_members(fit, way, shape_):
+def test_long_wide_and_single_elements(fit, way, shape_):
     mosaic_only(way)
     if way == "interpret" and shape_[-1] > 4:
         pytest.skip("Too slow.")
     x = normal(shape_) + 100
-    assert_vouched(fit(x), x)
+    rank = min(shape_[1] - 1, shape_[2])  # only deflation can tell that a variance beyond it is 0
+    assert_vouched(fit(x, rank), x)
 
 
 def test_given_matrices(way):
     mosaic_only(way)
-    x = normal((MEMBERS, 20, 3 if way == "interpret" else 6))
+    x = normal((ELEMENTS, 20, 3 if way == "interpret" else 6))
     x[1] *= np.logspace(4, -4, x.shape[2])
     covariances = f32([y.T @ y for y, *_ in map(centred, x)])
     covariances[2, :3, :3] = [[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]  # indefinite
     fit = functools.partial(jaxpca.fit_covariance, implementation="mosaic")
     models = jax.device_get(jax.vmap(lambda c, m: fit(c, mean=m))(covariances, x.mean(1)))
     for i in (0, 1, 127, 128, -1):
-        assert_promise(member(models, i), x[i])
+        assert_promise(element(models, i), x[i])
     np.testing.assert_allclose(models.explained_variance[1], pca(x[1])[0], rtol=1e-3)
     assert models.explained_variance[2, -1] == 0 and not models.info.converged[2]
 
@@ -239,19 +248,19 @@ def test_given_matrices(way):
 def test_matrices_of_any_signs(way):
     mosaic_only(way)
     d = 3 if way == "interpret" else 16
-    spectra = normal((MEMBERS, d), float)
+    spectra = normal((ELEMENTS, d), float)
     spectra[:5] = [[0], [1], [-1], [1e30], [1e-30]] * np.ones(d)
     spectra[5], spectra[6] = -abs(spectra[5]), np.arange(d) % 2
     a = with_eigenvalues(spectra)
     a[-1, 0, 1] = np.nan
     found = jaxpca.eigenpairs(jnp.asarray(a), 3, which="smallest", implementation="mosaic")
-    assert_eigenpairs(member(found, slice(-1)), a[:-1], "smallest")
+    assert_eigenpairs(element(found, slice(-1)), a[:-1], "smallest")
     assert np.isnan(found.values[-1]).all() and not found.info.converged[-1]
 
 
 def test_a_given_scale(fit, way):
     mosaic_only(way)
-    x, scale = normal((MEMBERS, 7, 3)), f32([3, 0.1, 1])
+    x, scale = normal((ELEMENTS, 7, 3)), f32([3, 0.1, 1])
     models = fit(x, scale=scale)
     np.testing.assert_allclose(models.explained_variance[-1], pca(x[-1] / scale)[0], rtol=1e-4)
 
@@ -260,11 +269,11 @@ def test_a_given_scale(fit, way):
 def test_a_sharded_batch(way):
     if way == "interpret":
         pytest.skip("The interpreter runs one program at a time.")
-    x = normal((MEMBERS * jax.device_count(), 7, 3))
-    mesh = jax.make_mesh((jax.device_count(),), ("members",))
-    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("members")))
+    x = normal((ELEMENTS * jax.device_count(), 7, 3))
+    mesh = jax.make_mesh((jax.device_count(),), ("elements",))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("elements")))
     models = jaxpca.fit_batch(sharded, implementation=implementation(way))
-    assert models.components.sharding == sharded.sharding.update(spec=jax.P("members", None, None))
+    assert models.components.sharding == sharded.sharding.update(spec=jax.P("elements", None, None))
     assert_vouched(jax.device_get(models), x)
 
 
@@ -273,7 +282,7 @@ def test_inside_shard_map(way):
     if way == "interpret":
         pytest.skip("The interpreter runs one program at a time.")
     x = normal((5 * jax.device_count(), 4, 2))
-    mesh, split = jax.sharding.Mesh(jax.devices(), ("members",)), jax.P("members")
+    mesh, split = jax.sharding.Mesh(jax.devices(), ("elements",)), jax.P("elements")
     fit = jax.vmap(functools.partial(jaxpca.fit, implementation=implementation(way)))
     models = jax.jit(jax.shard_map(fit, mesh=mesh, in_specs=split, out_specs=split))(x)
     assert_vouched(jax.device_get(models), x)

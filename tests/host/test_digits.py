@@ -12,7 +12,7 @@ from scipy import sparse
 import jaxpca
 from jaxpca.sklearn import PCA
 from tests.plans import by
-from tests.reference import assert_promise, assert_relative, f32, member, normal, pca
+from tests.reference import assert_promise, assert_relative, element, f32, normal, pca
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,7 +38,7 @@ def test_variances_and_scores(dtype):
         jaxpca.fit(sparse.csr_array(x.astype(x.dtype.newbyteorder("=")))),
         jaxpca.fit_stream(row[None] for row in x),
         jaxpca.fit_missing(x, 3),
-        member(jaxpca.fit_batch([x, x]), 1),
+        element(jaxpca.fit_batch([x, x]), 1),
         jaxpca.fit_covariance(jaxpca.covariance(x).tolist(), mean=x.mean(0)),
     ):
         assert model.components.dtype == np.float32 and model.info.converged
@@ -137,8 +137,9 @@ def test_integers_on_the_device(dtype):
     for model in (
         jaxpca.fit(x),
         jax.jit(jaxpca.fit)(padded, weights=mask),
-        member(jax.vmap(jaxpca.fit)(jnp.stack([x, x])), 1),
+        element(jax.vmap(jaxpca.fit)(jnp.stack([x, x])), 1),
         jaxpca.fit_stream([x[:128], x[128:]]),
+        jaxpca.fit(BCOO.fromdense(x)),
         jaxpca.fit_moments(jaxpca.update_moments(jaxpca.init_moments(3), x.reshape(2, -1, 3))),
     ):
         np.testing.assert_allclose(model.explained_variance, VALUES, rtol=1e-5)

@@ -10,58 +10,16 @@ import jax
 import numpy as np
 import pytest
 from scipy import sparse
-from scipy.linalg import lapack
 
 import jaxpca
 from jaxpca.sklearn import PCA
+from tests.hard_tables import assert_no_variance_is_lost, exact_spectrum, hard_table
 from tests.plans import in_small_blocks
-from tests.reference import assert_promise, centred, f32, pca
+from tests.reference import assert_promise, f32, pca
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy serves a CPU.")
 
 SEEDS = int(os.environ.get("JAXPCA_SEEDS", 40))
-
-
-def hard_table(rng, n, d, density):
-    """With some of: low rank, a dominant direction, mixed units, timestamps, copies and totals."""
-    x = rng.normal(size=(n, d)) / np.arange(1, d + 1) ** rng.choice([0.25, 1])
-    x *= rng.random((n, d)) < density
-    if rng.random() < 0.2:
-        x[:, rng.integers(2, 9) :] = 0
-    if density == 1 and rng.random() < 0.5:
-        x = x @ np.linalg.qr(rng.normal(size=(d, d)))[0]
-    if density == 1 and rng.random() < 0.3:
-        x += np.outer(rng.normal(size=n), rng.normal(size=d)) * 10 ** rng.uniform(1, 3.5)
-    if rng.random() < 0.3:
-        x *= 10 ** rng.uniform(-3, 3, d)
-    for _ in range(rng.integers(4)):
-        x[:, rng.integers(d)] = (rng.normal(size=n) + rng.choice([0, 50])) * 10 ** rng.uniform(1, 7)
-    x = f32(x)
-    for _ in range(rng.integers(3)):
-        (a, b), target = np.argsort(-x.std(0))[rng.integers(4, size=2)], rng.integers(d)
-        near_copy = x[:, a] + x[:, a].std() * 10 ** rng.uniform(-4, -2) * rng.normal(size=n)
-        x[:, target] = [x[:, a], x[:, a] + x[:, b], near_copy][rng.integers(3)]
-    return x
-
-
-def exact_spectrum(x, weights):
-    """The variances, and for each the variance of the columns that its component mixes."""
-    y = centred(x, weights)[0]
-    wide = len(y) < y.shape[1]
-    singular, left, right, scaling, *_ = lapack.dgejsv(y.T if wide else y, joba=2, jobp=1)
-    components = left if wide else right
-    return (singular * scaling[0] / scaling[1]) ** 2, (y**2).sum(0) @ components**2
-
-
-def assert_no_variance_is_lost(variances, exact, mixed):
-    variances = np.asarray(variances, float)
-    exact, mixed = exact[: len(variances)], mixed[: len(variances)]
-    is_promised = exact >= 1e-8 * mixed
-    # The rounding of a large column is a variance too. Left out, it moves the later ones up.
-    keeps_its_place = np.logical_and.accumulate(is_promised)
-    np.testing.assert_allclose(variances[keeps_its_place], exact[keeps_its_place], rtol=1e-2)
-    for value in exact[is_promised & (exact > 0)]:
-        assert abs(variances / value - 1).min() < 1e-2, (value, variances)
 
 
 @pytest.mark.parametrize(

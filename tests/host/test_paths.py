@@ -23,6 +23,7 @@ from tests.reference import (
     awkward,
     compilations,
     f32,
+    normal,
     pca,
     with_spectrum,
 )
@@ -86,6 +87,15 @@ def test_padded_rows_by_the_plans_of_an_accelerator(platform):
     x, weights = awkward((1031, 9))
     with force_platform(platform):
         assert_promise(jaxpca.fit(x, weights=weights, scale=True), x, weights=weights, scale=True)
+
+
+@by("padded")
+def test_streaming_loses_no_small_variance():
+    x = normal((5000, 4)) * f32([1e6, 1, 1, 1])
+    x[:, 1] = x[:, 0] + 1e3 * x[:, 1]
+    with mock.patch("jaxpca._input.placement.memory_bytes", return_value=x.nbytes):
+        assert "streamed" in str(jaxpca.explain(x, platform="gpu"))
+        np.testing.assert_allclose(jaxpca.fit(x).explained_variance, pca(x)[0], rtol=1e-4)
 
 
 @by("padded")

@@ -1,0 +1,148 @@
+"""Linear algebra in batch-last layout, where the batch is the last axis of every array.
+
+A step of a scalar algorithm is then one vector operation on the whole batch. A single fit is a
+batch of one, for which these helpers are ordinary sums and products.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpca._base.numerics import abs2, add_up, matmul
+
+# Across a batch, sums this short are written out term by term, which XLA fuses into one vectorised
+# loop. Its own reductions would store every product first, and take several kernels if longer,
+SHORT = 32
+_LIBRARY_SIZE = 4096  # unless the array is so large that a library takes over
+
+
+def unrolls(a: Array) -> bool:
+    """Whether a sum over the first axis is written out."""
+    return a.shape[0] <= SHORT and a.shape[-1] > 1
+
+
+def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
+    """Over the first axis. XLA spends several kernels on a long axis, but one on two short ones."""
+    if len(a) <= SHORT or len(a) > SHORT**2 or a.size >= _LIBRARY_SIZE:
+        return reduction(a, 0)
+    padding = [(0, -len(a) % SHORT, 0)] + [(0, 0, 0)] * (a.ndim - 1)
+    a = lax.pad(a, jnp.asarray(neutral, a.dtype), padding)
+    return reduction(lax.optimization_barrier(a.reshape(-1, SHORT, *a.shape[1:])), (0, 1))
+
+
+def summed(a: Array) -> Array:
+    """Over the first axis, of an array that need not be in batch-last layout."""
+    if len(a) <= SHORT and a.ndim == 2 and a.shape[1] >= _LIBRARY_SIZE:
+        return add_up(a)  # the library takes ten times as long over a few long rows
+    return _reduce(jnp.sum, a, 0)
+
+
+def _move(a: Array, source: int, destination: int) -> Array:
+    if a.shape[source] == 1:  # XLA would copy the array for a transpose
+        return jnp.expand_dims(a.squeeze(source), destination)
+    return jnp.moveaxis(a, source, destination)
+
+
+def from_first(tree: Any) -> Any:
+    return jax.tree.map(lambda a: _move(a, 0, -1), tree)
+
+
+def to_first(tree: Any) -> Any:
+    return jax.tree.map(lambda a: _move(a, -1, 0), tree)
+
+
+def once(a: Array) -> Array:
+    """`a`, computed once. XLA repeats cheap arithmetic in all that uses it, but not a division."""
+    return a / lax.select(a == a, lax.full_like(a, 1), a)
+
+
+def stored(a: Array) -> Array:
+    """`once`, where that saves time."""
+    return a if a.shape[-1] == 1 or not jnp.issubdtype(a.dtype, jnp.floating) else once(a)
+
+
+def fold(term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum over the first axis of the elementwise `term(*arrays)`."""
+    if unrolls(arrays[0]):
+        return stored(add_up(term(*entries) for entries in zip(*arrays, strict=True)))
+    return summed(term(*arrays))
+
+
+def total(a: Array) -> Array:
+    return fold(lambda entry: entry, a)
+
+
+def inner(a: Array, b: Array) -> Array:
+    return fold(jnp.multiply, a, b)
+
+
+def largest(a: Array) -> Array:
+    if unrolls(a):
+        return stored(jax.tree.reduce(jnp.maximum, list(a)))
+    return _reduce(jnp.max, a, -jnp.inf)
+
+
+def squared_norms(rows: Array) -> Array:
+    """`(m, d, batch)` to `(m, batch)`."""
+    return fold(abs2, rows.swapaxes(0, 1))
+
+
+def product(a: Array, b: Array) -> Array:
+    """`(m, n, batch)` times `(n, p, batch)`."""
+    if unrolls(b):
+        return stored(add_up(a[:, i, None] * b[i] for i in range(len(b))))
+    return from_first(matmul(to_first(a), to_first(b)))
+
+
+def diagonal(a: Array) -> Array:
+    """The real diagonal `(d, batch)` of Hermitian matrices `(d, d, batch)`."""
+    d = len(a)
+    return a.reshape(d * d, -1)[:: d + 1].real
+
+
+def first_true(mask: Array, values: Array) -> Array:
+    """The entry of `values` at the first true entry of `mask` along the first axis."""
+    mask, values = jnp.broadcast_arrays(mask, values)
+    if unrolls(mask):
+        *entries, found = values
+        for chosen, entry in reversed(list(zip(mask, entries, strict=False))):
+            found = lax.select(chosen, entry, found)
+        return stored(found)
+
+    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.min(a[0], b[0]), lax.select(a[0] < b[0], a[1], b[1])
+
+    last = np.int32(len(mask))
+    places = jnp.where(mask, lax.broadcasted_iota(jnp.int32, mask.shape, 0), last)
+    return lax.reduce((places, values), (last, np.zeros((), values.dtype)), earlier, (0,))[1]
+
+
+def in_any(mask: Array) -> Array:
+    """Whether any element is true, in one kernel where `any` takes four."""
+    return first_true(mask[:, None], mask[:, None])[0]
+
+
+def ranks(values: Array) -> Array:
+    """The place of each of `(m, batch)` in falling order, as a float. Ties keep their order.
+
+    They must be stored: computed twice, one might round differently and come out ahead of itself.
+    """
+
+    def ahead(other: Array, place: Array) -> Array:
+        return ((other > values) | ((other == values) & (place < index))).astype(values.dtype)
+
+    index = jnp.arange(len(values), dtype=values.dtype)[:, None]
+    return fold(ahead, values[:, None], index[:, None])
+
+
+def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
+    """The `count` largest `values` `(m, batch)` in order, with their `rows` `(m, d, batch)`."""
+    if not unrolls(values):
+        values, order = from_first(lax.top_k(to_first(values), count))
+        return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
+    chosen = ranks(once(values))[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
+    return first_true(chosen, values[:, None]), first_true(chosen[:, :, None], rows[:, None])

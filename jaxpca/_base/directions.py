@@ -1,0 +1,118 @@
+"""Sets of directions, as rows: random ones, and making them orthonormal."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxpca._base import batch_last, linalg
+from jaxpca._base.batches import each_element
+from jaxpca._base.control import cond, repeat, while_loop
+from jaxpca._base.floats import epsilon, real_dtype
+from jaxpca._base.noise import noise_level
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms
+
+# Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
+_MAX_PASSES = 12
+
+
+def seed_of(key: Array | None) -> Array:
+    """The 32 random bits that `random_rows` starts from."""
+    return jnp.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
+
+
+def random_rows(seed: Array, stream: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Random rows of about unit length, one independent set for each `stream`.
+
+    An integer hash of the position is ample for start vectors, and it compiles and runs in a
+    small fraction of the time of `jax.random`.
+    """
+
+    def scramble(bits: Array) -> Array:
+        for multiplier in (0x7FEB352D, 0x846CA68B):
+            bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+        return bits ^ (bits >> 16)
+
+    salt = scramble(seed + scramble(jnp.asarray(stream).astype(jnp.uint32) + 1))
+    bits = scramble(scramble(lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)) ^ salt)
+    uniform = bits.astype(real_dtype(dtype)) / 2.0**31 - 1
+    return (uniform * math.sqrt(3 / shape[-1])).astype(dtype)
+
+
+def unit_rows(rows: Array) -> Array:
+    """Each row over its length. A zero row stays zero."""
+    return rows * divide(1, norms(rows))[..., None]
+
+
+def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
+    """One pass over rows no longer than about 1: new rows, if they are orthonormal, and the shift.
+
+    Nearly orthonormal rows need one pass. It is all matrix products, so it batches well.
+    """
+    identity = np.eye(len(rows), dtype=rows.dtype)
+    gram = matmul(rows, adjoint(rows))
+    is_exact = abs2(gram - identity).sum() < 0.25
+    # The shift lets dependent rows through. Where long sums err by more, it grows for another try.
+    factor = linalg.cholesky(gram + jnp.where(is_exact, 0, shift) * identity)
+    has_failed = jnp.isnan(factor[-1, -1])
+    factor = jnp.where(has_failed, identity, factor)
+    inverse = linalg.triangular_solve(factor, jnp.asarray(identity), left_side=True, lower=True)
+    return matmul(inverse, rows), is_exact, jnp.where(has_failed, 16 * shift, shift)
+
+
+def outside(rows: Array, basis: Array) -> Array:
+    """`rows` without their parts along the orthonormal rows of `basis`."""
+    return rows - matmul(matmul(rows, adjoint(basis)), basis)
+
+
+def are_independent(rows: Array, basis: Array) -> Array:
+    """Whether each row adds more than rounding to the earlier ones, given their QR `basis`."""
+    return abs((rows * basis.conj()).sum(-1)) > noise_level(rows.dtype) * abs(rows).max(-1)
+
+
+def orthonormalise(rows: Array, basis: Array | None, needed: Array | bool = True) -> Array:
+    """Orthonormal rows that span what `rows`, of about unit length, add to those of `basis`.
+
+    It only combines rows, and so keeps their small entries. Householder reflections would not.
+    """
+
+    def polish(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        rows, _, shift, passes = state
+        rows = rows if basis is None else outside(rows, basis)
+        rows, is_exact, shift = _cholesky_qr(rows, shift)
+        return rows, ~is_exact & (passes < _MAX_PASSES), shift, passes + 1
+
+    shift = jnp.asarray(4 * len(rows) * epsilon(rows.dtype), real_dtype(rows.dtype))
+    start: tuple[Array, ...] = rows, jnp.asarray(needed), shift, jnp.int32(1)
+    return while_loop(lambda state: state[1], polish, start)[0]
+
+
+def gram_schmidt(rows: Array, sweeps: int) -> Array:
+    """Make rows `(m, d, batch)` orthogonal, each to those before it. Their lengths stay free."""
+    index = jnp.arange(len(rows))[:, None]
+
+    def project_out(step: Array, columns: Array) -> Array:
+        row = step % (len(rows) - 1)
+        own = batch_last.stored(lax.dynamic_slice_in_dim(columns, row, 1, axis=1))
+        shares = divide(batch_last.inner(own.conj(), columns), batch_last.fold(abs2, own))
+        return columns - own * jnp.where(index > row, shares, 0)
+
+    return repeat(sweeps * (len(rows) - 1), project_out, rows.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def orthonormalise_batch(rows: Array, needed: Array, by_library: bool = True) -> Array:
+    """`orthonormalise` for rows `(m, d, batch)`, in the elements where it is `needed`."""
+    # A library call for each matrix of a batch of small ones would cost many times its arithmetic.
+    if by_library and not batch_last.unrolls(rows[0]):
+        batch = each_element(orthonormalise, batch_last.to_first(rows), None, needed)
+        return batch_last.from_first(batch)
+
+    def across_the_batch() -> Array:
+        orthogonal = gram_schmidt(rows, sweeps=3)
+        lengths = jnp.sqrt(batch_last.squared_norms(orthogonal))
+        return jnp.where(needed, orthogonal / lengths[:, None], rows)
+
+    return cond(batch_last.in_any(needed), across_the_batch, rows)

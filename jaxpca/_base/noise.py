@@ -1,0 +1,136 @@
+"""Every noise floor and tie width, from one model of rounding.
+
+A computed variance is a sum in which larger numbers may cancel, and it errs by a few ε of those
+numbers, where ε is the machine epsilon. An eigensolver errs by ε·λ₁. The data holds more: along a
+component `v`, only the columns that it mixes cancel, and their variance is `s = Σ |vⱼ|² Sⱼⱼ`. A
+covariance matrix errs by ε·s, and rows by ε²·s, as their errors are squared along with them.
+
+So each column has a noise floor, from `floors_of_rows` or `floors_of_matrix`. The last variances
+of a fit are returned as 0 if they are not above the floors that they mix, which `is_noise` decides.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxpca._base import batch_last
+from jaxpca._base.floats import epsilon, power_near_root
+from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
+
+
+def noise_level(dtype: DTypeLike) -> float:
+    """Below this share of the numbers that made it, a result is rounding noise."""
+    return 32 * epsilon(dtype)
+
+
+def rows_level(dtype: DTypeLike) -> float:
+    """Below this share of `s`, a variance that comes from the rows is noise."""
+    return (16 * epsilon(dtype)) ** 2
+
+
+def promised_level(dtype: DTypeLike) -> float:
+    """From this share of `s`, 1e-8 in float32, a variance from the rows is promised within 1%."""
+    return (840 * epsilon(dtype)) ** 2
+
+
+def resolution_level(dtype: DTypeLike) -> float:
+    """Below this share of the numbers that made it, a result has lost half of its digits."""
+    return math.sqrt(epsilon(dtype))
+
+
+def residual_level(dtype: DTypeLike) -> float:
+    """The residual that keeps the accuracy promise with room to spare."""
+    return 2 * noise_level(dtype)
+
+
+def faint_level(dtype: DTypeLike) -> float:
+    """A change to a unit vector that is sure to survive rounding."""
+    return 8 * noise_level(dtype)
+
+
+def sign_tie_level(dtype: DTypeLike) -> float:
+    """A component's squared entries are tied within this share of the largest."""
+    return 32 * noise_level(dtype)
+
+
+def count_slack(given: DTypeLike, dtype: DTypeLike) -> float:
+    """The share of a sum of weights that may be rounding, as in a softmax that sums to 1."""
+    stored = given if jnp.issubdtype(given, jnp.floating) else dtype
+    return max(noise_level(dtype) / 2, min(noise_level(stored) / 2, 0.02))
+
+
+def is_blurred(values: Array, following: Array, error_scale: Array) -> Array:
+    """Which values a solver mixes with the `following` ones more than a later round would."""
+    is_close = values - following < 16 * noise_level(values.dtype) * error_scale
+    return is_close & (values < error_scale / 8)
+
+
+def is_negative(values: Array, top: Array) -> Array:
+    """Which are further below 0 than rounding takes the null variances of a covariance."""
+    return values < -residual_level(values.dtype) * top
+
+
+def is_flat(spread: Array, mean: Array) -> Array:
+    """Whether a column's standard deviation is no more than rounding gives to a constant."""
+    return spread <= 2 * epsilon(spread.dtype) * abs(mean)
+
+
+def stray_distance(mean: Array) -> Array:
+    """An entry this far from the mean is no rounding of it, however flat its column is."""
+    return 8 * epsilon(mean.dtype) * abs(mean)
+
+
+def floors_of_rows(
+    variances: AnyArray, squared_means: AnyArray, wideness: float, dtype: DTypeLike
+) -> AnyArray:
+    """The noise floor of each column of rows that were stored in this dtype.
+
+    Entries far from zero were rounded more coarsely than their spread shows. Where the `wideness`
+    `d / n` is over 1, that crowds into the few directions that there are. Such entries may still
+    be exact, as years are, so this part is capped.
+    """
+    coarse = epsilon(dtype) ** 2 * max(wideness, 1) * squared_means
+    coarse = namespace(variances).minimum(coarse, noise_level(dtype) * variances)
+    return rows_level(dtype) * variances + coarse
+
+
+def floors_of_matrix(variances: Any, dtype: DTypeLike, correlated: Array | float = 1) -> Any:
+    """The same for a covariance, in which each column is `correlated` with so many on average."""
+    return noise_level(dtype) * correlated**0.5 * variances
+
+
+def deflation_floors(variances: Array) -> Array:
+    """The errors that deflating the rows leaves in columns of these variances `(d, batch)`.
+
+    A direction that is taken out with an error of ε leaves ε² of its own variance behind, and that
+    may be the variance of all the large columns together.
+    """
+    large_columns = divide(batch_last.total(variances), batch_last.largest(variances))
+    return rows_level(variances.dtype) * (1 + large_columns / 8) * variances
+
+
+def is_noise(values: AnyArray, mixed_floors: AnyArray, mixed_precisions: AnyArray) -> AnyArray:
+    """The rule, given `Σⱼ |vⱼ|² floorⱼ` and `Σⱼ |vⱼ|² / Sⱼⱼ` for each component.
+
+    The second spares a variance to which small columns owe 1% of theirs. Its component may have
+    picked up a trace of large columns, whose floors then say nothing about it.
+    """
+    return (values <= mixed_floors) & (values * mixed_precisions < 0.01)
+
+
+def mixed(vectors: Array, per_column: Array) -> Array:
+    """`Σⱼ |vⱼ|² aⱼ` for each of the `vectors` `(m, d, batch)`, given `a` `(d, batch)`."""
+    return batch_last.fold(lambda v, a: abs2(v) * a, vectors.swapaxes(0, 1), per_column[:, None])
+
+
+def tie_widths(values: Array, mixed_variances: Array, from_rows: bool) -> Array:
+    """The gaps under which each variance cannot be told from another.
+
+    A formed matrix errs by ε·s, and a variance that came `from_rows` by ε·√(s·λ).
+    """
+    if from_rows:
+        mixed_variances = power_near_root(mixed_variances) * power_near_root(values)
+    return noise_level(values.dtype) * (values + mixed_variances / 16)

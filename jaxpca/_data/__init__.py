@@ -1,0 +1,1 @@
+"""What can be decomposed, behind the one interface of `source`, and the passes over each kind."""

@@ -1,0 +1,376 @@
+"""Passes over one data set that centre a block at a time, so that it is never copied whole."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpca._base import linalg
+from jaxpca._base.batch_last import fold, stored, summed, to_first, total
+from jaxpca._base.control import repeat, traced_once, zeros_for
+from jaxpca._base.directions import outside
+from jaxpca._base.floats import two_sum, working_dtype
+from jaxpca._base.numerics import (
+    abs2,
+    adjoint,
+    divide,
+    hermitian_part,
+    matmul,
+    root,
+    sum_of_outer,
+)
+from jaxpca._base.sparse import Sparse
+
+T = TypeVar("T")
+
+# Adding up to this many blocks plainly loses under 1e-6 in float32. More are compensated.
+_PLAIN_SUM_BLOCKS = 128
+# The terms that one product may sum, since an outlier rounds away those that follow it. That costs
+# most with under 8 columns, and on tensor cores, where the large product of a split has less.
+_STRIP, SHORT_STRIP, _SPLIT_STRIP = 1024, 256, 512
+# The small products of a split are summed in strips this many times as long as the large one.
+_SPLIT_STRIPS = 8
+
+
+class Rows(NamedTuple):
+    """Data, in the dtype it came in."""
+
+    x: Any  # (n, d), an array or a `Sparse` matrix
+    weights: Array | None  # (n,)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return working_dtype(self.x.dtype)
+
+
+class Blocking(NamedTuple):
+    """How a pass over the data is cut up."""
+
+    entrywise: bool  # whether that kernel takes the place of this one, where it can
+    rows: int  # rows centred at a time
+    columns: int  # columns centred at a time, for the Gram matrix
+    sample: int  # rows that give the first guess of the mean
+    strip: int | None = None  # terms that one product may sum before they are added pairwise
+    split: bool = False  # multiply float32 as bfloat16 terms
+    edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
+    outer: bool = False  # sum outer products, which XLA fuses across a batch where a product is not
+    implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
+
+    @property
+    def panels(self) -> list[slice]:
+        return list(map(slice, (0, *self.edges), (*self.edges, None)))
+
+
+class Scaler(NamedTuple):
+    """The map from data to working rows, `sqrt(weight) * (x - shift - offset) * scale_factor`.
+
+    `shift` is the mean to within rounding. Subtracting it first is nearly exact however far the
+    data is from the origin, and `offset` is what is left of the mean.
+    """
+
+    shift: Array  # (d,)
+    offset: Array | None  # (d,)
+    scale_factor: Array  # (d,)
+
+    def by_element(self) -> "Scaler":
+        """With the batch first, and stored, so that a pass does not gather it for every row."""
+        scaler = to_first(self)
+        return scaler if len(scaler.scale_factor) == 1 else jax.tree.map(stored, scaler)
+
+
+def strip_length(side: int, narrow: bool, split: bool) -> int:
+    """No shorter than half of the product's `side`, or the partial products outgrow the data."""
+    strip = max(_SPLIT_STRIP if split else SHORT_STRIP if narrow else _STRIP, side // 128 * 64)
+    return strip * _SPLIT_STRIPS if split else strip
+
+
+def heaviest_row(rows: Rows, by_sum: bool = True) -> Array:
+    """A row that counts, or zeros. Deviations from it are exactly 0 in a constant column."""
+    x, weights = rows.x.astype(rows.dtype), rows.weights
+    if weights is None:
+        return x[0]
+    if not by_sum:  # this reads one row alone, but would gather sharded data
+        return x[weights.argmax()]
+    chosen = (jnp.arange(len(x)) == weights.argmax()) & (weights != 0)
+    return jnp.where(chosen[:, None], x, 0).sum(0)
+
+
+def standardise(x: Array, weights: Array | None, scaler: Scaler) -> Array:
+    """The working rows. `weights` and `scaler` broadcast against `x`."""
+    y = x.astype(working_dtype(x.dtype)) - scaler.shift
+    y = (y if scaler.offset is None else y - scaler.offset) * scaler.scale_factor
+    return y if weights is None else jnp.where(weights == 0, 0, y * jnp.sqrt(weights))
+
+
+def _span(index: Array, length: int, size: int) -> tuple[Array, Array | None]:
+    """A block's start and, since the last may overlap, a mask of what no earlier block has had."""
+    start = jnp.minimum(index * size, length - size)
+    return start, start + lax.iota(jnp.int32, size) >= index * size if length % size else None
+
+
+def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
+    """Sum `term(start, fresh)` over the blocks' spans."""
+
+    @traced_once
+    def part(index: Array) -> T:
+        return term(*_span(index, length, size))
+
+    def compensated(index: Array, sums: tuple[T, T]) -> tuple[T, T]:
+        pairs = jax.tree.map(lambda a, lost, b: two_sum(a, b + lost), *sums, part(index))
+        return jax.tree.transpose(jax.tree.structure(sums[0]), None, pairs)
+
+    blocks = -(-length // size)
+    if blocks == 1:
+        return term(jnp.int32(0), None)
+    zero = zeros_for(part, jnp.int32(0))
+    if blocks <= _PLAIN_SUM_BLOCKS:
+        return repeat(blocks, lambda i, sums: jax.tree.map(jnp.add, sums, part(i)), zero)
+    return repeat(blocks, compensated, (zero, zero))[0]
+
+
+def _cut(a: Array | Sparse, start: Array, size: int, axis: int = 0) -> Array:
+    if isinstance(a, Sparse):
+        return a.block(start, size, axis)
+    return a if size == a.shape[axis] else lax.dynamic_slice_in_dim(a, start, size, axis)
+
+
+def _row_block(
+    rows: Rows, scaler: Scaler, start: Array, fresh: Array | None, size: int
+) -> tuple[Callable[[slice], Array], Array | None]:
+    """A reader for column panels of one block of working rows, and the block's weights."""
+    x = _cut(rows.x, start, size)
+    weights = None if rows.weights is None else _cut(rows.weights, start, size)
+
+    def panel(columns: slice) -> Array:
+        part = jax.tree.map(lambda a: a[columns], scaler)
+        y = standardise(x[:, columns], None if weights is None else weights[:, None], part)
+        return y if fresh is None else jnp.where(fresh[:, None], y, 0)
+
+    return panel, weights
+
+
+def _column_block(rows: Rows, scaler: Scaler, start: Array, size: int, part: slice) -> Array:
+    weights = None if rows.weights is None else rows.weights[part, None]
+    scaler = jax.tree.map(lambda a: _cut(a, start, size), scaler)
+    return standardise(_cut(rows.x, start, size, axis=1)[part], weights, scaler)
+
+
+def cross(a: Array, b: Array, strip: int | None) -> Array:
+    """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
+    if strip is None:
+        return sum_of_outer(a, b)
+    strip = min(strip, len(a))
+
+    def strips(y: Array) -> Array:
+        return jnp.pad(y, ((0, -len(y) % strip), (0, 0))).reshape(-1, strip, y.shape[1])
+
+    return sum_of_outer(strips(a), strips(b)).sum(0)
+
+
+def _split_square(y: Array, strip: int | None) -> Array:
+    """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
+
+    Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
+    makes two of those free. Tensor cores round towards zero, so the error of a sum grows in
+    proportion to its length, and the one large product is cut into shorter strips.
+    """
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
+        y = y - terms[-1]
+    high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
+    mixed = cross(high, middle, strip) + cross(high, low, strip)
+    small = mixed + mixed.T + cross(middle, middle, strip)
+    return cross(high, high, strip and strip // _SPLIT_STRIPS) + small
+
+
+def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
+    if blocking.outer:
+        return [[(panels[0].conj()[..., None] * panels[0][:, None]).sum(0)]]
+    if blocking.split:
+        return [[_split_square(panels[0], blocking.strip)]]
+    return [[cross(a, b, blocking.strip) for b in panels[i:]] for i, a in enumerate(panels)]
+
+
+def _hermitian(upper: list[list[Array]]) -> Array:
+    """The Hermitian matrix with these blocks on and above its diagonal."""
+    lower = [[adjoint(upper[j][i - j]) for j in range(i)] for i in range(len(upper))]
+    return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
+
+
+def sums_and_products(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
+    """The weighted column sums, and `YᴴY`."""
+
+    def term(start: Array, fresh: Array | None) -> tuple[Array, list[list[Array]]]:
+        panel, weights = _row_block(rows, scaler, start, fresh, blocking.rows)
+        panels = [panel(columns) for columns in blocking.panels]
+        # The panels already carry one root of the weights.
+        sums = [summed(y if weights is None else y * jnp.sqrt(weights)[:, None]) for y in panels]
+        return jnp.concatenate(sums), _upper_products(panels, blocking)
+
+    sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows)
+    return sums, _hermitian(upper)
+
+
+def _sum_over_rows(
+    term: Callable[[Array, Array | None], T], rows: Rows, scaler: Scaler, blocking: Blocking
+) -> T:
+    def whole_rows(start: Array, fresh: Array | None) -> T:
+        panel, weights = _row_block(rows, scaler, start, fresh, blocking.rows)
+        return term(panel(slice(None)), weights)
+
+    return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows)
+
+
+def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
+    """The weighted column sums, and the diagonal of `YᴴY`."""
+
+    def term(y: Array, weights: Array | None) -> tuple[Array, Array]:
+        # Sixteen layers are added elementwise first: XLA's own reduction is slow on long rows.
+        layers = 16 if len(y) % 16 == 0 else 1
+        y = y.reshape(layers, -1, y.shape[1])
+        if weights is None:
+            return summed(total(y)), summed(fold(abs2, y))
+        roots = jnp.sqrt(weights).reshape(layers, -1, 1)
+        return summed(fold(jnp.multiply, y, roots)), summed(fold(abs2, y))
+
+    return _sum_over_rows(term, rows, scaler, blocking)
+
+
+def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """`V YᴴY`."""
+    transposed = adjoint(vectors)
+    return _sum_over_rows(
+        lambda y, _: cross(matmul(y, transposed), y, blocking.strip), rows, scaler, blocking
+    )
+
+
+def deflated_covariance(
+    directions: Array,
+    variances: Array,
+    scale_factor: Array,
+    rows: Rows,
+    scaler: Scaler,
+    blocking: Blocking,
+) -> Array:
+    """`RᴴR` for `R = (Y - Y VᴴV) · scale_factor`, given directions `V` and their variances.
+
+    An error in a direction leaves a trace of its scores in `R`, which would pass for a small
+    variance. The scores are therefore regressed out, which is a Schur complement.
+    """
+
+    def term(y: Array, _: Array | None) -> tuple[Array, Array]:
+        scores = matmul(y, adjoint(directions))
+        rest = (y - matmul(scores, directions)) * scale_factor
+        return cross(rest, rest, blocking.strip), cross(scores, rest, blocking.strip)
+
+    products, traces = _sum_over_rows(term, rows, scaler, blocking)
+    traces *= divide(1, root(variances))[:, None]
+    matrix = products - sum_of_outer(traces, traces)
+    # The rounding of the scores is left along the directions, and a second projection removes it.
+    return hermitian_part(outside(adjoint(outside(matrix, directions)), directions))
+
+
+def count_strays(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """How many entries of each column of `Y` are larger than 1."""
+    return _sum_over_rows(lambda y, _: (abs(y) > 1).sum(0, y.real.dtype), rows, scaler, blocking)
+
+
+def small_factor(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """`F` of shape `(d + 1, d)` with `FᴴF = YᴴY`, by QR.
+
+    The offset is carried by a column of ones and subtracted last, so that zeros stay zeros. LAPACK
+    would sum their long runs of equal remainders with a bias.
+    """
+    (n, d), size = rows.x.shape, max(blocking.rows, min(len(rows.x), 4 * rows.x.shape[1]))
+
+    def block(start: Array, fresh: Array | None) -> Array:
+        panel, weights = _row_block(rows, scaler._replace(offset=None), start, fresh, size)
+        ones = jnp.ones(size, rows.dtype) if weights is None else jnp.sqrt(weights)
+        return jnp.column_stack([panel(slice(None)), ones if fresh is None else ones * fresh])
+
+    def absorb(index: Array, triangle: Array) -> Array:
+        return linalg.qr(jnp.concatenate([triangle, block(*_span(index, n, size))]), mode="r")
+
+    if size == n > d:
+        triangle = linalg.qr(block(jnp.int32(0), None), mode="r")
+    else:
+        triangle = repeat(-(-n // size), absorb, jnp.zeros((d + 1, d + 1), rows.dtype))
+    assert scaler.offset is not None
+    return triangle[:, :d] - triangle[:, d:] * (scaler.offset * scaler.scale_factor)
+
+
+def working_rows(rows: Rows, scaler: Scaler) -> Array:
+    """All of `Y` at once."""
+    return _column_block(rows, scaler, jnp.int32(0), rows.x.shape[1], slice(None))
+
+
+def gram(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """`Y Yᴴ`."""
+
+    def term(start: Array, fresh: Array | None) -> list[list[Array]]:
+        panels = [_column_block(rows, scaler, start, blocking.columns, p) for p in blocking.panels]
+        panels = [y if fresh is None else jnp.where(fresh, y, 0) for y in panels]
+        return _upper_products([adjoint(y) for y in panels], blocking)
+
+    return _hermitian(_sum_over_blocks(term, rows.x.shape[1], blocking.columns))
+
+
+def deflated_gram(
+    directions: Array, scale_factor: Array, rows: Rows, scaler: Scaler, blocking: Blocking
+) -> Array:
+    """`R Rᴴ` for the remainder `R = (Y - Y VᴴV) · scale_factor`, given directions `V`.
+
+    The directions are projected out twice, as the first time leaves the rounding of the scores.
+    """
+    (n, d), size = rows.x.shape, blocking.columns
+
+    def remainder(scores: tuple[Array, Array], start: Array, fresh: Array | None) -> Array:
+        rest = _column_block(rows, scaler, start, size, slice(None))
+        for part in scores:
+            rest -= matmul(part, _cut(directions, start, size, axis=1))
+        return rest if fresh is None else jnp.where(fresh, rest, 0)
+
+    def project(_: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
+        def term(start: Array, fresh: Array | None) -> Array:
+            part = _cut(directions, start, size, axis=1)
+            return matmul(remainder(scores, start, fresh), adjoint(part))
+
+        return scores[1], _sum_over_blocks(term, d, size)
+
+    zeros = jnp.zeros((n, len(directions)), directions.dtype)
+    scores = repeat(2, project, (zeros, zeros))
+
+    def term(start: Array, fresh: Array | None) -> Array:
+        rest = adjoint(remainder(scores, start, fresh) * _cut(scale_factor, start, size))
+        return cross(rest, rest, blocking.strip)
+
+    return _sum_over_blocks(term, d, size)
+
+
+def to_sample_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """`V Yᴴ`."""
+
+    def term(start: Array, fresh: Array | None) -> Array:
+        y = _column_block(rows, scaler, start, blocking.columns, slice(None))
+        part = _cut(vectors, start, blocking.columns, axis=1)
+        return matmul(part if fresh is None else jnp.where(fresh, part, 0), adjoint(y))
+
+    return _sum_over_blocks(term, rows.x.shape[1], blocking.columns)
+
+
+def to_feature_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """`U Y`."""
+    d, size = rows.x.shape[1], blocking.columns
+
+    def write(index: Array, result: Array) -> Array:
+        start, _ = _span(index, d, size)
+        part = matmul(vectors, _column_block(rows, scaler, start, size, slice(None)))
+        return lax.dynamic_update_slice_in_dim(result, part, start, axis=1)
+
+    if size == d:
+        return matmul(vectors, working_rows(rows, scaler))
+    return repeat(-(-d // size), write, jnp.zeros((len(vectors), d), rows.dtype))

@@ -1,0 +1,105 @@
+"""Passes over one element's sparse data, whose mean is subtracted after each product.
+
+The fullest columns are centred first, as dense ones. See `_base.sparse`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._base.floats import power_of_two
+from jaxpca._base.numerics import abs2, adjoint, matmul
+from jaxpca._base.sparse import Sparse
+from jaxpca._data import blocks
+from jaxpca._data.blocks import SHORT_STRIP, Blocking, Rows, Scaler, standardise
+from jaxpca._data.plain import Differentiable
+
+
+def matrix_of(rows: Rows) -> Sparse:
+    assert isinstance(rows.x, Sparse)
+    return rows.x
+
+
+def _weigh(a: Array, weights: Array | None) -> Array:
+    return a if weights is None else jnp.where(weights[:, None] == 0, 0, a * weights[:, None])
+
+
+def _dense_part(x: Sparse, scaler: Scaler) -> Array:
+    return standardise(x.dense, None, jax.tree.map(lambda a: a[x.full], scaler))
+
+
+def with_full(a: Array, full: Array, part: Array | int) -> Array:
+    return a.at[full].set(part, unique_indices=True)
+
+
+def _mean(scaler: Scaler) -> Array:
+    return scaler.shift if scaler.offset is None else scaler.shift + scaler.offset
+
+
+def scores(vectors: Array, x: Sparse, scaler: Scaler) -> Array:
+    """`Y Vᴴ`, without weights."""
+    right = adjoint(vectors)
+    rest = with_full(right * scaler.scale_factor[:, None], x.full, 0)
+    found = x.by_row.times(rest) - matmul(_mean(scaler), rest)
+    return found + matmul(_dense_part(x, scaler), right[x.full]) if x.layout.full else found
+
+
+def _images(u: Array, x: Sparse, scaler: Scaler) -> Array:
+    """`uᴴ Y`, without weights."""
+    found = x.by_column.times(u.conj()) - _mean(scaler)[:, None] * u.conj().sum(0)
+    found *= scaler.scale_factor[:, None]
+    if x.layout.full:
+        found = with_full(found, x.full, blocks.cross(u, _dense_part(x, scaler), SHORT_STRIP).T)
+    return found.T
+
+
+def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    x = matrix_of(rows)
+    return _images(_weigh(scores(vectors, x, scaler), rows.weights), x, scaler)
+
+
+def units(rows: Rows) -> Array:
+    """Powers of two within a factor √n of the largest entry of each column."""
+    lines = matrix_of(rows).by_column
+    sizes = abs(lines.values)
+    sizes = sizes if rows.weights is None else jnp.where(rows.weights[lines.minor] == 0, 0, sizes)
+    return power_of_two(lines.sums(sizes) / len(rows.x) ** 0.5)
+
+
+def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Any = None) -> tuple[Array, Array]:
+    x, weights = matrix_of(rows), rows.weights
+    lines, ones = x.by_column, jnp.ones(len(x), scaler.scale_factor.dtype)
+    weights = ones if weights is None else weights
+    shares, zero = weights[lines.minor], -scaler.shift * scaler.scale_factor
+    y = (lines.values - lines.along_major(scaler.shift)) * lines.along_major(scaler.scale_factor)
+    y = jnp.where((shares == 0) & ~(abs2(y) < jnp.inf), 0, y)
+    absent = weights.sum() - lines.sums(shares)  # the weight of each column's zeros
+    sums = lines.sums(y * shares) + absent * zero
+    squares = lines.sums(abs2(y) * shares) + absent * abs2(zero)
+    y = _dense_part(x, scaler._replace(offset=None))
+    y = jnp.where((weights[:, None] == 0) & ~(abs2(y) < jnp.inf), 0, y)
+    return (
+        with_full(sums, x.full, (y * weights[:, None]).sum(0)),
+        with_full(squares, x.full, (abs2(y) * weights[:, None]).sum(0)),
+    )
+
+
+def differentiable(
+    rows: Rows, center: bool, ddof: float, mean: Array, unit: Array
+) -> Differentiable:
+    """As `plain.differentiable`."""
+    x, weights = matrix_of(rows), rows.weights
+    count = jnp.asarray(len(x), unit.dtype) if weights is None else weights.sum()
+    scale_factor = jnp.broadcast_to(1 / unit, mean.shape)
+    sums, squares = sums_and_squares(rows, Scaler(mean, None, scale_factor))
+    offset = sums / count if center else jnp.zeros_like(sums)
+    scaler = Scaler(mean, offset * unit, scale_factor)
+
+    def times(vectors: Array) -> Array:
+        u = scores(vectors, x, scaler)
+        return _images(u if weights is None else u * weights[:, None], x, scaler) / (count - ddof)
+
+    variances = (squares - count * abs2(offset)) / (count - ddof)
+    return Differentiable(times, variances, _mean(scaler), count, None)

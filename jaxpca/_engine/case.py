@@ -1,0 +1,151 @@
+"""The facts about a problem that the rules of `plan` ask for."""
+
+import dataclasses
+
+from jaxpca._base.platforms import Platform
+from jaxpca._engine.problem import Needs, Options
+from jaxpca._engine.sizes import VECTOR, Shape
+from jaxpca._engine.tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, TUNING, Tuning
+from jaxpca._fused import xla
+from jaxpca._solvers.lanczos import MAX_STEPS, Lanczos
+from jaxpca._solvers.library import Eigh
+from jaxpca._solvers.tridiagonal import Tridiagonal
+
+# After an eigh larger than this, OpenBLAS's threads spin for 0.1 s on the cores that XLA needs.
+_QUIET_SIZE = 64
+_SPARSE_DEPTH = 3  # its spectra are flat, and its products cheap beside the rest of a step
+
+
+def affords_basis(shape: Shape, options: Options) -> bool:
+    """Whether derivatives use the whole spectrum, or else conjugate gradients."""
+    size = shape.size(options)
+    # The basis of wide data is that of its Gram matrix, which needs dense rows, and which an SVD
+    # of the rows does not form.
+    if size < shape.d and (shape.sparse or options.solver == "svd"):
+        return False
+    if options.solver == "auto":
+        return size <= BASIS_UP_TO or options.k > size * TUNING["cpu"].topk_share
+    return options.solver not in ("topk", "ascent")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: Shape
+    options: Options
+    needs: Needs
+    platform: Platform
+    # The choices so far.
+    is_fused: bool = False
+    solver: str = ""
+    route: str = ""
+
+    @property
+    def tuning(self) -> Tuning:
+        return TUNING[self.platform]
+
+    @property
+    def asked(self) -> str:
+        return self.options.solver
+
+    @property
+    def size(self) -> int:
+        return self.shape.size(self.options)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.shape.n is not None
+
+    @property
+    def is_wide(self) -> bool:
+        return self.size < self.shape.d
+
+    @property
+    def is_unblocked(self) -> bool:
+        return self.shape.is_unblocked(self.platform)
+
+    @property
+    def is_batch(self) -> bool:
+        return self.shape.elements > 1
+
+    @property
+    def is_large_batch(self) -> bool:
+        least = VECTOR if self.platform == "cpu" else 1024
+        return self.shape.elements >= least and (self.shape.sharded or not self.is_unblocked)
+
+    @property
+    def rotates_up_to(self) -> int:
+        """Rotations compile sooner than bisection, so a small batch takes them further."""
+        return VECTOR if self.is_unblocked and self.shape.elements >= VECTOR else xla.MAX_COLUMNS
+
+    @property
+    def gathers(self) -> bool:
+        """Whether picking out the unresolved elements costs less than deflating their tiles."""
+        if self.solver == "tridiagonal":  # which needs a second stage anyway
+            return True
+        is_picked_cheaply = self.is_batch and not self.is_unblocked and not self.shape.sharded
+        return is_picked_cheaply and self.solver == "eigh" and self.shape.signs != "any"
+
+    @property
+    def eigh(self) -> Eigh:
+        return Eigh(by_qr=self.platform != "tpu" and not self.is_batch)
+
+    @property
+    def tridiagonal(self) -> Tridiagonal:
+        return Tridiagonal(by_library=self.platform == "cpu" and self.shape.dtype.kind == "c")
+
+    @property
+    def suits_bisection(self) -> bool:
+        pairs = self.size if self.needs.basis else self.options.k
+        work = self.size * max(pairs, self.size / 8)
+        supported = self.tridiagonal.supports(self.size, self.shape.dtype)
+        return supported and work <= self.tuning.tridiagonal_up_to
+
+    @property
+    def lanczos(self) -> Lanczos:
+        k, size = self.options.k, self.size
+        oversampling = max(8 - k % 8, 4, k // 8)
+        width = k + max(min(oversampling, size // 4 - k), 2)
+        if width > 24 and size >= VECTOR * width:  # 48 vectors multiply faster than 40
+            width = -(-width // VECTOR) * VECTOR
+        depth = min(_SPARSE_DEPTH if self.shape.sparse else self.tuning.depth, size // width - 2)
+        room = _QUIET_SIZE - depth * width
+        keep = room if 1.5 * width <= room < 2 * width else 2 * width
+        return Lanczos(width, keep, depth, self.options.max_steps or MAX_STEPS)
+
+    @property
+    def can_iterate(self) -> bool:
+        return self.lanczos.supports(self.size, self.shape.dtype) and not self.needs.basis
+
+    @property
+    def wants_few(self) -> bool:
+        # On small data, the iteration must also pay for its compilation.
+        share = self.tuning.topk_share / (2 if self.is_unblocked else 1)
+        return self.size >= self.tuning.topk_from and self.lanczos.width <= share * self.size
+
+    @property
+    def affords_direct_solver(self) -> bool:
+        """Whether one finishes if the iteration fails. It reserves several square arrays."""
+        if self.asked != "auto" or self.solver != "topk":
+            return False
+        if self.shape.signs == "any":
+            return True
+        # Sparse data is worth them only to prove a warm start, or if its products may cancel.
+        is_wanted = not self.shape.sparse or self.shape.warm or self.shape.may_cancel
+        return is_wanted and self.size <= self.tuning.exact_up_to
+
+    @property
+    def proves(self) -> bool:
+        """Whether the iteration could miss a larger eigenvalue, and its answer is proved."""
+        return self.affords_direct_solver and (self.shape.warm or self.shape.signs == "any")
+
+    @property
+    def is_dear_to_form(self) -> bool:
+        if not self.has_rows:  # deflating a huge matrix would take several copies of it
+            return self.shape.signs != "any" and self.size > self.tuning.exact_up_to
+        least = self.tuning.matrix_free_from * (self.lanczos.width + 16)
+        return self.shape.sparse or self.size >= least
+
+    @property
+    def is_worth_forming_to_climb(self) -> bool:
+        n, d = self.shape.n, self.shape.d
+        return n is None or d <= min(n, ASCENT_FORMS_UP_TO * self.options.k)

@@ -1,0 +1,107 @@
+"""From a source to a `PCAResult`, inside a compiled program."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._base import batch_last
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.directions import seed_of
+from jaxpca._base.floats import loses_digits, real_dtype
+from jaxpca._base.numerics import divide, root
+from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import PCAResult
+from jaxpca._base.sparse import as_sparse
+from jaxpca._data.dense import RowSource
+from jaxpca._data.source import Source
+from jaxpca._data.sparse import SparseSource
+from jaxpca._engine.finish import align, orient
+from jaxpca._engine.problem import ANSWER, Decomposition, Needs, Options, Problem
+from jaxpca._impl.options import Hints
+from jaxpca._input.arrays import cast
+from jaxpca._model.mean import with_exact_mean
+from jaxpca._solvers.solver import Start
+
+
+def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
+    """On the device, from the NumPy implementation's model of data of this dtype."""
+    mean = np.asarray(model.mean)
+    with np.errstate(all="ignore"):
+        rounded: Any = mean.astype(model.components.dtype)
+    placed = jax.device_put(dataclasses.replace(model, mean=rounded))
+    return with_exact_mean(placed, mean) if loses_digits(stored) else placed
+
+
+def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
+    """The batch of problems for a source with leading axes `batch`."""
+    return pose_batch(as_batch(source.guarded(options.ddof), batch), hints)
+
+
+def pose_batch(source: Source, hints: Hints) -> Problem:
+    init, key, tol, scale = hints
+    if init is not None:
+        init = jnp.atleast_2d(cast("init", jax.lax.stop_gradient(init), source.dtype))
+        init = as_batch(init, init.shape[:-2])
+        # Only its direction matters, and a start that is lost must not lose the fit.
+        init = jnp.where(jnp.isfinite(init), init, 0)
+        init = divide(init, abs(init).max(-1, keepdims=True))
+    if tol is not None:
+        tol = jnp.full(1, tol, real_dtype(source.dtype))
+    if scale is not None:
+        scale = as_batch(scale.astype(real_dtype(source.dtype)), scale.shape[:-1])
+        scale = jnp.where(((scale > 0) & (scale < jnp.inf)).all(-1, keepdims=True), scale, jnp.nan)
+    return Problem(source, Start(init, seed_of(key)[None], tol), scale)
+
+
+def final_components(answer: Decomposition, problem: Problem) -> Array:
+    components = answer.components
+    if jnp.iscomplexobj(components):
+        # Already oriented. Repeating it in plain JAX gives the phase its derivative.
+        components = batch_last.to_first(orient(batch_last.from_first(components)))
+    return components if problem.start.init is None else align(components, problem.start.init)
+
+
+def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAResult:
+    unit, count = answer.unit[:, None], answer.n_samples
+    divisor = jnp.where(count == 0, 1, count - options.ddof)
+    scale = jnp.ones_like(answer.mean.real) if answer.scale is None else answer.scale
+    scale = scale if problem.scale is None else scale * problem.scale
+    return PCAResult(
+        components=final_components(answer, problem),
+        explained_variance=answer.variances * unit * unit,
+        explained_variance_ratio=answer.shares,
+        singular_values=root(answer.variances) * (root(divisor)[:, None] * unit),
+        mean=answer.mean,
+        scale=jnp.where(scale == 0, 1, scale),
+        total_variance=answer.total * answer.unit * answer.unit,
+        n_samples=count,
+        info=answer.info,
+        ddof=options.ddof,
+        centered=options.center,
+    )
+
+
+def fit_source(
+    source: Source,
+    hints: Hints,
+    options: Options,
+    needs: Needs = ANSWER,
+    batch: tuple[int, ...] = (),
+) -> PCAResult:
+    problem = pose(source, hints, options, batch)
+    return from_batch(as_result(leading_pairs(problem, options, needs), problem, options), batch)
+
+
+@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
+def fit_dense(rows: RowSource, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
+    return fit_source(rows, hints, options, needs, rows.x.shape[:-2])
+
+
+@program
+def fit_sparse(rows: RowSource, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
+    return fit_source(SparseSource(as_sparse(rows.x), rows.weights), hints, options, needs)

@@ -1,0 +1,66 @@
+"""The programs that centre data, and form its covariance and functions of that."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._autodiff.roots import matrix_roots
+from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.floats import real_dtype
+from jaxpca._base.numerics import hermitian_part, matmul
+from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import Moments
+from jaxpca._data.dense import RowSource
+from jaxpca._data.plain import deviations
+from jaxpca._data.source import Source
+from jaxpca._engine.problem import Options
+from jaxpca._impl.fitting import pose
+from jaxpca._impl.moments import covariance_source
+from jaxpca._impl.options import Hints
+
+
+@program_split_by(lambda rows: leading_axes(rows.x, 2))
+def centred_rows(rows: RowSource) -> Array:
+    data = deviations(rows.guarded(0), center=True)
+    return jnp.where(jnp.isfinite(data.offset).all(), data.counted, jnp.nan)
+
+
+@program
+def form_covariance(data: RowSource | Moments, *, center: bool, ddof: float) -> Array:
+    if isinstance(data, Moments):
+        matrix, unit, _, count = covariance_source(data, center, ddof)
+    else:
+        count, _, _, unit, _, matrix = from_batch(scatter_of(as_batch(data.guarded(ddof)), center))
+        matrix *= count / (count - ddof)
+    matrix = hermitian_part(matrix.conj() * unit[:, None] * unit)
+    return jnp.where((count > ddof) & jnp.isfinite(matrix).all(), matrix, jnp.nan)
+
+
+def _source(data: RowSource | Moments, options: Options) -> Source:
+    if isinstance(data, Moments):
+        return covariance_source(data, options.center, options.ddof)
+    return data
+
+
+@program
+def form_projector(data: RowSource | Moments, hints: Hints, *, options: Options) -> Array:
+    problem = pose(_source(data, options), hints, options)
+    answer = from_batch(leading_pairs(problem, options, rotates=False))
+    # There is no `info` here to say that a solver ran out of steps.
+    components = jnp.where(answer.info.converged, answer.components, jnp.nan)
+    return matmul(components.T, components.conj())
+
+
+@program
+def form_whitening_matrix(
+    data: RowSource | Moments, ridge: Array, hints: Hints, *, options: Options
+) -> Array:
+    if isinstance(data, RowSource) and (missing := options.k - len(data.x)) > 0:
+        # All d directions are needed, and rows of weight 0 make room for them.
+        weights = jnp.ones(len(data.x), bool) if data.weights is None else data.weights
+        data = RowSource(jnp.pad(data.x, ((0, missing), (0, 0))), jnp.pad(weights, (0, missing)))
+    problem = pose(_source(data, options), hints, options)
+    ridge = jnp.asarray(ridge, real_dtype(problem.source.dtype))
+    roots, unit, (answer, _) = matrix_roots(problem, jnp.where(ridge >= 0, ridge, jnp.nan), options)
+    return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)

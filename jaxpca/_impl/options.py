@@ -1,0 +1,81 @@
+"""From the keywords of a fit to the options of either implementation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._base.noise import residual_level
+from jaxpca._base.results import Names
+from jaxpca._engine.problem import Options
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_optional, as_scale, require_castable
+from jaxpca._numpy.fit import Request
+from jaxpca._numpy.spectrum import Effort
+from jaxpca._solvers.lanczos import MAX_STEPS
+
+
+class Hints(NamedTuple):
+    """The options that may be traced, as the user gave them."""
+
+    init: Array | None = None
+    key: Array | None = None
+    tol: Array | None = None
+    scale: Array | None = None
+
+
+def as_options(
+    solver: Any, center: Any, scale: Any, ddof: Any, max_steps: Any, implementation: Any = "auto"
+) -> Options:
+    return Options(
+        solver=check.choice("solver", solver, check.SOLVERS),
+        implementation=check.choice("implementation", implementation, ("auto", "xla", "mosaic")),
+        center=check.flag("center", center),
+        scale=not check.is_array(scale) and check.flag("scale", scale, " Or pass a (d,) array."),
+        ddof=check.static_number("ddof", ddof),
+        max_steps=None if max_steps is None else check.integer("max_steps", max_steps, 1),
+    )
+
+
+def as_hints(
+    shape: tuple[int, ...],
+    n_components: Any,
+    options: Options,
+    init: Any,
+    key: Any,
+    tol: Any,
+    scale: Any = False,
+    names: Names | None = None,
+) -> tuple[Hints, Options]:
+    """Check the arguments that depend on the data's shape `(..., n, d)` and its names."""
+    *batch, n, d = shape
+    k = check.component_count(n_components, min(n, d))
+    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1), names=names)
+    scale = as_scale(scale, (*batch, d), (d,), names=names) if check.is_array(scale) else None
+    hints = Hints(init, check.random_key(key), check.number("tol", tol), scale)
+    return hints, options._replace(k=k)
+
+
+def as_request(hints: Hints, options: Options, dtype: np.dtype) -> Request:
+    """The same options for the NumPy implementation."""
+    init, key, tol, scale = hints
+    if init is not None:
+        require_castable("init", init, dtype)
+    if key is not None and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    effort = Effort(
+        tol=residual_level(dtype) if tol is None else float(np.asarray(tol)),
+        max_steps=options.max_steps or MAX_STEPS,
+        seed=() if key is None else tuple(np.asarray(key).ravel().tolist()),
+    )
+    return Request(
+        k=options.k,
+        dtype=dtype,
+        center=options.center,
+        scale=options.scale if scale is None else np.asarray(scale).astype(float),
+        ddof=options.ddof,
+        init=None if init is None else np.atleast_2d(init),
+        effort=effort,
+    )

@@ -1,1 +1,0 @@
-"""Numerical kernels. They make no choices: a plan gives them their settings."""

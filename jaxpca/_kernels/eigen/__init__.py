@@ -1,1 +1,0 @@
-"""Eigensolvers, one to a file, behind the interface in `solver`."""

@@ -1,0 +1,49 @@
+"""The platform's own Hermitian eigensolver and SVD."""
+
+import dataclasses
+
+from jax import Array, lax
+
+from jaxpca._base import batch_last, linalg
+from jaxpca._solvers.operators import Dense, Factored
+from jaxpca._solvers.solver import Solver, Spectrum, Start, direct
+
+
+def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
+    """The `count` largest eigenpairs of `(..., d, d)`, in falling order."""
+    method = lax.linalg.EighImplementation.QR if by_qr else None
+    # The library reads by columns, so it takes the transpose without a copy.
+    columns, values = linalg.eigh(matrix.mT, implementation=method)
+    return values[..., ::-1][..., :count], columns.mT[..., ::-1, :][..., :count, :]
+
+
+def _leading(values: Array, vectors: Array, count: int) -> Spectrum:
+    following = values[count] if count < len(values) else None
+    return direct(values[:count], vectors[:count])._replace(following=following)
+
+
+@dataclasses.dataclass(frozen=True)
+class Eigh(Solver):
+    name = "eigh"
+    by_qr: bool = False  # for one small matrix, a GPU's default is slower and less accurate
+
+    def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
+        matrices = batch_last.to_first(operator.matrix)
+        values, vectors = batch_last.from_first(eigh(matrices, count + 1, self.by_qr))
+        return _leading(values, vectors, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Svd(Solver):
+    """Of a factor, which is never squared."""
+
+    name = "svd"
+    indefinite = False
+    by_qr: bool = (
+        False  # a GPU's default, by Jacobi rotations, only suits batches of small matrices
+    )
+
+    def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:
+        algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None
+        _, singular, vectors = linalg.svd(batch_last.to_first(operator.factor), algorithm=algorithm)
+        return _leading(batch_last.from_first(singular**2), batch_last.from_first(vectors), count)

@@ -1,0 +1,56 @@
+"""An iteration with a budget, and a direct solver that finishes if the budget runs out."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._base import batch_last, linalg
+from jaxpca._base.control import cond
+from jaxpca._base.noise import noise_level, resolution_level
+from jaxpca._solvers.operators import Dense
+from jaxpca._solvers.solver import Solver, Spectrum, Start, checked
+
+
+def _nothing_is_larger(matrix: Array, spectrum: Spectrum, norm: Array) -> Array:
+    """Whether Cholesky shows that what the pairs leave of `S` is below the last of them."""
+    values, vectors = spectrum.values, spectrum.vectors
+    ceiling = values[-1] + noise_level(values.dtype) / 2 * norm
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)[..., None]
+    # The pairs are lowered to `norm` under the last, which also suits values below 0.
+    lowering = values - values[-1] + norm
+    found = batch_last.product(vectors.swapaxes(0, 1).conj() * lowering, vectors)
+    room = ceiling * identity - (matrix - found)
+    return jnp.isfinite(linalg.cholesky(batch_last.to_first(room))[:, -1, -1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Safeguarded(Solver):
+    name = "topk"
+    iterative = True
+    measures_residual = True
+    iteration: Solver
+    direct: Solver
+    proves: bool  # that the iteration has missed no larger eigenvalue
+
+    def supports(self, size: int, dtype: np.dtype) -> bool:
+        return self.iteration.supports(size, dtype)
+
+    def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
+        tol = resolution_level(operator.matrix.dtype)
+        first = self.iteration(operator, count, start)
+        if not self.iteration.measures_residual:
+            first = checked(operator, first, tol)
+        failed = ~first.converged
+        if self.proves:
+            norm = abs(first.values[0])
+            norm = norm if operator.norm is None else jnp.maximum(norm, operator.norm)
+            failed |= ~_nothing_is_larger(operator.matrix, first, norm)
+
+        def directly() -> Spectrum:
+            second = checked(operator, self.direct(operator, count, start), tol)
+            return jax.tree.map(lambda a, b: jnp.where(failed, a, b), second, first)
+
+        return cond(batch_last.in_any(failed), directly, first)

@@ -1,0 +1,143 @@
+"""The leading eigenpairs of matrices across a batch, by tridiagonal form.
+
+Reflections make the matrix tridiagonal, bisection finds each wanted eigenvalue, and a twisted
+factorisation gives its vector. That is a fifth of the work of Jacobi rotations, with no stopping
+test. Tied eigenvalues get the same vector, and such an element has not converged.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._base import batch_last, linalg
+from jaxpca._base.control import repeat, scan
+from jaxpca._base.directions import gram_schmidt
+from jaxpca._base.floats import epsilon
+from jaxpca._base.noise import residual_level
+from jaxpca._base.numerics import adjoint, matmul
+from jaxpca._solvers.operators import Dense
+from jaxpca._solvers.solver import Solver, Spectrum, Start, checked, direct
+
+# The two diagonals, and the way back for their eigenvectors (d, count, batch).
+Reduced = tuple[Array, Array, Callable[[Array], Array]]
+
+
+def _reduce(matrix: Array) -> Reduced:
+    """By reflections `I - u uᵀ`, one for each row."""
+    d = len(matrix)
+    index = jnp.arange(d)[:, None]
+
+    def reflect(a: Array, j: Array) -> tuple[Array, Array]:
+        row = batch_last.stored(jnp.where(index > j, a[j], 0))
+        head = batch_last.stored(row[j + 1])
+        norm = jnp.sqrt(batch_last.inner(row, row))
+        squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
+        u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
+        u = batch_last.stored(u)
+        w = batch_last.inner(a, u[:, None])
+        w = batch_last.stored(w - batch_last.inner(w, u) / 2 * u)
+        return a - (u[:, None] * w + w[:, None] * u), u
+
+    def undo(z: Array, u: Array) -> tuple[Array, None]:
+        u = batch_last.stored(u)
+        return z - u[:, None] * batch_last.inner(u[:, None], z), None
+
+    a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
+    main, off = batch_last.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1]
+    return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
+
+
+def _reduce_with_library(matrix: Array) -> Reduced:
+    packed, main, off, factors = linalg.tridiagonal(batch_last.to_first(matrix))
+
+    def restore(z: Array) -> Array:
+        """Together the reflections are `I - W T⁻¹ U`, with `T` the unit lower part of `U W`."""
+        below = jnp.arange(len(matrix)) - jnp.arange(len(matrix) - 1)[:, None]
+        u = jnp.where(below > 1, adjoint(packed)[:, :-1], below == 1)
+        rows, weighted = batch_last.to_first(z).mT, adjoint(u * factors[..., None])
+        shares = linalg.triangular_solve(
+            matmul(u, weighted), matmul(rows, weighted), lower=True, unit_diagonal=True
+        )
+        return batch_last.from_first((rows - matmul(shares, u)).mT)
+
+    return main.T, off.T, restore
+
+
+def _bisect(main: Array, off: Array, count: int) -> Array:
+    """The `count` largest eigenvalues. As many lie above a shift as it leaves positive pivots."""
+    bound = batch_last.largest(abs(main)) + 2 * batch_last.largest(abs(off))
+    squares = jnp.maximum(off**2, epsilon(main.dtype) ** 4)  # never 0 / 0
+    rank = jnp.arange(count, dtype=jnp.int32)[:, None]
+
+    def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, width = state
+        middle = low + width
+        pivot = main[0] - middle
+        above = (pivot >= 0).astype(jnp.int32)
+        for entry, square in zip(main[1:], squares, strict=True):
+            pivot = (entry - middle) - square / pivot
+            above += pivot >= 0
+        return jnp.where(above > rank, middle, low), width / 2
+
+    start = jnp.broadcast_to(-bound, (count, len(bound))), bound
+    return repeat(jnp.finfo(main.dtype).nmant + 4, halve, start)[0]
+
+
+def _twisted_vectors(main: Array, off: Array, values: Array) -> Array:
+    """Eigenvectors `(d, count, batch)`, grown both ways from about their largest entry."""
+    floor = epsilon(main.dtype) ** 2
+    index = jnp.arange(len(main), dtype=main.dtype)[:, None, None]
+    shifted = main[:, None] - values
+    before, after = (jnp.pad(off, (pad, (0, 0)))[:, None] for pad in ((1, 0), (0, 1)))
+
+    def eliminate(pivot: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        pivot = row[0] - row[1] ** 2 / pivot
+        pivot = jnp.where(abs(pivot) < floor, floor, pivot)
+        return pivot, pivot
+
+    def grow(entry: Array, ratio: Array) -> tuple[Array, Array]:
+        return entry * ratio, entry * ratio
+
+    one = jnp.ones_like(values)
+    down = scan(eliminate, one, (shifted, before))[1]
+    up = scan(eliminate, one, (shifted, after), reverse=True)[1]
+    defect = -abs(down + up - shifted)
+    twist = batch_last.first_true(
+        defect == batch_last.largest(defect), jnp.broadcast_to(index, up.shape)
+    )
+    head = scan(grow, one, jnp.where(index < twist, -after / down, 1), reverse=True)[1]
+    return head * scan(grow, one, jnp.where(index > twist, -before / up, 1))[1]
+
+
+def _orthonormalise(columns: Array) -> Array:
+    """Of nearly orthogonal vectors `(d, count, batch)`. A dependent vector becomes zero."""
+    before = batch_last.inner(columns, columns)
+    columns = gram_schmidt(columns.swapaxes(0, 1), sweeps=1).swapaxes(0, 1)
+    after = batch_last.inner(columns, columns)
+    return columns / jnp.sqrt(jnp.where(after > before / 4, after, jnp.inf))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tridiagonal(Solver):
+    name = "tridiagonal"
+    measures_residual = True
+    by_library: bool = False  # which complex matrices need: XLA makes no vector code of them
+
+    def calls_library(self, size: int) -> bool:
+        return self.by_library or size > batch_last.SHORT
+
+    def supports(self, size: int, dtype: np.dtype) -> bool:
+        return size > 2 and (dtype.kind == "f" or self.by_library)
+
+    def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
+        matrix = operator.matrix
+        reduce = _reduce_with_library if self.calls_library(len(matrix)) else _reduce
+        main, off, restore = reduce(matrix)
+        values = _bisect(main, off, count)
+        columns = _orthonormalise(_twisted_vectors(main, off, values))
+        complete = batch_last.total(batch_last.inner(columns, columns)) > count - 0.5
+        found = direct(values, restore(columns).swapaxes(0, 1), complete)
+        return checked(operator, found, residual_level(main.dtype))

@@ -1,0 +1,173 @@
+"""The compiled engine loses no variance. Set JAXPCA_SEEDS for a longer hunt."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+import jaxpca
+from jaxpca._base.platforms import force_platform
+from jaxpca.sklearn import PCA
+from tests.hard_tables import assert_no_variance_is_lost, exact_spectrum, hard_table
+from tests.plans import by, tuned
+from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
+
+SEEDS = int(os.environ.get("JAXPCA_SEEDS", 60))
+LARGE = {"unblocked_bytes": 0, "block_bytes": 8192}
+MATRIX_FREE = {"unblocked_bytes": 0, "matrix_free_from": 1, "topk_from": 1, "topk_share": 0.2}
+
+
+def one_by_one(tables, weights, k, hold=jnp.asarray, **options):
+    pairs = zip(tables, weights, strict=True)
+    return [jax.device_get(jaxpca.fit(hold(x), k, weights=w, **options)) for x, w in pairs]
+
+
+def as_sparse(tables, weights, k):
+    most = max(map(np.count_nonzero, tables))
+    return one_by_one(tables, weights, k, functools.partial(BCOO.fromdense, nse=most))
+
+
+def in_a_batch(tables, weights, k):
+    models = jax.device_get(jaxpca.fit_batch(np.stack(tables), k, weights=np.stack(weights)))
+    return [element(models, i) for i in range(len(tables))]
+
+
+def as_on_a_gpu(tables, weights, k):
+    with force_platform("gpu"):
+        return one_by_one(tables, weights, k)
+
+
+# The way in, the tables' n, d and density, k, the thresholds, and the plan that they lead to.
+WAYS = {
+    "small": (one_by_one, 300, 12, 1, 12, {}, "covariance eigh"),
+    "large": (one_by_one, 300, 40, 1, 12, LARGE, "covariance eigh"),
+    "gpu": (as_on_a_gpu, 300, 40, 0.2, 12, LARGE, "covariance eigh"),
+    "formed topk": (one_by_one, 400, 260, 1, 6, {"unblocked_bytes": 0}, "covariance topk"),
+    "wide": (one_by_one, 30, 200, 1, 12, LARGE, "gram eigh"),
+    "matrix-free": (one_by_one, 300, 120, 1, 6, MATRIX_FREE, "matrix-free topk"),
+    "sparse": (as_sparse, 300, 120, 0.05, 6, MATRIX_FREE, "matrix-free topk"),
+    "sparse wide": (as_sparse, 120, 300, 0.05, 6, MATRIX_FREE, "matrix-free topk"),
+    "svd": (functools.partial(one_by_one, solver="svd"), 300, 12, 1, 12, {}, "covariance eigh"),
+    "small batch": (in_a_batch, 64, 8, 1, 8, {"unblocked_bytes": 2**40}, "covariance jacobi"),
+    "large batch": (in_a_batch, 64, 8, 1, 4, {"unblocked_bytes": 0}, "covariance tridiagonal"),
+    "fused batch": (in_a_batch, 20, 4, 1, 4, {"unblocked_bytes": 0}, "covariance jacobi"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_hard_tables(way):
+    fit, n, d, density, k, thresholds, plan = WAYS[way]
+    seeds = range(SEEDS // 4 if n * d > 30_000 else SEEDS)
+    rngs = [np.random.default_rng([seed, n, d]) for seed in seeds]
+    tables = [hard_table(rng, n, d, density) for rng in rngs]
+    weights = [
+        f32(rng.integers(0, 4, n) if i % 3 == 0 else np.ones(n)) for i, rng in enumerate(rngs)
+    ]
+    with tuned(**thresholds):
+        chosen = jaxpca.explain(jnp.asarray(np.stack(tables) if "batch" in way else tables[0]), k)
+        assert f"{chosen.route} {chosen.solver}" == plan
+        models = fit(tables, weights, k)
+    misses = {}
+    for seed, x, w, model in zip(seeds, tables, weights, models, strict=True):
+        try:
+            assert_promise(model, x, weights=w)
+            assert_no_variance_is_lost(model.explained_variance, *exact_spectrum(x, w))
+        except AssertionError as error:
+            misses[seed] = str(error).strip()[:80] if model.info.converged else "not converged"
+    assert not misses, f"{len(misses)} of {len(tables)}: {misses}"
+
+
+def word_counts(rng, n, d):
+    odds = 1 / np.arange(1, d + 1)
+    places = np.repeat(np.arange(n), 20), rng.choice(d, n * 20, p=odds / odds.sum())
+    return sparse.csr_array((np.ones(n * 20), places), shape=(n, d))
+
+
+@pytest.mark.parametrize(("n", "d"), [(3000, 700), (600, 2000)])
+@by("padded")
+def test_a_price_beside_word_counts(n, d):
+    rng = np.random.default_rng(0)
+    words, shape = word_counts(rng, n, d), rng.lognormal(size=n)
+    price = (shape - shape.mean()) / np.linalg.norm(shape - shape.mean())
+
+    def without_the_price(v):
+        scores = words @ v - (words @ v).mean()
+        return words.T @ (scores - price * (price @ scores)) / (n - 1)
+
+    expected = eigsh(LinearOperator((d, d), without_the_price, dtype=float), 5)[0][::-1]
+    with tuned(unblocked_bytes=0, exact_up_to=0, matrix_free_from=1):
+        for median in 1e3, 3e5, 1e9:
+            x = sparse.hstack([words, median * shape[:, None]], "csr", np.float32)
+            assert jaxpca.explain(x, 6).route == "matrix-free"
+            for model in jaxpca.fit(x, 6), jaxpca.fit(x.toarray(), 6):
+                assert model.info.converged
+                np.testing.assert_allclose(model.explained_variance[1:], expected, rtol=1e-3)
+        np.testing.assert_allclose(PCA(6).fit(x).explained_variance_[1:], expected, rtol=1e-3)
+
+
+def test_a_timestamp_in_wide_data():
+    x = normal((40, 200))
+    x[:, 0] = 1.7e9 + np.random.default_rng(0).uniform(0, 3e7, 40)
+    np.testing.assert_allclose(jaxpca.fit(x, 10).explained_variance, pca(x, 10)[0], rtol=1e-4)
+
+
+def test_copies_totals_and_near_copies_of_large_columns(fit):
+    rng = np.random.default_rng(0)
+    twice, started, incomes = (normal((2048, 12), seed=seed) for seed in range(3))
+    twice[:, 0] = twice[:, 1] = started[:, 0] = 1.7e9 + rng.uniform(0, 3e7, 2048)
+    started[:, 1] = started[:, 0] + rng.exponential(3600, 2048)
+    incomes /= 10
+    incomes[:, :2] = rng.lognormal([11, 10], 1, (2048, 2)).round()
+    incomes[:, 2] = incomes[:, 0] + incomes[:, 1]
+    for x, rank in (twice, 11), (started, 12), (incomes, 11):
+        model = fit(x, 12)
+        assert model.info.converged and np.count_nonzero(model.explained_variance) == rank
+        expected = graded_pca(x)[0][:rank]
+        np.testing.assert_allclose(model.explained_variance[:rank], expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("unblocked_bytes", [0, 2**30])
+def test_clusters_of_columns_fourteen_orders_of_magnitude_apart(unblocked_bytes):
+    with tuned(unblocked_bytes=unblocked_bytes):
+        for seed in range(40):
+            x = f32(normal((300, 40), float, seed) * np.repeat([1e7, 1e-7], 20))
+            model = jaxpca.fit(x)
+            assert model.info.converged
+            np.testing.assert_allclose(model.explained_variance, graded_pca(x)[0], rtol=1e-2)
+
+
+@by("padded")
+def test_a_large_sparse_matrix_whose_rank_is_below_k():
+    x = sparse.csr_array((f32([1, 2, 3]), ([0, 9, 99], [7, 70, 700])), shape=(6000, 5000))
+    model = jaxpca.fit(x, 6)
+    assert model.info.converged and model.info.steps > 0
+    expected = np.r_[pca(x[:, [7, 70, 700]].toarray())[0], 0, 0, 0]
+    np.testing.assert_allclose(model.explained_variance, expected, rtol=1e-4)
+    np.testing.assert_allclose(model.components @ model.components.T, np.eye(6), atol=1e-5)
+
+
+def test_a_variance_that_underflows_is_flagged(fit):
+    x = normal((30, 3))
+    for units in [1e-21] * 3, [1e-33] * 3, [1, 1, 1e-21], [1e10, 1, 1e-12]:
+        assert not fit(jnp.asarray(x * f32(units))).info.converged
+    assert fit(jnp.asarray(x * f32([1, 1, 1e-21])), 2).info.converged
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="The sizes are the CPU's.")
+@pytest.mark.parametrize("d", [100, 4000])
+def test_sparse_data_reserves_no_memory_by_its_dense_size(d):
+    def fit(values, places):
+        return jaxpca.fit(BCOO((values, places), shape=(1_000_000, d)), 4)
+
+    entries = jax.ShapeDtypeStruct((10**5,), np.float32), jax.ShapeDtypeStruct((10**5, 2), np.int32)
+    for platform in "cpu", "gpu":
+        with force_platform(platform):
+            program = jax.jit(fit).lower(*entries).compile()
+        # Scores of a block of 8 vectors are 32 MB, and a GPU's dense block is 64 MB.
+        assert program.memory_analysis().temp_size_in_bytes < 3e8

@@ -1,0 +1,67 @@
+"""One suite for every eigensolver, on whatever it says that it supports."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxpca._base import batch_last
+from jaxpca._solvers.jacobi import Jacobi
+from jaxpca._solvers.lanczos import Lanczos
+from jaxpca._solvers.library import Eigh, Svd
+from jaxpca._solvers.operators import Dense, Factored
+from jaxpca._solvers.safeguard import Safeguarded
+from jaxpca._solvers.shift import Shifted
+from jaxpca._solvers.solver import Start
+from jaxpca._solvers.tridiagonal import Tridiagonal
+from tests.reference import normal, wide_dtype
+
+SOLVERS = [Eigh(), Jacobi(35, "cpu"), Tridiagonal(), Lanczos(6, 12, 1, 200), Svd()]
+SOLVERS += [Tridiagonal(by_library=True), Svd(by_qr=True)]
+SOLVERS += [Shifted(Lanczos(6, 12, 1, 200)), Safeguarded(Lanczos(6, 12, 1, 1), Eigh(), proves=True)]
+CASES = [
+    pytest.param(solver, size, dtype, id=f"{solver}-{size}-{dtype}")
+    for solver in SOLVERS
+    for size, dtype in (
+        (1, "float32"),
+        (3, "complex64"),
+        (7, "float32"),
+        (35, "float32"),
+        (20, "complex64"),
+    )
+    if solver.supports(size, np.dtype(dtype))
+]
+
+
+def solve(solver, matrices, factors, count):
+    """The leading values and vectors, with the elements first, and whether each converged."""
+    start = Start(None, jnp.zeros(1, jnp.uint32), None)
+    operator = Factored(factors) if isinstance(solver, Svd) else Dense(matrices)
+    run = jax.jit(lambda operator: solver(batch_last.from_first(operator), count, start))
+    return map(wide_dtype, batch_last.to_first(run(operator)[:3]))
+
+
+@pytest.mark.parametrize(("solver", "size", "dtype"), CASES)
+def test_the_largest_eigenpairs(solver, size, dtype):
+    count, index = min(size, 3), np.arange(size)
+    spectra = [1 / (1 + index), 0.5**index, np.linspace(1, 0.5, size)]
+    spectra += [np.linspace(0.5, -1, size), -1 + 0.8**index / 2] * solver.indefinite
+    spectra = np.array(spectra)
+    turns = np.linalg.qr(wide_dtype(normal((len(spectra), size, size), dtype)))[0]
+    matrices = (turns.mT.conj() * spectra[:, None] @ turns).astype(dtype)
+    factors = (np.sqrt(abs(spectra))[..., None] * turns).astype(dtype)
+    values, vectors, converged = solve(solver, matrices, factors, count)
+    assert converged.all()
+    np.testing.assert_allclose(values, spectra[:, :count], atol=1e-5)
+    np.testing.assert_allclose(vectors @ matrices, values[..., None] * vectors, atol=2e-5)
+    assert abs(vectors @ vectors.mT.conj() - np.eye(count)).max() < 1e-5
+
+
+@pytest.mark.parametrize("solver", [solver for solver in SOLVERS if solver.relative], ids=str)
+def test_relative_accuracy_over_twenty_orders_of_magnitude(solver):
+    units = np.random.default_rng(0).permutation(np.logspace(0, -10, 12))
+    factors = normal((5, 40, 12), float) * units / 7
+    exact = np.linalg.svd(factors[..., np.argsort(-units)], compute_uv=False) ** 2
+    values, _, converged = solve(solver, np.float32(factors.mT @ factors), np.float32(factors), 12)
+    assert converged.all()
+    np.testing.assert_allclose(values, exact, rtol=1e-3)
