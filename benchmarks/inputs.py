@@ -101,26 +101,39 @@ def _fill_em(data: np.ndarray, k: int) -> np.ndarray:
         return PCA(data.astype(float), k, standardize=False, missing="fill-em").projection
 
 
+def _error(filled: Any, x: np.ndarray, lost: np.ndarray, unit: Any) -> float:
+    return float(np.sqrt(np.mean(((np.asarray(filled) - x) / unit)[lost] ** 2)))
+
+
 def missing(turns: int) -> Rows:
-    from sklearn.datasets import load_digits
+    from sklearn.datasets import load_breast_cancer, load_digits
 
     rng = np.random.default_rng(0)
     axes = np.linalg.qr(rng.normal(size=(60, 5)))[0].T
     low_rank = rng.normal(size=(500, 5)) * np.logspace(2, 0, 5) @ axes
-    for name, x, share, k in (
-        ("rank 5, 500×60", low_rank + 0.1 * rng.normal(size=low_rank.shape), 0.3, 5),
-        ("digits", load_digits().data, 0.2, 10),
+    low_rank += 0.1 * rng.normal(size=low_rank.shape)
+    other = np.random.default_rng(1)
+    few_rows = other.normal(size=(8, 2)) * [3, 1] @ other.normal(size=(2, 500))
+    few_rows += 1.5 * other.normal(size=few_rows.shape)
+    cancer = load_breast_cancer().data
+    for name, x, share, k, unit in (
+        ("rank 5, 500×60", low_rank, 0.3, 5, 1),
+        ("digits", load_digits().data, 0.2, 10, 1),
+        ("raw breast cancer", cancer, 0.1, 10, cancer.std(0)),
+        ("rank 2, 8×500", few_rows, 0.3, 2, 1),
     ):
         lost = rng.random(x.shape) < share
+        lost &= (~lost).sum(0) > k  # statsmodels refuses a column with fewer entries
         data = np.where(lost, np.nan, x).astype("f4")
         calls = {f.__name__: functools.partial(f, data, k) for f in (_ours, _fill_em)}
         first, ms = seconds(calls["_ours"]), race(calls, min(turns, 3))
-        ours, its = (np.sqrt(np.mean((np.asarray(f()) - x)[lost] ** 2)) for f in calls.values())
+        ours, its = (_error(fill(), x, lost, unit) for fill in calls.values())
         yield {
             "data": f"{name}, {share:.0%} missing, {k}",
-            "error": float(ours),
+            "error": ours,
             "ms": ms["_ours"],
             "first call s": first,
-            "statsmodels' error": float(its),
+            "statsmodels' error": its,
             "its ms": ms["_fill_em"],
+            "error of column means": _error(np.nanmean(data, 0), x, lost, unit),
         }

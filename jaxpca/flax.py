@@ -19,6 +19,8 @@ __all__: list[str] = []
 
 _PUBLIC = [getattr(jaxpca, name) for name in jaxpca.__all__]
 _RESULTS = [cls for cls in _PUBLIC if dataclasses.is_dataclass(cls)]
+# The fields that the states of earlier releases lack, and what they are for those.
+_ADDED = {"allows_missing": False, "component_angles": None}
 
 
 def _to_state(result: Any) -> dict[str, Any]:
@@ -50,6 +52,7 @@ def _from_state(target: Any, state: Any) -> Any:
     refusal = f"The state at path {serialization.current_path()} is no {type(target).__name__}"
     if not isinstance(state, Mapping):
         raise ValueError(f"{refusal}: expected a dict, got {type(state).__name__}.")
+    state = {name: value for name, value in _ADDED.items() if name in fields} | dict(state)
     faults = {
         "missing": [name for name in fields if name not in state],
         "unknown": [name for name in state if name not in fields],

@@ -28,13 +28,17 @@ def hard_table(rng, n, d, density):
     return x
 
 
-def exact_spectrum(x, weights):
-    """The variances, and for each the variance of the columns that its component mixes."""
+def exact_pairs(x, weights=None):
+    """The variances, that of the columns which each component mixes, and the components."""
     y = centred(x, weights)[0]
     wide = len(y) < y.shape[1]
     singular, left, right, scaling, *_ = lapack.dgejsv(y.T if wide else y, joba=2, jobp=1)
     components = left if wide else right
-    return (singular * scaling[0] / scaling[1]) ** 2, (y**2).sum(0) @ components**2
+    return (singular * scaling[0] / scaling[1]) ** 2, (y**2).sum(0) @ components**2, components.T
+
+
+def exact_spectrum(x, weights):
+    return exact_pairs(x, weights)[:2]
 
 
 def assert_no_variance_is_lost(variances, exact, mixed):

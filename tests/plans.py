@@ -14,6 +14,7 @@ from jaxpca._engine.tuning import TUNING
 from jaxpca._impl import on_demand
 from jaxpca._input import placement
 
+MATRIX_FREE = {"unblocked_bytes": 0, "matrix_free_from": 1, "topk_from": 1, "topk_share": 0.2}
 _thresholds = jax.make_user_context(default_value=None)  # keeps their programs apart in jit's cache
 
 

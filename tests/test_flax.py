@@ -71,6 +71,16 @@ def test_optional_fields_come_from_the_state():
         assert_same(restored(target, bare), bare)
 
 
+def test_states_of_earlier_releases_lack_the_later_fields():
+    for cls, name, value in (
+        (jaxpca.PCAResult, "allows_missing", False),
+        (jaxpca.Verification, "component_angles", None),
+    ):
+        state = serialization.to_state_dict(made_up(cls, 1))
+        del state[name]
+        assert getattr(serialization.from_state_dict(made_up(cls), state), name) is value
+
+
 def test_static_fields_that_a_checkpoint_made_arrays_are_hashable_again():
     state = jax.tree.map(np.asarray, serialization.to_state_dict(made_up(jaxpca.PCAResult, 1)))
     model = serialization.from_state_dict(made_up(jaxpca.PCAResult), state)

@@ -64,13 +64,14 @@ SIGNATURES = {
 }
 FIELDS = {
     "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
-    "scale total_variance n_samples info ddof centered",
+    "scale total_variance n_samples info ddof centered allows_missing",
     "Eigenpairs": "values vectors info",
     "Summary": "standard_deviations shares cumulative_shares loadings",
     "Info": "converged steps residual",
     "AscentResult": "components explained_variance explained_variance_ratio info history scale",
     "History": "objective residual",
-    "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound",
+    "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound "
+    "component_angles",
     "Moments": "count mean",
     "Explanation": "route solver implementation repair reasons",
 }

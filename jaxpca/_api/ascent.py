@@ -47,8 +47,8 @@ def maximize_variance(
     method : {"conjugate", "gradient"}
         Conjugate directions with an exact line search, or plain steepest ascent.
     step_size : float, optional
-        For "gradient": multiplies the gradient divided by the total variance. The default adapts
-        to the objective and never lowers it.
+        For "gradient": multiplies the gradient divided by the variance that the earlier components
+        leave. The default adapts to the objective and never lowers it.
     init : (k, d) array, optional
         Where to start. A random direction is mixed in, so that a start on a lesser eigenvector is
         not taken for the maximum. Each component points the way its row does.
@@ -106,7 +106,8 @@ def ascent_step(
         Linearly independent, such as random ones. They are made orthonormal first.
     x : (n, d) array
     step_size : float
-        Multiplies the gradient divided by the total variance of `x`. It may be traced.
+        Multiplies each direction's gradient, divided by the variance of `x` that the earlier
+        directions leave. For the first, that is the total variance. It may be traced.
     center, weights, ddof
         As for `fit`. The mean is that of these rows.
 

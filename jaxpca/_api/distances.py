@@ -3,16 +3,15 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxpca._base.host import on_host, private_copy
 from jaxpca._base.results import PCAResult
-from jaxpca._impl.model import mean_square_per_direction
-from jaxpca._impl.rowwise import as_samples, for_each_row, on_the_host
+from jaxpca._impl.noise import pooled_noise
+from jaxpca._impl.rowwise import as_samples, score_rows
 from jaxpca._input.arrays import as_optional
 from jaxpca._input.containers import is_sparse
-from jaxpca._model.projection import LOG_DENSITY, SPARSE_T2, T2, Axes, Q
+from jaxpca._model.projection import LOG_DENSITY, SPARSE_T2, T2, Q
 
 
 def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
@@ -36,7 +35,7 @@ def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
     2.0
     """
     table = as_samples(model, x)
-    return for_each_row(SPARSE_T2 if is_sparse(table.x) else T2, Axes.of(model), table)
+    return score_rows(SPARSE_T2 if is_sparse(table.x) else T2, model, table)
 
 
 def q_residual(model: PCAResult, x: Any, /) -> Array:
@@ -59,14 +58,14 @@ def q_residual(model: PCAResult, x: Any, /) -> Array:
     >>> int(jaxpca.q_residual(jaxpca.fit(x, 2), x).argmax())
     100
     """
-    table = as_samples(model, x)
-    return for_each_row(Q, Axes.of(model), table)
+    return score_rows(Q, model, as_samples(model, x))
 
 
 def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array:
     """The mean variance of `x`, after scaling, along the `d - k` directions that a model lacks.
 
     It is `Σ weight · q_residual / (n - ddof) / (d - k)` with the model's `ddof`, and 0 if `k = d`.
+    Rows with missing entries count by the degrees of freedom that their other entries have.
 
     Parameters
     ----------
@@ -86,25 +85,18 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     >>> round(float(jaxpca.noise_variance(jaxpca.fit(x, 2), x)), 3)
     0.051
     """
-    table, axes = as_samples(model, x, weights), Axes.of(model)
+    table = as_samples(model, x, weights)
     table = table.flattened() if model.components.ndim == 2 else table
     table.require_enough(model.ddof)
-    q = on_the_host(Q, axes, table, "x")
-    if q is None:
-        return mean_square_per_direction(
-            for_each_row(Q, axes, table), table.weights, axes, ddof=model.ddof
-        )
-    weights = np.ones(len(q)) if table.weights is None else table.weights.astype(float)
-    directions = max(jax.tree.map(np.asarray, axes).lacking, 1)
-    mean_square = weights @ q / (weights.sum() - model.ddof) / directions
-    return jax.device_put(np.asarray(mean_square, q.dtype))
+    return pooled_noise(model, table)
 
 
 def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -> Array:
     """The log density of each row under probabilistic PCA, in the units of `x`.
 
     The scaled rows are normal, with the model's variances along its components and
-    `noise_variance` in every other direction. Complex rows are circular normal.
+    `noise_variance` in every other direction. Complex rows are circular normal. For a row with
+    missing entries it is the density of its other entries.
 
     Parameters
     ----------
@@ -135,5 +127,4 @@ def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -
             f"noise_variance must be positive, got {noise.min()}. If the rows leave none, fit "
             "fewer components than their rank."
         )
-    axes = Axes.of(model)._replace(noise=jax.device_put(private_copy(noise)))
-    return for_each_row(LOG_DENSITY, axes, table)
+    return score_rows(LOG_DENSITY, model, table, jax.device_put(private_copy(noise)))

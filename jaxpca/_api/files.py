@@ -80,6 +80,8 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     """
     arrays = read_arrays(path)
     kind = kind_of(path, arrays)
+    if arrays["format_version"] < 3:
+        arrays["allows_missing"] = np.array(False)
     require_whole(path, kind, arrays)
     names = stored_names(path, arrays)
     stored = arrays["_matrix" if kind == "Moments" else "components"].dtype
@@ -98,6 +100,6 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
         moments = of_precise_rows(Moments(**fields), "precise_rows" in arrays, usable != stored)
         return named(moments, names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
-    ddof, centered = arrays["ddof"].item(), bool(arrays["centered"])
-    model = PCAResult(**fields, info=info, ddof=ddof, centered=centered)
+    fields |= {name: bool(arrays[name]) for name in ("centered", "allows_missing")}
+    model = PCAResult(**fields, info=info, ddof=arrays["ddof"].item())
     return named(with_exact_mean(model, arrays["mean"]), names)

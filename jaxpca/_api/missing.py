@@ -1,20 +1,18 @@
 """Data with missing entries: its model, and the entries that a model expects."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxpca._base.results import PCAResult
-from jaxpca._impl.missing import fill_in, fit_incomplete, require_no_inf, restore_origin
+from jaxpca._impl.missing import fill_in, fit_table
 from jaxpca._impl.options import as_hints, as_options
 from jaxpca._impl.rowwise import require_match, require_model
 from jaxpca._input.arrays import require_enough
-from jaxpca._input.device import samples_to_device, to_device
-from jaxpca._input.names import column_order, named, names_of
+from jaxpca._input.names import named
 from jaxpca._input.table import as_data_set, as_table
-from jaxpca._model.mean import shifted, with_origin
-from jaxpca._model.projection import Axes
 
 
 def fit_missing(
@@ -32,8 +30,9 @@ def fit_missing(
     tol: float | Array | None = None,
     max_steps: int | None = None,
 ) -> PCAResult:
-    """Fit data with missing entries, as the most likely probabilistic PCA model of the others.
+    """Fit data with missing entries, by a probabilistic PCA model of the other entries.
 
+    `transform` and the per-row scores take incomplete rows with the model that it returns.
     With nothing missing it is `fit`. A row with no value is ignored. A column with none gets zero
     loadings and a NaN mean, and `transform` passes over it.
 
@@ -68,9 +67,9 @@ def fit_missing(
     if table.on_host:
         count = (~np.isnan(x).all(1) * (1 if weights is None else weights)).sum(dtype=float)
         require_enough(count, options.ddof, 0, "The count of rows that have a value")
-    require_no_inf(table)
-    rows, origin = to_device(table, options.center, options.scale)
-    return named(with_origin(fit_incomplete(rows, hints, options=options), origin), names)
+    table.require_no_inf()
+    model = dataclasses.replace(fit_table(table, hints, options), allows_missing=True)
+    return named(model, names)
 
 
 def impute(model: PCAResult, x: Any, /) -> Array:
@@ -97,14 +96,4 @@ def impute(model: PCAResult, x: Any, /) -> Array:
     require_model(model)
     table = as_table(x, holes=True)
     require_match("x", table.x, model, -1)
-    require_no_inf(table)
-    axes, order = Axes.of(model), column_order("x", table.names, names_of(model))
-    if order is not None:
-        order = order.argsort()
-        moved = {name: getattr(axes, name)[..., order] for name in ("components", "mean", "scale")}
-        axes = axes._replace(**moved)
-    rows, origin = samples_to_device(table, True, model.components.ndim > 2)
-    if origin is None:
-        return fill_in(axes, model.total_variance, rows.x)
-    axes = axes._replace(mean=shifted(axes.mean, -origin))
-    return restore_origin(table.x, fill_in(axes, model.total_variance, rows.x), origin)
+    return fill_in(model, table)

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxpca._base.results import PCAResult
-from jaxpca._impl.rowwise import as_samples, for_each_row, require_match, require_model
+from jaxpca._impl.rowwise import as_samples, for_each_row, require_match, require_model, score_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.table import as_table
 from jaxpca._model.projection import SAMPLES, SAMPLES_OF_WHITE, SCORES, WHITE_SCORES, Axes
@@ -19,7 +19,8 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     model : PCAResult
     x : (d,) or (..., d) array, data frame or sparse matrix
         For a batch of models, `(..., m, d)` with as many axes as `model.components`. A frame or
-        a Series is aligned with `model.feature_names`.
+        a Series is aligned with `model.feature_names`. For a model from `fit_missing`, dense rows
+        may have missing entries, and get the scores that it expects, given their other entries.
     whiten : bool
         Scale the scores to unit variance. Along a component of zero variance they are 0.
     weights : (...) array, optional
@@ -37,7 +38,7 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     """
     table = as_samples(model, x, weights)
     function = WHITE_SCORES if check.flag("whiten", whiten) else SCORES
-    return for_each_row(function, Axes.of(model), table)
+    return score_rows(function, model, table)
 
 
 def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:

@@ -33,8 +33,8 @@ def verify(
     x : (n, d) array or Moments
     tol : float, optional
         The error allowed, as a share of the largest variance. The default is 3e-5 if the data or
-        the directions are in single precision, and otherwise 1e-9. By default each variance must
-        also be within 2% of the true one of its rank, wherever `fit` promises 1%.
+        the directions are in single precision, and otherwise 1e-9. By default each component must
+        also be right beside its own variance, wherever `fit` promises that variance.
     key : JAX key, optional
         For the random probes that are used when `min(n, d)` is above 4096.
     center, ddof : optional

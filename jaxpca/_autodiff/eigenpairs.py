@@ -112,8 +112,9 @@ def _leave_subspace(
     beyond = functools.partial(outside, basis=vectors)
 
     def matvec(z: Array) -> Array:
+        """Singular along the components. Any term there would swamp the smallest variances."""
         away = beyond(z)
-        return beyond(matmul(quotient, away) - covariance.times(away)) + (z - away)
+        return beyond(matmul(quotient, away) - covariance.times(away))
 
     def deflated(z: Array) -> Array:
         """What rounding leaves along a component comes back times its variance, so it must go."""
@@ -123,13 +124,10 @@ def _leave_subspace(
         return image + (values - 1)[:, None] * (z - beyond(z))  # which keeps `λ - S` positive there
 
     def solve(b: Array) -> Array:
-        away = beyond(b)
-        if answer.basis is not None:
-            return beyond(_solve_in_basis(away, answer, answer.basis, null, covariance)) + (
-                b - away
-            )
-        solution = _solve_by_iteration(beyond(away), answer, null, deflated)
-        return beyond(solution) + (b - away)
+        away = beyond(beyond(b))
+        if answer.basis is None:
+            return beyond(_solve_by_iteration(away, answer, null, deflated))
+        return beyond(_solve_in_basis(away, answer, answer.basis, null, covariance))
 
     return beyond(hermitian_solve(matvec, beyond(right), solve))
 

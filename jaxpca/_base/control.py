@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -61,10 +62,10 @@ def scan(
 
 @jax.disable_jit(False)
 def repeat(times: int, step: Callable[[Array, T], T], start: T) -> T:
-    """`lax.fori_loop` from 0 to a static count, with an int32 counter."""
+    """`lax.fori_loop` from 0 to a static count, with an int32 counter. It has derivatives."""
     start = _matched(start, lambda state: step(jnp.int32(0), state))
     marked = jax.disable_jit()(lambda i, state: vary_like(step(i, state), start))
-    return lax.fori_loop(jnp.int32(0), jnp.int32(times), marked, start)
+    return lax.fori_loop(np.int32(0), np.int32(times), marked, start)
 
 
 def traced_once(function: Callable[..., T]) -> Callable[..., T]:

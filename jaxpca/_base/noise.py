@@ -20,6 +20,9 @@ from jaxpca._base import batch_last
 from jaxpca._base.floats import epsilon, power_near_root
 from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
 
+# An iteration has resolved a pair when its residual is under this share of its own variance.
+OWN_RESIDUAL = 3e-3
+
 
 def noise_level(dtype: DTypeLike) -> float:
     """Below this share of the numbers that made it, a result is rounding noise."""
@@ -62,9 +65,9 @@ def count_slack(given: DTypeLike, dtype: DTypeLike) -> float:
     return max(noise_level(dtype) / 2, min(noise_level(stored) / 2, 0.02))
 
 
-def is_blurred(values: Array, following: Array, error_scale: Array) -> Array:
-    """Which values a solver mixes with the `following` ones more than a later round would."""
-    is_close = values - following < 16 * noise_level(values.dtype) * error_scale
+def is_blurred(values: Array, following: Array, error_scale: Array, error: Array) -> Array:
+    """Which values an `error` mixes with the `following` ones more than a later round would."""
+    is_close = values - following < 512 * error
     return is_close & (values < error_scale / 8)
 
 

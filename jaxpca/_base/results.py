@@ -40,11 +40,18 @@ def record(*shown: str) -> Callable[[type[T]], type[T]]:
         cls.__module__ = "jaxpca"  # so that pickles do not name a private module
         cls.__repr__ = functools.partialmethod(one_line, shown) if shown else cls.__repr__
         made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        fields = dataclasses.fields(made)
+        defaults = tuple(field.default for field in fields if field.metadata.get("static"))
+
+        def deserialize(data: bytes) -> tuple:
+            stored = tuples(json.loads(data))
+            return stored + defaults[len(stored) :]  # an earlier release had fewer fields
+
         return jax.export.register_pytree_node_serialization(
             jax.tree_util.register_dataclass(made),
             serialized_name=f"jaxpca.{cls.__name__}",
             serialize_auxdata=lambda static: json.dumps(static).encode(),
-            deserialize_auxdata=lambda data: tuples(json.loads(data)),
+            deserialize_auxdata=deserialize,
         )
 
     return make
@@ -102,6 +109,9 @@ class PCAResult:
         The divisor was `n_samples - ddof`. Static.
     centered : bool
         Whether the mean was subtracted. Static.
+    allows_missing : bool
+        Whether `transform` and the per-row scores take NaN as a missing entry, as they do for a
+        model from `fit_missing`. Otherwise it is bad input. Static.
     info : Info
     feature_names : tuple or None
         The column names, if the data was a frame that had some. They are no part of the tree, so
@@ -124,6 +134,7 @@ class PCAResult:
     info: Info
     ddof: float = static(1)
     centered: bool = static(True)
+    allows_missing: bool = static(default=False)
     feature_names: ClassVar[Names | None] = None  # set on the results that have them
     _default_names: ClassVar[Names | None] = None  # such as 0, 1, 2, which only show an order
 
@@ -254,7 +265,7 @@ class Verification:
     ----------
     ok : bool array
         The directions are the leading principal components, in order, to within `tol`. With the
-        default `tol`, each variance is also within 2% of the true one, wherever `fit` promises 1%.
+        default `tol`, each is also right beside its own variance, wherever `fit` promises that.
     certified : bool array
         `ok`, and optimality was proved by a Cholesky factorisation, not estimated.
     orthonormality : float array
@@ -267,6 +278,8 @@ class Verification:
         What the best k-dimensional subspace would add, as a share of the total variance.
     angle_bound : float array
         A bound in radians on the largest angle to the true subspace; π/2 if nothing can be said.
+    component_angles : (k,) array
+        The same for each direction and the true component of its rank. It is π/2 at a tie.
 
     Examples
     --------
@@ -282,11 +295,12 @@ class Verification:
     decorrelation: Array
     optimality_gap: Array
     angle_bound: Array
+    component_angles: Array | None = None  # only a report that an earlier release saved has none
     _findings: ClassVar[Findings | None] = None  # `verify` sets it on the report that it returns
 
     def __repr__(self) -> str:
         names = [field.name for field in dataclasses.fields(self)]
-        lines = (f"  {name:<15}{brief(getattr(self, name))}\n" for name in names)
+        lines = (f"  {name:<18}{brief(getattr(self, name))}\n" for name in names)
         figures = f"Verification(\n{''.join(lines)})"
         if isinstance(self.ok, jax.core.Tracer) or np.all(self.ok):
             return figures

@@ -1,11 +1,11 @@
 """The programs of the ascent: the whole climb, and one step."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.batches import from_batch
-from jaxpca._base.directions import are_independent
+from jaxpca._base.directions import are_independent, outside
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
@@ -48,14 +48,16 @@ def take_step(
     data = deviations(rows.guarded(ddof), center)
     unit = power_of_two(abs(data.counted).max())
     y, shares = data.y / unit, data.shares(ddof)
-    total = (shares * abs2(y)).sum()
 
     def objective(u: Array) -> Array:
         return (shares * abs2(matmul(y, adjoint(u)))).sum()
 
     given = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype))
     u = sphere.retract(given / power_of_two(abs(given).max(-1, keepdims=True)))
-    size = jnp.where(size >= 0, size, jnp.nan).astype(total.dtype)
-    moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, total))
+    size = jnp.where(size >= 0, size, jnp.nan).astype(unit.dtype)
+    # The variance that the earlier directions leave. A difference from the total would cancel.
+    along = (shares * abs2(matmul(y, adjoint(u)))).sum(0)
+    left = lax.cumsum(along, reverse=True) + (shares * abs2(outside(y, u))).sum()
+    moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, left[:, None]))
     sound = jnp.isfinite(moved).all() & are_independent(given, u).all()
     return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)

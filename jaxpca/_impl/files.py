@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxpca._base.results import Names, tuples
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The arrays of each kind of file, and their axes after those of a batch.
 AXES = {
@@ -26,7 +26,7 @@ AXES = {
     "Moments": {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d"}
     | {"_unit": "d", "_matrix": "dd", "_matrix_error": "dd"},
 }
-STATIC = {"PCAResult": ("ddof", "centered"), "Moments": ()}
+STATIC = {"PCAResult": ("ddof", "centered", "allows_missing"), "Moments": ()}
 
 
 @contextlib.contextmanager

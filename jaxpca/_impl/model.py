@@ -1,6 +1,5 @@
 """The programs that read a fitted model."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -9,17 +8,6 @@ from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import root
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PER_COMPONENT, PCAResult, Summary
-from jaxpca._data.dense import RowSource
-from jaxpca._model.projection import Axes
-
-
-@program_split_by(lambda q, *_: leading_axes(q, q.ndim - 1))
-def mean_square_per_direction(q: Array, weights: Array | None, axes: Axes, *, ddof: float) -> Array:
-    directions = jnp.maximum(axes.lacking, 1)
-    rows = RowSource(q[..., None], weights).guarded(ddof)
-    shares = jnp.ones(q.shape[-1], q.dtype) if rows.weights is None else rows.weights
-    count = shares.sum(-1, keepdims=True)
-    return (q * (shares / jnp.where(count > ddof, count - ddof, jnp.nan))).sum(-1) / directions
 
 
 def _by_element(model: PCAResult, *_: Array) -> PartitionSpec:

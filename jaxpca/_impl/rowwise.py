@@ -17,12 +17,12 @@ from jaxpca._input.placement import padded_length
 from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
+from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
 from jaxpca._model.mean import shifted
-from jaxpca._model.projection import (
-    Axes,
-    RowFunction,
-)
+from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scores import map_rows
+
+_HINT = " A model from fit_missing takes NaN as a missing entry, and impute fills those for any."
 
 
 def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | None = None) -> Array:
@@ -53,19 +53,26 @@ def _padded(function: RowFunction, axes: Axes, table: Table) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def _require_valid(function: RowFunction, table: Table, name: str) -> None:
+    if function.takes == "incomplete rows":
+        table.require_no_inf()
+    else:
+        table.require_finite(name, "" if function.takes == "coordinates" else _HINT)
+
+
 def on_the_host(function: RowFunction, axes: Axes, table: Table, name: str) -> np.ndarray | None:
     """The results in NumPy, for one model and host rows outside a trace. Otherwise None."""
     platform = table.host_platform(axes) if axes.components.ndim == 2 else None
     if platform is None:
         return None
     flat = table.flattened()
-    if platform == "cpu" or 0 in table.x.shape:
+    if (platform == "cpu" and function.takes != "incomplete rows") or 0 in table.x.shape:
         dtype = working_dtype(table.x.dtype, axes.components.dtype, axes.mean.dtype)
         result, is_finite = map_rows(function, jax.tree.map(np.asarray, axes), *flat[:2], dtype)
         if not is_finite:
-            table.require_finite(name, "")
+            _require_valid(function, table, name)
     else:
-        table.require_finite(name, "")
+        _require_valid(function, table, name)
         result = _padded(function, axes, flat)
     return result.reshape(table.x.shape[:-1] + result.shape[1:])
 
@@ -74,8 +81,23 @@ def for_each_row(function: RowFunction, axes: Axes, table: Table, name: str = "x
     result = on_the_host(function, axes, table, name)
     if result is not None:
         return jax.device_put(result)
-    table.require_finite(name, "")
+    _require_valid(function, table, name)
     return _compiled(function, axes, table)
+
+
+def may_have_holes(model: PCAResult, table: Table) -> bool:
+    """Whether NaN in these rows is a missing entry, and there may be one."""
+    if not model.allows_missing or is_sparse(table.x) or not table.x.size:
+        return False
+    return not on_host(table.x) or bool(np.isnan(table.x).any())
+
+
+def score_rows(function: RowFunction, model: PCAResult, table: Table, noise: Any = None) -> Array:
+    """A function of samples, or its counterpart for rows with missing entries."""
+    axes = Axes.of(model, noise)
+    if may_have_holes(model, table):
+        function, axes = FOR_INCOMPLETE_ROWS[function], axes._replace(total=model.total_variance)
+    return for_each_row(function, axes, table)
 
 
 def require_model(model: Any) -> None:
@@ -104,6 +126,6 @@ def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
     """With their columns in the model's order."""
     require_model(model)
     is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
-    table = as_table(x, weights, sparse=is_one_table)
+    table = as_table(x, weights, sparse=is_one_table, holes=model.allows_missing)
     require_match("x", table.x, model, -1)
     return table.in_order_of(names_of(model))

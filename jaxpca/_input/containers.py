@@ -101,7 +101,7 @@ def _unmasked(name: str, a: np.ma.MaskedArray, holes: bool) -> np.ndarray:
     if holes:
         return np.where(a.mask, np.nan, data)
     raise ValueError(
-        f"{name} is a masked array, and its mask would be lost. Use fit_missing and impute, or "
+        f"{name} is a masked array, and its mask would be lost. Use fit_missing and its model, or "
         "pass its data and mask whole rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
     )
 

@@ -67,6 +67,11 @@ class Table(NamedTuple):
         if self.on_host:
             require_finite(name, self.x, self.weights, hint)
 
+    def require_no_inf(self) -> None:
+        """For rows in which NaN marks a missing entry."""
+        if self.on_host and np.isinf(self.x).any():
+            self._replace(x=np.where(np.isnan(self.x), 0, self.x)).require_finite(hint="")
+
     def require_enough(self, ddof: float) -> None:
         if on_host(self.weights):
             slack = count_slack(self.weights.dtype, self.dtype)

@@ -35,9 +35,15 @@ def _masked(y: Array, weights: Array | None) -> Array:
 
 def _apply(function: RowFunction, axes: Axes, rows: RowSource) -> Array:
     y = rows.x.astype(working_dtype(rows.x.dtype, axes.mean.dtype))
-    if function.takes != "coordinates":
-        y = jnp.where(axes.per_row(axes.unseen), 0, y - axes.per_row(axes.mean))
-        y = _masked(y, rows.weights) * axes.per_row(1 / axes.scale)
+    if function.takes == "coordinates":
+        return function.formula(axes, y)
+    seen = ~axes.per_row(axes.unseen)
+    if function.takes == "incomplete rows":
+        seen &= ~jnp.isnan(y)
+    y = jnp.where(seen, y - axes.per_row(axes.mean), 0)
+    y = _masked(y, rows.weights) * axes.per_row(1 / axes.scale)
+    if function.takes == "incomplete rows":
+        return function.formula(axes, (y, seen))
     if function.takes == "scores":
         y = matmul(y, adjoint(axes.components))
     return function.formula(axes, y)

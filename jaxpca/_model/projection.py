@@ -16,10 +16,13 @@ class Axes(NamedTuple):
     mean: Any  # (..., d)
     scale: Any  # (..., d)
     noise: Any = None  # (...), the variance in every other direction
+    # These two are for rows with missing entries.
+    total: Any = None  # (...), the total variance
+    n_samples: Any = None  # (...), the number of rows that were fitted, where that is known
 
     @classmethod
-    def of(cls, model: PCAResult) -> Self:
-        return cls(model.components, model.explained_variance, model.mean, model.scale)
+    def of(cls, model: PCAResult, noise: Any = None) -> Self:
+        return cls(model.components, model.explained_variance, model.mean, model.scale, noise)
 
     @property
     def unseen(self) -> Any:
@@ -37,21 +40,25 @@ class Axes(NamedTuple):
         return field[..., None, :] if self.components.ndim > 2 else field
 
 
+Gives = Literal["scores", "samples", "number", "two numbers"]
+
+
 class RowFunction(NamedTuple):
     """A formula, and what an implementation must give it for each row.
 
     "deviations" are the rows centred and scaled, and "scores" their products with the components,
     which a sparse row gives without being made dense. "coordinates" are the rows as they are.
+    "incomplete rows" are the deviations and a mask of the entries that are there, in JAX arrays.
     """
 
     formula: Callable[[Axes, Any], Any]
-    takes: Literal["deviations", "scores", "coordinates"]
-    gives: Literal["scores", "samples", "number"]
+    takes: Literal["deviations", "scores", "coordinates", "incomplete rows"]
+    gives: Gives
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         """Of one row's result."""
         k, d = axes.components.shape[-2:]
-        return {"scores": (k,), "samples": (d,), "number": ()}[self.gives]
+        return {"scores": (k,), "samples": (d,), "number": (), "two numbers": (2,)}[self.gives]
 
 
 def _plain(axes: Axes, scores: Any) -> Any:

@@ -25,6 +25,8 @@ from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, power_of_t
 from jaxpca._numpy.spectrum import Effort, by_deflation, factor_of, first_round, solve_matrix
 from jaxpca._numpy.threads import on_all_cores
 
+_TRACE = 1e-4  # of a component's largest squared entry
+
 
 class Request(NamedTuple):
     """The options of a fit."""
@@ -43,9 +45,7 @@ class WorkingColumns(NamedTuple):
 
     scatter: Scatter
     stored: np.dtype  # the dtype of the data
-    scale_factor: (
-        np.ndarray
-    )  # (d,), from the scatter's units to working units, and 0 for a constant
+    scale_factor: np.ndarray  # (d,), from the scatter's units to these, and 0 for a constant
     variances: np.ndarray  # (d,)
     unit: float  # the size of a working unit
     scale: np.ndarray  # (d,), as in the model
@@ -109,7 +109,7 @@ def _from_covariance(
     pairs, resolved, _ = solve_matrix(matrix, count, formed_in, request.effort)
     if resolved == count:
         return pairs
-    # Mixed units alone lose nothing. WorkingColumns that nearly depend on each other do.
+    # Mixed units alone lose nothing. Columns that nearly depend on each other do.
     factor, reciprocal_condition = factor_of(matrix, formed_in)
     if not is_final and reciprocal_condition < resolution_level(formed_in):
         return None
@@ -146,6 +146,8 @@ def _without_noise(pairs: Pairs, columns: WorkingColumns, dtype: np.dtype) -> np
     floors += epsilon(dtype) ** 2 * variances  # the components are rounded to this dtype
     for i in reversed(range(len(values))):
         weights = abs2(pairs.vectors[i])
+        # A small variance picks up a trace of any duplicated large column, and not its noise.
+        weights[weights < _TRACE * weights.max()] = 0
         if not is_noise(values[i], weights @ floors, weights @ divide(1, variances)):
             break
         values[i] = 0

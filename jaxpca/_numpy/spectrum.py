@@ -13,7 +13,7 @@ import scipy.linalg
 
 from jaxpca._base.floats import epsilon
 from jaxpca._base.host import is_scipy
-from jaxpca._base.noise import noise_level, resolution_level
+from jaxpca._base.noise import OWN_RESIDUAL, noise_level, resolution_level
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.directions import lengths, orthonormal, outside
 from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
@@ -69,9 +69,8 @@ def _iterate(
     times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, floor: float = 0
 ) -> Round:
     """It does not wait for variances that it cannot resolve, nor for those under `floor`."""
-    # A residual bounds the error of its variance, which may be 1% of itself.
-    share = max(128 * effort.tol, resolution_level(dtype))
-    share = min(share, 1e-3)
+    share = max(effort.tol / OWN_RESIDUAL, resolution_level(dtype))
+    share = min(share, 3e-3)
 
     def is_done(values: np.ndarray, residuals: np.ndarray) -> bool:
         settled = residuals <= max(effort.tol * values[0], floor / 100)

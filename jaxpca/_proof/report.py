@@ -1,21 +1,21 @@
 """The conditions that make directions the leading principal components, and which of them fail."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base import linalg
-from jaxpca._base.control import cond
 from jaxpca._base.directions import are_independent, outside
 from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
 from jaxpca._base.printing import Findings
 from jaxpca._base.results import Verification
 from jaxpca._proof import spectrum
+from jaxpca._proof.components import TOLERANCE, Regression, Rounding, regress
 
-# Twice what `fit` promises.
-_RELATIVE_TOL = 0.02
+_VARIANCE_TOL = 0.02  # twice what `fit` promises
 
 
 class Case(NamedTuple):
@@ -23,7 +23,7 @@ class Case(NamedTuple):
 
     y: Array  # (n, d), whose `yᴴy` is the covariance
     unit: Array
-    graded: Array | bool  # whether `y` can hold variances far below the largest
+    rounding: Rounding
     directions: Array  # (k, d)
     stated: Array | None  # (k,), the variances that a model gives them
 
@@ -33,7 +33,7 @@ class Standard(NamedTuple):
 
     prove: bool  # factorise the whole covariance, or else explore it at random
     subspace: bool
-    eps: float | None  # of the coarser input, or None to judge by a share of λ₁ alone
+    by_own_variance: bool  # or else by a share of λ₁ alone
 
 
 def _angle_bound(y: Array, axes: Array, values: Array, beyond: Array, rounding: Array) -> Array:
@@ -50,23 +50,33 @@ def _is_optimal(y: Array, span: Array, ceiling: Array) -> Array:
     return jnp.isfinite(factor).all()
 
 
-def _resolved(
-    case: Case, span: Array, explored: Array | None, rough: tuple[Array, Array], eps: float
-) -> tuple[Array, Array, Array]:
-    """The true and the captured variances, and which ranks are known relative to themselves."""
-    y, (true, captured) = case.y, rough
-    clear = spectrum.reach(eps) * true[0]
+def _by_own_variance(found: Regression, case: Case) -> Iterator[tuple]:
+    """The conditions on each component's own scale: where each holds, its words and its figures."""
+    variances, borrowed, slack, residuals, _, skipped = found
+    claimed = variances if case.stated is None else case.stated
+    allowed = _VARIANCE_TOL * variances + slack
 
-    def sharpen() -> tuple[Array, Array, Array]:
-        whole = y if explored is None else spectrum.graded_scores(y, explored)
-        least = jnp.minimum(spectrum.least_resolved(spectrum.square(whole), eps), clear)
-        inside = spectrum.sharpened(spectrum.graded_scores(y, span), captured, least)
-        return spectrum.sharpened(whole, true, least), inside, least
+    def in_units(variances: Array) -> Array:
+        return jnp.broadcast_to(variances * case.unit * case.unit, claimed.shape)
 
-    least = clear
-    if len(span) > 1 and len(y) >= y.shape[1]:
-        true, captured, least = cond(case.graded & (true[-1] < clear), sharpen, (*rough, clear))
-    return true, captured, true > least
+    # A stated 0 is judged by what the components leave out.
+    is_as_stated = (abs(claimed - variances) <= allowed) | (claimed == 0)
+    words = "has the variance {:.4g}, but the model states {:.4g}"
+    yield is_as_stated, words, in_units(variances), in_units(claimed)
+
+    words = "is correlated with earlier ones: it owes them a variance of {:.4g}"
+    yield borrowed <= allowed, words, in_units(borrowed)
+
+    words = "is not an eigenvector: its residual is {:.3g} of its own variance"
+    yield residuals <= TOLERANCE, words, residuals
+
+    ceilings = lax.cummin((1 + TOLERANCE) * claimed + slack)
+    words = "is out of order: it has the variance {:.4g}, and an earlier one {:.4g}"
+    yield claimed - slack <= ceilings, words, in_units(claimed), in_units(lax.cummin(claimed))
+
+    is_least = jnp.arange(len(claimed)) == claimed.argmin()
+    words = "is not optimal: it has the variance {:.4g}, and a direction that was left out {:.4g}"
+    yield ~is_least | (skipped == 0), words, in_units(claimed), in_units(skipped)
 
 
 def judge(
@@ -82,7 +92,7 @@ def judge(
     leading = jnp.pad(spectrum.falling_values(spectrum.square(seen)), (0, k + 1))
     top, true = leading[0], leading[:k]
 
-    u = axes if standard.subspace else case.directions
+    u = spectrum.principal_axes(y, span) if standard.subspace else case.directions
     scores = matmul(y, adjoint(u))
     products, covariances = sum_of_outer(scores, y), sum_of_outer(scores, scores)
     variances = diagonal(covariances)
@@ -98,38 +108,36 @@ def judge(
         optimal = (true - captured <= 2 * tol * top).all()
     gap = divide(jnp.maximum(true.sum() - captured.sum(), 0), abs2(y).sum())
     angle = _angle_bound(y, axes, captured, leading[k], noise_level(y.dtype) / 2 * top)
+    found = regress(y, u, case.stated, case.rounding, None if standard.prove else seed)
+    angle = jnp.minimum(angle, norms(found.angles))  # which is the better one in mixed units
 
     findings = Findings()
+    failures: dict[str, Array] = {}
     subject = "Axis {} of the span" if standard.subspace else "Component {}"
 
     def require(holds: Array, otherwise: str, *figures: Array) -> None:
-        findings[f"{subject} {otherwise}."] = ~holds, *figures
-
-    def in_units(variances: Array) -> Array:
-        return variances * case.unit * case.unit
+        """A component that fails one condition by two standards is named once."""
+        condition = otherwise.split(":")[0]
+        is_known = failures.get(condition, jnp.zeros(k, bool))
+        findings[f"{subject} {otherwise}."] = ~holds & ~is_known, *figures
+        failures[condition] = ~holds | is_known
 
     if standard.subspace:
         dependent = ~are_independent(case.directions, span)
         findings["Direction {} depends linearly on the earlier ones."] = (dependent,)
     require(stretch <= tol, "is not of unit length: its length is {:.6g}", norms(u))
     require(skew <= tol, "is not orthogonal to an earlier one: their product is {:.3g}", skew)
-    words = "is not an eigenvector with the variance {:.4g}: its residual is {:.3g} of λ₁"
-    require(residuals <= tol, words, in_units(claimed), residuals)
-    words = "is correlated with an earlier one: their covariance is {:.3g} of λ₁"
+    if standard.by_own_variance:
+        for condition in _by_own_variance(found, case):
+            require(*condition)
+    words = "is not an eigenvector: with the variance {:.4g}, its residual is {:.3g} of λ₁"
+    require(residuals <= tol, words, claimed * case.unit * case.unit, residuals)
+    words = "is correlated with earlier ones: a covariance is {:.3g} of λ₁"
     require(couplings <= tol, words, couplings)
     words = "is out of order: it has more variance than an earlier one"
     require(lax.cummin(variances) >= variances - tol * top, words)
     words = "is not optimal: a direction that was left out has more variance"
     require(optimal | (jnp.arange(k) != variances.argmin()), words)
-    if standard.eps is not None:
-        true, captured, known = _resolved(case, span, explored, (true, captured), standard.eps)
-        found = captured
-        if not standard.subspace:  # all three must be right, and the report shows one that is not
-            for other in claimed, variances:
-                found = jnp.where(abs(other - true) <= _RELATIVE_TOL * true, found, other)
-        words = "has the variance {:.4g}, but the true one of its rank is {:.4g}"
-        right = ~known | (abs(found - true) <= _RELATIVE_TOL * true)
-        require(right, words, in_units(found), in_units(true))
 
     ok = ~jnp.stack([failed for failed, *_ in findings.values()]).any()
     return Verification(
@@ -140,4 +148,5 @@ def judge(
         decorrelation=couplings.max(),
         optimality_gap=gap,
         angle_bound=angle if k < d else jnp.zeros_like(angle),
+        component_angles=found.angles,
     ), findings

@@ -6,9 +6,8 @@ from jax import Array, lax
 from jaxpca._base import linalg
 from jaxpca._base.control import repeat, while_loop
 from jaxpca._base.directions import outside, random_rows, unit_rows
-from jaxpca._base.floats import epsilon
-from jaxpca._base.noise import faint_level
-from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, sum_of_outer
+from jaxpca._base.noise import faint_level, resolution_level
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, sum_of_outer
 
 # The Krylov space has this many blocks of this many random vectors.
 _DEPTH, _PROBES = 24, 8
@@ -53,51 +52,39 @@ def explore(y: Array, span: Array, seed: Array) -> Array:
     return repeat(depth, extend, start)[0]
 
 
-def graded_scores(y: Array, span: Array) -> Array:
-    """Scores in that basis of the span whose later vectors have zeros in the largest columns.
+def leading_pair(y: Array, seed: Array | None) -> tuple[Array, Array]:
+    """The largest variance, and a multiple of its direction. With a `seed` they are estimates."""
+    seen = y if seed is None else matmul(y, adjoint(explore(y, y[:0], seed)))
+    vectors, values = linalg.eigh(square(seen))
+    scores = matmul(seen, vectors[:, -1:]) if len(vectors) == seen.shape[1] else vectors[:, -1:]
+    return values[-1], sum_of_outer(scores, y)[0]
 
-    In any other, the large columns' roundings would drown the small variances.
+
+def principal_axes(y: Array, span: Array) -> Array:
+    """Those within a span, by falling variance, and each accurate beside its own variance.
+
+    A round settles the axes within three decades of the largest that is left. It turns the scores
+    and not the axes, because that keeps the digits of small columns beside large ones.
     """
+    k, real = len(span), y.real.dtype
+    y = jnp.pad(y, ((0, max(k - len(y), 0)), (0, 0)))
+    places = jnp.arange(k, dtype=real)
+    # In this basis, the later vectors have zeros in the largest columns.
     order = jnp.argsort(-abs2(y).sum(0))
-    return matmul(y, adjoint(linalg.qr(span[:, order], mode="r")[:, jnp.argsort(order)]))
+    axes = linalg.qr(span[:, order], mode="r")[:, jnp.argsort(order)]
 
+    def one_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        axes, settled = state
+        factor = linalg.qr(matmul(y, adjoint(axes)), mode="r")
+        is_open = places >= settled
+        rest = jnp.where(is_open[:, None], factor, 0)
+        rest = divide(rest, abs(rest).max())
+        gram = divide(matmul(rest, adjoint(rest)), abs2(rest).sum())
+        # The settled axes get larger values, which keep them in their places.
+        turn, values = linalg.eigh(gram + jnp.diag(jnp.where(is_open, 0, 3 - places / k)))
+        turned = matmul(adjoint(turn)[::-1], factor)
+        top = jnp.where(is_open, values[::-1], 0).max()
+        settled = (values >= 4 * resolution_level(real) * top).sum(dtype=real) + (top == 0) * k
+        return matmul(orthonormal(turned), axes), settled
 
-def reach(eps: float) -> float:
-    """`eigh` gets the values down to this share of the largest within about 0.1%."""
-    return 1e4 * eps
-
-
-def least_resolved(covariance: Array, eps: float) -> Array:
-    """The variance above which roundings of size `eps` in the columns change none by much.
-
-    It is below all that are not 0 while the correlation matrix's condition number is under
-    `1 / 64 eps`. Beyond that, it follows the sizes of the columns that nearly depend on each other.
-    """
-    variances = diagonal(covariance)
-    inverse = divide(1, jnp.sqrt(variances))
-    axes, values = linalg.eigh(covariance * inverse[:, None] * inverse + jnp.diag(variances == 0))
-    limit = 64 * eps * values[-1]
-    weak = (values[0] < limit) & (values < 16 * limit)
-    blurred = 16 * (jnp.where(weak, abs2(axes), 0) * variances[:, None]).sum()
-    return limit * jnp.maximum(blurred, jnp.where(variances > 0, variances, jnp.inf).min() / 2)
-
-
-def sharpened(y: Array, values: Array, least: Array) -> Array:
-    """The leading `values` from `eigh`, with those above `least` accurate relative to themselves.
-
-    If `[R; √t I] = QT`, the top block of `Q` has the squared singular values `λ / (λ + t)`. QR does
-    not mind the sizes of the columns, so each shift `t` resolves the variances within reach of it.
-    """
-    factor, share = linalg.qr(y, mode="r"), reach(epsilon(y.dtype))
-    identity = jnp.eye(y.shape[1], dtype=y.dtype)
-    least = jnp.maximum(least, jnp.finfo(y.dtype).tiny / share)
-
-    def descend(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        values, blurred = state
-        shift = share * blurred
-        q = linalg.qr(jnp.concatenate([factor, jnp.sqrt(shift) * identity]))[0][: len(factor)]
-        damped = falling_values(sum_of_outer(q, q))[: len(values)]
-        return jnp.where(values < blurred, shift * damped / (1 - damped), values), share * shift
-
-    start = values, share * values[0]
-    return while_loop(lambda state: state[1] > jnp.maximum(state[0][-1], least), descend, start)[0]
+    return while_loop(lambda state: state[1] < k, one_round, (axes, jnp.zeros((), real)))[0]

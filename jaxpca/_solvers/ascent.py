@@ -150,7 +150,7 @@ class Ascent(Solver):
 
         step = functools.partial(sphere.conjugate_step, objective)
         if self.method == "gradient":
-            size = None if size is None else size * square
+            size = None if size is None else divide(size, rest.total / square)
             step = functools.partial(sphere.steepest_step, objective, size=size)
         start = sphere.visit(objective, sphere.retract(jnp.where(rest.live, rest.starts[index], 0)))
         point, _, steps, log = sphere.climb_from(start, step, goal, self.max_steps, self.record)
@@ -169,14 +169,13 @@ class Ascent(Solver):
         default = jnp.asarray(1e-5 if total.dtype == jnp.float32 else 1e-10, total.dtype)
         tol = default if start.tol is None else start.tol
         noise = 0 if start.noise is None else start.noise
-        size = None if start.step_size is None else divide(start.step_size, total)
         starts = random_rows(start.seed, 0, (k, d), dtype)
         if start.init is not None:
             starts = unit_rows(start.init) + _JOLT * unit_rows(starts)
 
         def component(rest: _Remainder, index: Array) -> tuple[_Remainder, tuple[_Summit, Array]]:
             # The errors of earlier components add to the residual of each later one.
-            summit = self._summit(rest, index, tol / math.sqrt(k + 1), size)
+            summit = self._summit(rest, index, tol / math.sqrt(k + 1), start.step_size)
             axis = jnp.arange(d) == abs(summit.u).argmax()
             reflector, live = _reflector(summit.u, axis), rest.live & ~axis
             if k > 1:

@@ -3,158 +3,204 @@
 A row is `mean + z W + noise`, with standard normal `z`. A step finds each row's `z` from the
 entries that it has, and then regresses each column on the `z` of the rows that have it. Missing
 entries are never filled, so they cannot hold a step back (Ilin and Raiko, 2010).
+
+Maximum likelihood would overfit a column that is seen only a few times. So each column's loadings
+have a normal prior, whose covariance is that of all the standardised loadings. Its weight is the
+square root of the share that the column lacks, which leaves complete data to `fit`'s own answer.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxpca._base import batch_last, linalg
-from jaxpca._base.control import scan, while_loop
+from jaxpca._base.control import while_loop
 from jaxpca._base.floats import epsilon
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms
+from jaxpca._base.noise import noise_level
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
+from jaxpca._solvers.posterior import (
+    Posterior,
+    inverse_from,
+    masked_sums,
+    noise_of_columns,
+    posterior,
+    solve,
+    whitener,
+)
 
 # The noise variance starts high and falls by at most this factor in a step. A component is dormant
 # until it stands out, so the rank grows from 1, and no small one is spent on a large one's errors.
 _COOLING = 0.5
-_DORMANT = 0.03  # the least size of a row of `W`, in standard deviations of the noise
+_DORMANT = 0.03  # the size of a dormant row of `W`, in standard deviations of the noise
 
 
 class Incomplete(NamedTuple):
-    y: Array  # (n, d), near a mean of 0 and a variance of 1, and 0 where an entry is missing
+    y: Array  # (n, d), near a mean of 0 and a total variance of 1, and 0 where an entry is missing
     seen: Array  # (n, d), of ones and zeros
     shares: Array  # (n,), the weights over their sum
+    n_samples: Array  # (), how many rows the weights stand for
+    deviations: Array  # (d,), the root mean square of the entries that each column has
+    prior_weights: Array  # (d,)
+
+    @classmethod
+    def of(cls, y: Array, seen: Array, weights: Array) -> "Incomplete":
+        shares = weights / weights.sum()
+        # Weights that are no frequencies may sum to anything. Kish's effective size serves then.
+        count = jnp.maximum(weights.sum(), 1 / abs2(shares).sum())
+        deviations = root(divide(matmul(shares, abs2(y)), matmul(shares, seen)))
+        prior_weights = root(matmul(shares, 1 - seen)) * seen.max(0)
+        return cls(y, seen, shares, count, deviations, prior_weights)
+
+    @property
+    def least_noise(self) -> Array:
+        """A noise that is under the rounding of every column, and so counts as none."""
+        smallest = jnp.where(self.deviations > 0, self.deviations, 1).min()
+        limits = jnp.finfo(smallest.dtype)
+        return jnp.maximum(epsilon(smallest.dtype) * smallest, limits.tiny**0.5)
 
 
 class Factors(NamedTuple):
     mean: Array  # (d,)
     loadings: Array  # (k, d), `W`
-    spread: Array  # (), the standard deviation of the noise
+    noise: Array  # (), a standard deviation
+    # A step also reports these two, and does not read them.
+    signal: Array  # (k, d), the loadings of factors whose variance over these rows is just 1
+    fitted_share: Array  # (), of the noise variance, which the loadings have taken up
 
 
-def _inverse(a: Array) -> Array:
-    """Of positive semidefinite matrices `(k, k, batch)`, by Gauss-Jordan elimination.
+def _gram(rows: Array, shares: Array) -> Array:
+    return matmul(rows.conj() * shares, rows.T)
 
-    A few roundings are added to the diagonal, which keeps every pivot positive.
+
+def _cholesky(a: Array) -> Array:
+    """The upper triangle `R` with `RᴴR = a`, with a derivative."""
+    return jnp.triu(matmul(whitener(a[..., None])[..., 0], a))
+
+
+def _regress(
+    data: Incomplete, found: Posterior, w: Array, ridges: Array, center: bool
+) -> tuple[Array, Array]:
+    """The change of each column's loadings and mean, and how many parameters that is worth.
+
+    It is a change, so that the regression's rounding does not shift the answer.
     """
-    k, real = len(a), a.real.dtype
-    eye = jnp.eye(k, dtype=real)[..., None]
-    a = a + eye * (a * ((2 + k / 2) * epsilon(real)) + jnp.finfo(real).tiny ** 0.25 * (a == 0))
-
-    def eliminate(a: Array, i: Array) -> tuple[Array, None]:
-        here = (lax.iota("int32", k) == i)[:, None]
-        row, column = (lax.dynamic_index_in_dim(a, i, axis, keepdims=False) for axis in (0, 1))
-        row = jnp.where(here, 1, row) / lax.dynamic_index_in_dim(row, i)
-        return jnp.where(here[:, None], row, jnp.where(here, 0, a) - column[:, None] * row), None
-
-    return scan(eliminate, a, lax.iota("int32", k))[0]
-
-
-def _upper_root(a: Array) -> Array:
-    """Cholesky's, written out so that it has a derivative."""
-    places, least = lax.iota("int32", len(a)), epsilon(a.dtype)
-
-    def peel(a: Array, i: Array) -> tuple[Array, Array]:
-        row = jnp.where(places < i, 0, a[i]) * lax.rsqrt(jnp.maximum(a[i, i].real, least))
-        return a - row.conj()[:, None] * row, row
-
-    return scan(peel, a, places)[1]
+    k, counted = len(w), data.seen * data.shares[:, None]
+    regressors = jnp.pad(found.factors, ((0, int(center)), (0, 0)), constant_values=1)
+    gram = masked_sums(regressors.conj()[:, None] * regressors, counted)
+    damping = masked_sums(found.covariance, counted) + ridges
+    slope = matmul(regressors.conj() * data.shares, found.residuals)
+    slope = slope.at[:k].add(-batch_last.inner(damping.swapaxes(0, 1), w[:, None]))
+    is_unseen = jnp.eye(len(gram), dtype=counted.dtype)[..., None] * (1 - data.seen.max(0))
+    inverse_root = whitener(gram.at[:k, :k].add(damping) + is_unseen)
+    parameters = (inverse_from(inverse_root) * gram.conj()).real.sum((0, 1))
+    return solve(inverse_root, slope), parameters
 
 
-def _over(outer: Array, mask: Array) -> Array:
-    """Sums of `(k, k, m)` under each column of `mask` `(m, batch)`."""
-    return matmul(outer.reshape(-1, len(mask)), mask).reshape(*outer.shape[:2], -1)
+def _noise_ratio(data: Incomplete, found: Posterior, prior: Array, fitted: Array) -> Array:
+    """The next noise variance over this one: the residuals over their degrees of freedom."""
+    entries = matmul(data.shares, data.seen).sum()
+    leverage = matmul((1 - prior * found.variances).sum(0), data.shares)
+    freedom = (entries - leverage) * (1 - fitted / entries)
+    squares = matmul(data.shares, abs2(found.residuals)).sum()
+    # This is MacKay's update. The damping keeps it stable where hardly any freedom is left.
+    damping = 0.3 * (entries - freedom)
+    return (squares + damping) / (freedom + damping)
 
 
-def posterior(model: Factors, y: Array, seen: Array) -> tuple[Array, Array]:
-    """Each row's expected `z` `(k, n)`, and its covariance `(k, k, n)`."""
-    mean, w, spread = model
-    noise = jnp.eye(len(w), dtype=spread.dtype)[..., None] * spread**2
-    inverse = _inverse(_over(w[:, None] * w.conj(), seen.T) + noise)
+def step(data: Incomplete, model: Factors, center: bool) -> Factors:
+    k, present = len(model.loadings), data.seen.max(0)
+    units = noise_of_columns(model.noise, data.deviations)
+    w = model.loadings / units
+    identity = jnp.eye(k, dtype=units.dtype)
 
-    def refined(z: Array, left: Array) -> Array:
-        pulls = matmul(w.conj(), (left * seen).T) - spread**2 * z
-        return z + batch_last.inner(pulls[:, None], inverse)
+    # The prior on the loadings. Their uncertainty, in turn, makes the factors' prior narrower.
+    total_weight = data.prior_weights.sum()
+    weights = divide(data.prior_weights, total_weight) / (abs2(data.deviations / units) + 1)
+    uncertainty = weights.sum() / data.n_samples + (total_weight == 0)
+    spread = whitener((_gram(w.conj(), weights) + uncertainty * identity)[..., None])[..., 0]
+    precision = matmul(adjoint(spread), spread) * (total_weight / data.n_samples)
+    prior = 1 + total_weight / data.n_samples
 
-    z = refined(jnp.zeros_like(inverse[0]), y - mean)
-    return refined(z, y - mean - matmul(z.T, w)), inverse * spread**2
-
-
-def least_spread(present: Array) -> Array:
-    """The noise that rounding alone would show, given a 1 for each column that has a value."""
-    return 8 * epsilon(present.dtype) * lax.rsqrt(jnp.maximum(present.sum(), 1))
-
-
-def step(data: Incomplete, center: bool, model: Factors) -> Factors:
-    (y, seen, shares), (mean, w, _), k = data, model, len(model.loadings)
-    z, doubt = posterior(model, y, seen)
-    counted, left = seen * shares[:, None], (y - mean - matmul(z.T, w)) * seen
-
-    # The regression gives a correction, so that its rounding does not shift the answer.
-    u = jnp.pad(z, ((0, int(center)), (0, 0)), constant_values=1)
-    blur = _over(doubt, counted)
-    drag = batch_last.inner(blur.swapaxes(0, 1), w[:, None])
-    gram = _over(u.conj()[:, None] * u, counted).at[:k, :k].add(blur)
-    pulls = matmul(u.conj() * shares, left).at[:k].add(-drag)
-    change = batch_last.inner(_inverse(gram).swapaxes(0, 1), pulls[:, None])
-    squares = matmul(shares, abs2(left)).sum() + (w.conj() * drag).real.sum()
-    noise = divide(squares, matmul(shares, seen).sum())
-    w, mean = w + change[:k], mean + change[k] if center else mean
+    y = (data.y - model.mean) / units
+    found = posterior(w, y, data.seen, jnp.broadcast_to(prior, (k, len(y))))
+    change, parameters = _regress(data, found, w, precision[..., None] * weights, center)
+    loadings, mean, z = (w + change[:k]) * units * present, model.mean, found.factors
 
     # The mean and covariance of `z` move into the model (Liu, Rubin and Wu, 1998), or else the
     # variances would creep. A triangular root adds nothing of a large row to a small one.
     if center:
-        drift = matmul(z, shares)
-        mean, z = mean + matmul(drift, w), z - drift[:, None]
-    root = _upper_root(matmul(z.conj() * shares, z.T) + matmul(doubt, shares))
-    present = seen.max(0)
-    return Factors(mean, matmul(root, w) * present, jnp.sqrt(noise + least_spread(present) ** 2))
+        drift = matmul(z, data.shares)
+        mean, z = mean + change[k] * units + matmul(drift, loadings), z - drift[:, None]
+    covariance = _gram(z, data.shares) + matmul(found.covariance, data.shares)
+    expansion = _cholesky(covariance + precision * (uncertainty / prior))
+
+    # A column that is all but complete is overfitted just as `fit` would, which is no fault.
+    fitted = (jnp.minimum(4 * data.prior_weights, 1) * parameters).sum() / data.n_samples
+    noise = model.noise * jnp.sqrt(_noise_ratio(data, found, prior, fitted))
+    return Factors(
+        mean=mean,
+        loadings=matmul(expansion, loadings),
+        noise=jnp.maximum(noise, data.least_noise),
+        signal=matmul(_cholesky(covariance), loadings),
+        fitted_share=fitted / present.sum(),
+    )
 
 
-def _awake(model: Factors) -> Factors:
-    """With orthogonal rows, which keeps small ones apart from large ones, and none of size 0."""
-    w, least = model.loadings, _DORMANT * model.spread
-    turn, sizes, axes = linalg.svd(jnp.where(jnp.isfinite(w), w, 0))  # LAPACK can hang on inf
-    w = jnp.where(sizes[:, None] < least, least * axes, matmul(adjoint(turn), w))
-    return model._replace(loadings=w)
+def _awake(data: Incomplete, model: Factors, least: Array) -> Factors:
+    """With no row under `least`. They are made orthogonal, which parts small from large ones."""
+    units = noise_of_columns(model.noise, data.deviations)
+    w = model.loadings / units
+    # The SVD of a wide matrix would form a d×d basis on a GPU. LAPACK can hang on inf.
+    basis, triangle = linalg.qr(adjoint(jnp.where(jnp.isfinite(w), w, 0)))
+    turn, sizes, axes = linalg.svd(adjoint(triangle))
+    w = jnp.where(
+        sizes[:, None] < least, least * matmul(axes, adjoint(basis)), matmul(adjoint(turn), w)
+    )
+    return model._replace(loadings=w * units)
 
 
-def movement(data: Incomplete, old: Factors, new: Factors) -> Array:
+def _movement(data: Incomplete, old: Factors, new: Factors) -> Array:
     """The largest change of any part as a share of that part, beyond the columns' rounding."""
-    rounding = 8 * epsilon(data.seen.dtype) * jnp.sqrt(matmul(data.shares, abs2(data.y)))
-    rounding += least_spread(data.seen.max(0))
+    units = noise_of_columns(old.noise, data.deviations)
+    rounding = noise_level(units.dtype) / 4 * data.deviations
 
     def moved(a: Array, b: Array) -> Array:
-        return norms(jnp.maximum(abs(a - b) - rounding, 0))
+        return norms(jnp.maximum(abs(a - b) - rounding, 0) / units)
 
-    sizes = norms(old.loadings)
+    sizes, changes = norms(old.loadings / units), moved(old.loadings, new.loadings)
+    # A component that is dying out has settled once it is far under the noise.
+    is_growing = norms(new.loadings / units) > sizes
+    sizes = jnp.where(is_growing, sizes, jnp.maximum(sizes, 1))
     return jnp.stack(
         [
-            divide(moved(old.loadings, new.loadings), sizes).max(),
-            moved(old.mean, new.mean) / jnp.hypot(sizes.min(), old.spread),
-            (abs(old.spread - new.spread) - least_spread(data.seen.max(0))) / old.spread,
+            divide(changes, sizes).max(),
+            moved(old.mean, new.mean) / jnp.maximum(sizes.min(), 1),
+            abs(noise_of_columns(new.noise, data.deviations) / units - 1).max(),
         ]
     ).max()
 
 
-def first_guess(components: Array, deviations: Array) -> Factors:
-    """All but the first component are dormant."""
-    spread = jnp.where(deviations[0] > 0, deviations[0] / 2, 1)
-    sizes = jnp.full_like(deviations, _DORMANT).at[0].set(1) * spread
-    return Factors(jnp.zeros_like(components[0]), sizes[:, None] * components, spread)
+def first_guess(components: Array, deviation: Array) -> Factors:
+    """All but the first component, which has this standard `deviation`, are dormant."""
+    noise = jnp.where(deviation > 0, deviation / 2, 1)
+    sizes = jnp.full(len(components), _DORMANT, noise.dtype).at[0].set(1) * noise
+    loadings = sizes[:, None] * components
+    return Factors(jnp.zeros_like(components[0]), loadings, noise, loadings, jnp.zeros_like(noise))
 
 
-def solve(
+def iterate(
     data: Incomplete, start: Factors, tol: Array, max_steps: Array, center: bool
 ) -> tuple[Factors, Array, Array]:
-    """The model, the steps that it took, and the `movement` of the last."""
+    """The model, the steps that it took, and the movement of the last."""
 
     def advance(state: tuple[Factors, Array, Array]) -> tuple[Factors, Array, Array]:
-        old = _awake(state[0])
-        new = step(data, center, old)
-        cooled = new._replace(spread=jnp.maximum(new.spread, _COOLING**0.5 * old.spread))
-        return cooled, state[1] + 1, movement(data, old, new)
+        model, steps, movement = state
+        # Dormant components fade as the rest settles, or they would keep it from settling.
+        old = _awake(data, model, jnp.minimum(movement, _DORMANT))
+        new = step(data, old, center)
+        cooled = new._replace(noise=jnp.maximum(new.noise, _COOLING**0.5 * old.noise))
+        return cooled, steps + 1, _movement(data, old, new)
 
     first = start, jnp.int32(0), jnp.full((), jnp.inf, data.seen.dtype)
     return while_loop(lambda state: (state[2] > tol) & (state[1] < max_steps), advance, first)

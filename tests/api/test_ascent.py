@@ -225,7 +225,8 @@ def test_a_step_follows_the_update_rule(x64, dtype):
     x, weights = normal((30, 6), dtype) + 5, np.arange(30.0) % 3
     x[0] = np.nan
     y, u = centred(x, weights, ddof=0)[0], np.linalg.qr(normal((6, 3), dtype, 1))[0].T
-    gradient = 2 * u @ y.conj().T @ y / np.linalg.norm(y) ** 2
+    left = [np.linalg.norm(y - y @ u[:i].conj().T @ u[:i]) ** 2 for i in range(3)]
+    gradient = 2 * u @ y.conj().T @ y / np.array(left)[:, None]
     q, r = np.linalg.qr((u + 0.7 * (gradient - np.tril(gradient @ u.conj().T) @ u)).T)
     expected = (q * np.diagonal(r) / abs(np.diagonal(r))).T
 
@@ -240,8 +241,30 @@ def test_a_step_follows_the_update_rule(x64, dtype):
     assert_relative(jax.jvp(step, (u, x, 0.7), changes)[1], slope, 1e-7)
 
 
-def test_minibatches_of_digits_lead_to_the_components_in_order():
-    x, count = jnp.asarray(dataset("digits")), 4000
+def beside_a_dominant_direction(kind):
+    """Variances like those of a language model's activations, or the digits and a timestamp."""
+    if kind == "activations":
+        return with_spectrum(1797, 64, np.r_[58000, 112, 64, 59, 50, 40 / np.arange(1, 60) ** 0.5])
+    x = dataset("digits").copy()
+    x[:, 0] = 1.7e9 + np.random.default_rng(0).uniform(0, 3e7, len(x))
+    return x
+
+
+@pytest.mark.parametrize("kind", ["activations", "timestamp"])
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "gradient"}, {"method": "gradient", "step_size": 0.5}], ids=str
+)
+def test_the_whole_ascent_passes_a_dominant_direction(kind, options):
+    x = beside_a_dominant_direction(kind)
+    result = jaxpca.maximize_variance(x, 4, **options)
+    assert result.info.converged and jaxpca.verify(result, x).certified
+    assert angles(result.components, pca(x, 4)[1]).max() < 5e-3
+
+
+@pytest.mark.parametrize("kind", ["digits", "activations", "timestamp"])
+def test_minibatches_lead_to_the_components_in_order(kind):
+    x = dataset("digits") if kind == "digits" else beside_a_dominant_direction(kind)
+    x, count = jnp.asarray(x), 4000
 
     def step(u, task):
         rows = jax.random.choice(task[0], len(x), (128,))
@@ -249,7 +272,9 @@ def test_minibatches_of_digits_lead_to_the_components_in_order():
 
     tasks = keys(count), 2 / (1 + np.arange(count, dtype="float32") / 30)
     ends = jax.vmap(lambda u: jax.lax.scan(step, u, tasks)[0])(normal((5, 4, 64)))
-    assert angles(ends, pca(x, 4)[1]).max() < 0.05
+    worst = angles(ends, pca(x, 4)[1]).max(1)
+    # The activations' 64 and 59 are so close that an unlucky start is still turning at the end.
+    assert np.median(worst) < 0.05 and worst.max() < (0.25 if kind == "activations" else 0.05)
     assert abs(ends @ ends.mT - np.eye(4)).max() < 1e-6
 
 

@@ -54,6 +54,13 @@ def test_version_2_files_open():
         assert found.feature_names == ("größe", 2, ("c", 0.5))
 
 
+def test_version_3_files_open():
+    """It holds `axes(3, 2, 1) + 10`, from `fit_missing`. It is never written again."""
+    model = jaxpca.load(FIXTURES / "model-v3.npz")
+    assert_promise(model, f32(axes(3, 2, 1) + 10))
+    assert model.allows_missing and not jaxpca.load(FIXTURES / "model-v2.npz").allows_missing
+
+
 def test_version_1_pickles_and_checkpoints_open():
     """The first release wrote this from `axes(3, 2, 1) + 10`. It is never written again."""
     x, old = f32(axes(3, 2, 1) + 10), pickle.loads((FIXTURES / "results-v1.pickle").read_bytes())
@@ -66,7 +73,8 @@ def test_version_1_pickles_and_checkpoints_open():
     assert_promise(
         jaxpca.fit_moments(jaxpca.update_moments(old["moments"], 2 * x)), np.r_[x, 2 * x]
     )
-    assert old["report"].certified and jaxpca.verify(old["ascent"], x).ok
+    assert old["report"].certified and "component_angles  None" in repr(old["report"])
+    assert jaxpca.verify(old["ascent"], x).ok
     np.testing.assert_allclose(old["estimator"].transform(x), x[:, :2] - 10, atol=1e-5)
     variances = old["estimator"].partial_fit(2 * x).explained_variance_
     np.testing.assert_allclose(variances, pca(np.r_[x, 2 * x], 2)[0], rtol=1e-5)
@@ -129,7 +137,7 @@ def test_truncated_and_foreign_files(saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "version 3.*newer.*Upgrade"),
+        ({"format_version": 4}, "version 4.*newer.*Upgrade"),
         ({"feature_names": None}, "damaged: 'feature_names'"),
         ({"feature_names": '["a"]'}, "damaged: 'feature_names'"),
         ({"format_version": None}, "not a jaxpca file"),

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -5,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import multivariate_normal
 
 import jaxpca
 from tests.reference import (
@@ -12,6 +14,7 @@ from tests.reference import (
     assert_relative,
     assert_signs,
     central,
+    compilations,
     dataset,
     element,
     f32,
@@ -82,8 +85,9 @@ def test_digits():
     [(float, 2, {}), (float, 6, {"scale": True}), (complex, 2, {"center": False})],
 )
 def test_the_model_is_the_fit_of_the_covariance_that_it_expects(x64, dtype, k, options):
+    """So it is the most likely one. The weights stand for so many rows that the prior vanishes."""
     x = with_spectrum(120, 6, [9, 5, 2, 1, 0.8, 0.6], dtype)
-    data, weights = holed(x, 0.15), np.arange(120) % 3 * 0.7
+    data, weights = holed(x, 0.15), np.arange(120) % 3 * 0.7e9
     model = jaxpca.fit_missing(data, k, weights=weights, ddof=0, **options)
     rows, doubts = conditioned(model, data)
     np.testing.assert_allclose(jaxpca.impute(model, data), rows, atol=1e-9)
@@ -122,6 +126,9 @@ def test_empty_rows_and_columns(share):
     assert np.isnan(filled[:, :2]).all()
     np.testing.assert_allclose(filled[0, 2:], plain.mean, atol=1e-4)
     np.testing.assert_allclose(filled[3:, 2:], jaxpca.impute(plain, sea), atol=2e-3)
+
+    masked = np.ma.masked_invalid(field)
+    assert_relative(jaxpca.transform(model, masked)[3:], jaxpca.transform(plain, sea), 1e-3)
 
     def likelihood(model, rows):
         return jaxpca.log_likelihood(model, rows, 0.01)
@@ -166,6 +173,7 @@ def test_derivatives(x64):
         data += t * direction
         model = jaxpca.fit_missing(data, 2, weights=weights * (1 + t * x[:, 0]), tol=1e-13)
         parts = jaxpca.impute(model, data), model.components, model.explained_variance
+        parts += (jaxpca.log_likelihood(model, data, jaxpca.noise_variance(model, data)),)
         return sum(jnp.sin(part).sum() for part in parts)
 
     gradient = jax.jit(jax.grad(loss))
@@ -186,3 +194,158 @@ def test_frames_and_faults_on_the_host():
         jaxpca.fit_missing([[1, 2], [None, None]], 1)
     with pytest.raises(TypeError, match="n_components"):
         jaxpca.fit_missing(data, None)
+
+
+def error_in_deviations(filled, data, x):
+    return np.sqrt(np.mean(((np.asarray(filled) - x) / x.std(0))[np.isnan(data)] ** 2))
+
+
+def test_a_full_model_of_raw_mixed_units_fills_as_the_covariance_does():
+    x = dataset("breast_cancer")
+    data, covariance = holed(x, 0.1), np.cov(x.T, dtype=float)
+    expected = data - x.mean(0, dtype=float)
+    for row in expected:
+        seen = ~np.isnan(row)
+        row[:] = np.linalg.solve(covariance[seen][:, seen], row[seen]) @ covariance[seen]
+    filled = jaxpca.impute(jaxpca.fit(x), data)
+    assert (abs(filled - x.mean(0, dtype=float) - expected) < 1e-3 * x.std(0)).all()
+
+
+def test_raw_mixed_units_converge_as_in_float64():
+    x = dataset("breast_cancer")
+    data = holed(x, 0.1)
+    model = jaxpca.fit_missing(data, 10)
+    with jax.enable_x64(True):
+        exact = np.asarray(jaxpca.fit_missing(data.astype(float), 10, tol=1e-5).explained_variance)
+    assert model.info.converged
+    np.testing.assert_allclose(model.explained_variance, exact, rtol=5e-3)
+    assert error_in_deviations(jaxpca.impute(model, data), data, x) < 0.75
+
+
+@pytest.mark.parametrize("kind", ["complete", "timestamp", "twice", "start and end", "total"])
+def test_small_variances_beside_large_columns(kind):
+    rng, x = np.random.default_rng(0), dataset("breast_cancer")
+    x, time = (x - x.mean(0)) / x.std(0), 1.7e9 + rng.uniform(0, 3e7, len(x))
+    incomes = rng.lognormal([[11], [10]], 1, (2, len(x))).round()
+    large = {
+        "twice": [time, time],
+        "start and end": [time, time + rng.exponential(3600, len(x))],
+        "total": [*incomes, incomes.sum(0)],
+    }.get(kind, [time])
+    x[:, : len(large)] = np.transpose(large)
+    data = holed(x, 0.1)
+    if kind == "complete":
+        data[:, 0] = x[:, 0]
+    model = jaxpca.fit_missing(data, 10)
+    assert model.info.converged
+    np.testing.assert_allclose(model.explained_variance, pca(x, 10)[0], rtol=0.12)
+    assert error_in_deviations(jaxpca.impute(model, data), data, x) < 0.55
+    # The model's total cannot hold this noise.
+    noise = pca(x)[0][10:].mean()
+    np.testing.assert_allclose(jaxpca.noise_variance(model, data), noise, rtol=0.15)
+
+
+def few_rows(seed, n, d, sizes, noise, share):
+    x = normal((n, len(sizes)), seed=seed) * sizes @ normal((len(sizes), d), seed=seed + 100)
+    x = f32(20 + x + noise * normal((n, d), seed=seed + 200))
+    data = holed(x, share, seed)
+    data[:2] = np.where((~np.isnan(data)).sum(0) < 2, x[:2], data[:2])
+    return x, data
+
+
+@pytest.mark.parametrize(
+    ("k", "noise", "share", "most"),
+    [(2, 1.5, 0.3, 0.9), (2, 1.5, 0.5, 0.95), (2, 5, 0.3, 1), (5, 1.5, 0.3, 0.9)],
+)
+def test_few_rows_fill_better_than_the_columns_means(k, noise, share, most):
+    for seed in range(4):
+        x, data = few_rows(seed, 8, 500, [3, 1], noise, share)
+        model, by_means = jaxpca.fit_missing(data, k, scale=True), np.nanmean(data, 0) - x
+        assert model.info.converged
+        assert error(model, data, x) < most * np.sqrt(np.mean(by_means[np.isnan(data)] ** 2))
+        np.testing.assert_allclose(model.total_variance, 500, rtol=0.2)
+        if (noise, share) == (1.5, 0.3):
+            top = pca(x, 1, scale=True)[0]
+            np.testing.assert_allclose(model.explained_variance[:1], top, rtol=0.25)
+
+
+def test_one_missing_entry_hardly_changes_the_fit_of_few_rows():
+    x = few_rows(0, 8, 500, [3, 1], 1.5, 0)[0]
+    data = x.copy()
+    data[3, 7] = np.nan
+    model, whole = jaxpca.fit_missing(data, 2, scale=True), jaxpca.fit(x, 2, scale=True)
+    np.testing.assert_allclose(model.explained_variance, whole.explained_variance, rtol=0.01)
+    np.testing.assert_allclose(model.total_variance, 500, rtol=0.01)
+
+
+def test_host_tables_of_many_lengths_share_programs():
+    data = holed(low_rank())
+
+    def use(rows):
+        model = jaxpca.fit_missing(rows, 5)
+        return jaxpca.impute(model, rows), jaxpca.noise_variance(model, rows)
+
+    use(data)
+    with compilations() as events:
+        for n in range(300, 500, 40):
+            assert use(data[:n])[0].shape == (n, 60)
+    assert not events
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(float, 2), (complex, 2), (float, 6)])
+def test_incomplete_rows_get_what_the_model_expects_of_them(x64, dtype, k):
+    x = with_spectrum(40, 6, [9, 5, 2, 1, 0.8, 0.6], dtype)
+    data = holed(x, 0.3)
+    data[0], data[1] = x[0], np.nan
+    model = dataclasses.replace(jaxpca.fit(x, k, scale=True), allows_missing=True)
+    v, values, scale = map(np.asarray, (model.components, model.explained_variance, model.scale))
+    rows, doubts = conditioned(model, data)
+    y, doubts = (rows - model.mean) / scale, doubts / scale / scale[:, None]
+    scores, unknown = y @ v.conj().T, np.einsum("ki,nij,kj->nk", v, doubts, v.conj()).real
+    squares = (abs(y) ** 2).sum(1) + np.trace(doubts, axis1=1, axis2=2).real
+    for held in data, jnp.asarray(data):
+        np.testing.assert_allclose(jaxpca.transform(model, held), scores, atol=1e-9)
+    assert_relative(jaxpca.transform(model, data, whiten=True), scores / values**0.5, 1e-9)
+    along = abs(scores) ** 2 + unknown
+    np.testing.assert_allclose(jaxpca.hotelling_t2(model, data), (along / values).sum(1), atol=1e-9)
+    np.testing.assert_allclose(jaxpca.q_residual(model, data), squares - along.sum(1), atol=1e-9)
+    if dtype is float:
+        (mean, covariance), seen = normal_of(model), ~np.isnan(data)
+        expected = [
+            multivariate_normal.logpdf(row[s], mean[s], covariance[s][:, s]) if s.any() else 0
+            for row, s in zip(data, seen, strict=True)
+        ]
+        densities = jaxpca.log_likelihood(model, data, jaxpca.noise_variance(model, x))
+        np.testing.assert_allclose(densities, expected, atol=1e-8)
+
+
+def test_the_noise_of_incomplete_rows_is_not_biased():
+    data = holed(low_rank(noise=0.5), 0.5)
+    model = jaxpca.fit_missing(data, 5)
+    for rows in data, jnp.asarray(data):
+        np.testing.assert_allclose(jaxpca.noise_variance(model, rows), 0.25, rtol=0.05)
+    np.testing.assert_allclose(jaxpca.q_residual(model, data).mean() / 55, 0.25, rtol=0.05)
+    np.testing.assert_allclose(jaxpca.hotelling_t2(model, data).mean(), 5, rtol=0.05)
+    noisier = data + normal(data.shape, seed=9)
+    np.testing.assert_allclose(jaxpca.noise_variance(model, noisier), 1.25, rtol=0.05)
+
+
+def test_only_a_model_of_incomplete_rows_takes_nan_and_it_keeps_that(tmp_path):
+    x = dataset("iris")
+    data, weights = holed(x, 0.2), np.arange(150) % 2
+    with pytest.raises(ValueError, match="NaN in row .* fit_missing"):
+        jaxpca.transform(jaxpca.fit(x, 2), data)
+    model = jaxpca.fit_missing(data, 2)
+    scores = np.asarray(jaxpca.transform(model, data))
+    jaxpca.save(tmp_path / "model", model)
+    for kept in jaxpca.load(tmp_path / "model"), jaxpca.truncate(model, 2):
+        assert_relative(jax.jit(jaxpca.transform)(kept, data), scores, 1e-5)
+    assert_relative(jaxpca.transform(model, data, weights=weights), scores * weights[:, None], 1e-5)
+    models = jax.tree.map(lambda a: jnp.stack([a, a]), model)
+    assert_relative(jaxpca.transform(models, data[None]), [scores, scores], 1e-5)
+    assert_relative(jaxpca.transform(model, data[7]), scores[7], 1e-5)
+    data[5, 1] = np.inf
+    with pytest.raises(ValueError, match="inf in row 5, column 1"):
+        jaxpca.transform(model, data)
+    spoiled = np.isnan(jaxpca.transform(model, jnp.asarray(data))).any(1)
+    assert np.flatnonzero(spoiled).tolist() == [5]

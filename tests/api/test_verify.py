@@ -9,9 +9,11 @@ from sklearn.decomposition import PCA
 
 import jaxpca
 from jaxpca._api import verify as _verify
+from tests.hard_tables import exact_pairs, hard_table
 from tests.plans import fit_by
 from tests.reference import (
     SOLVERS,
+    angles,
     axes,
     dataset,
     f32,
@@ -80,7 +82,7 @@ def test_the_report_says_what_is_missing():
     report = jaxpca.verify(f32(V[[0, 2]]), X)
     assert report.residual < 1e-5 and report.angle_bound == pytest.approx(np.pi / 2)
     assert report.optimality_gap == pytest.approx((VALUES[1] - VALUES[2]) / VALUES.sum(), rel=1e-3)
-    assert "ok             False\n" in repr(report)
+    assert "ok                False\n" in repr(report)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,7 @@ def test_the_report_says_what_is_missing():
         ("first and third", "Component 2 is not optimal"),
         (
             "first and third",
-            f"variance {VALUES[2]:.4g}, but the true one of its rank is {VALUES[1]:.4g}",
+            f"variance {VALUES[2]:.4g}, and a direction that was left out {VALUES[1]:.4g}",
         ),
         ("turned", "Component 2 is not an eigenvector"),
         ("rotated basis", "Component 2 is correlated"),
@@ -107,7 +109,7 @@ def test_the_report_names_the_condition_and_the_component(name, words):
 def test_the_words_are_no_part_of_the_tree():
     assert str(jaxpca.verify(f32(V[:2]), X)).endswith("\n)")
     report = jax.jit(jaxpca.verify)(f32(V[[0, 2]]), X)
-    assert len(jax.tree.leaves(report)) == 7 and "outside jit" in str(report)
+    assert len(jax.tree.leaves(report)) == 8 and "outside jit" in str(report)
 
 
 def moments_of(x, **options):
@@ -120,7 +122,7 @@ def test_the_least_components_of_wine_are_not_the_fifth_and_sixth():
     for data in x, moments_of(x):
         report = jaxpca.verify(wrong, data)
         assert not report.ok and not report.certified
-        assert "Component 5 has the variance 0.0082" in str(report)
+        assert "Component 5 is not optimal: it has the variance 0.0082" in str(report)
     assert not jaxpca.verify(wrong, x, subspace=True).ok
     assert jaxpca.verify(wrong, x, tol=3e-5).ok  # a share of λ₁, as asked
     doubled = np.c_[x, x[:, 7]]  # beyond the promise, but only in the small columns
@@ -224,3 +226,76 @@ def test_beyond_the_certified_size_optimality_is_estimated(monkeypatch):
     x = with_spectrum(400, 301, offset=0) * f32(np.r_[1e6, np.ones(300)])
     v = f32(pca(x)[1])
     assert jaxpca.verify(v[:3], x).ok and not jaxpca.verify(v[[0, 1, 3]], x).ok
+
+
+@pytest.mark.parametrize(("i", "angle"), [(2, 0.3), (3, 0.1), (3, 0.05), (5, 0.05)])
+def test_a_turn_beside_one_dominant_direction(i, angle):
+    x = with_spectrum(2000, 8, [58000, 112, 64, 59, 50, 41, 32, 20])
+    v = pca(x)[1]
+    right = jaxpca.verify(f32(v[:6]), x)
+    assert right.certified and right.component_angles.max() < 0.01
+    v[[i, i + 1]] = turned(v[i], v[i + 1], angle), turned(v[i + 1], v[i], -angle)
+    for data in x, moments_of(x):
+        report = jaxpca.verify(f32(v[:6]), data)
+        assert not report.ok and f"Component {i + 1} is not an eigenvector" in str(report)
+        assert angle <= report.component_angles[i] <= 3 * angle
+        assert report.component_angles[0] < 1e-3
+
+
+def test_component_angles_are_right_angles_at_ties_alone():
+    x = with_spectrum(200, 8, [1e4, 5, 5, 3, 2, 2, 1, 0.5])
+    report = jaxpca.verify(jaxpca.fit(x, 5), x)
+    assert report.certified
+    assert (report.component_angles > 0.01).tolist() == [False, True, True, False, True]
+    assert report.component_angles.max() == f32(np.pi / 2) == report.component_angles[1]
+
+
+def test_variances_that_were_zeroed_or_dropped_beside_large_dependent_columns():
+    rng = np.random.default_rng(0)
+    twice, started, incomes = (normal((2048, 12), seed=seed) for seed in range(3))
+    twice[:, 0] = twice[:, 1] = started[:, 0] = 1.7e9 + rng.uniform(0, 3e7, 2048)
+    started[:, 1] = started[:, 0] + rng.exponential(3600, 2048)
+    incomes /= 10
+    incomes[:, :2] = rng.lognormal([11, 10], 1, (2048, 2)).round()
+    incomes[:, 2] = incomes[:, 0] + incomes[:, 1]
+    for x in twice, started, incomes:
+        model = jaxpca.fit(x)
+        values, v = np.asarray(model.explained_variance), np.asarray(model.components)
+        assert jaxpca.verify(model, x).certified
+        for first in 2, 10:
+            zeroed, basis = values * (np.arange(12) < first), v.copy()
+            basis[first:] = np.linalg.qr(normal((12 - first,) * 2))[0] @ v[first:]
+            wrong = dataclasses.replace(model, explained_variance=zeroed, components=basis)
+            assert not jaxpca.verify(wrong, x).ok
+        for lost in 1, 2:
+            order = np.r_[:lost, lost + 1 : 12, lost]
+            moved_up = np.r_[values[order[:-1]], f32(0)]
+            wrong = dataclasses.replace(model, explained_variance=moved_up, components=v[order])
+            assert not jaxpca.verify(wrong, x).ok
+
+
+@pytest.mark.parametrize(("n", "d"), [(300, 12), (30, 200)])
+def test_on_hard_tables_a_swap_a_turn_and_a_skipped_variance_fail(n, d):
+    """At every rank that is promised and clear of the next. The right answer passes."""
+    k, verdicts = 6, []
+    for seed in range(60):
+        print("seed", seed)  # shown if it fails
+        x = hard_table(np.random.default_rng([seed, n, d]), n, d, 1)
+        values, mixed, v = exact_pairs(x)
+        is_promised = np.logical_and.accumulate((values >= 1e-8 * mixed) & (values > 0))
+        report = jaxpca.verify(f32(v[:k]), x)
+        assert report.certified or not is_promised[k - 1]
+        assert (angles(f32(v[:k]), v[:k]) <= report.component_angles).all()
+        if is_promised[k - 1]:
+            mix = np.linalg.qr(normal((k, k), seed=seed))[0]
+            assert jaxpca.verify(f32(mix @ v[:k]), x, subspace=True).certified
+        for i in np.flatnonzero(is_promised[1 : k + 1] & (values[1 : k + 1] < 0.8 * values[:k])):
+            swap, turn = v.copy(), v.copy()
+            swap[[i, i + 1]] = v[[i + 1, i]]
+            turn[[i, i + 1]] = turned(v[i], v[i + 1], 0.2), turned(v[i + 1], v[i], -0.2)
+            for wrong in swap, turn, np.delete(v, i, 0):
+                report = jaxpca.verify(f32(wrong[:k]), x)
+                verdicts.append(bool(report.ok))
+                assert (angles(wrong[:k], v[:k]) <= report.component_angles + 1e-6).all()
+    # Beside large columns that nearly depend on each other, a rare one is within their rounding.
+    assert len(verdicts) > 500 and np.mean(verdicts) < 0.01

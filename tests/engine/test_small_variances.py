@@ -15,12 +15,11 @@ import jaxpca
 from jaxpca._base.platforms import force_platform
 from jaxpca.sklearn import PCA
 from tests.hard_tables import assert_no_variance_is_lost, exact_spectrum, hard_table
-from tests.plans import by, tuned
+from tests.plans import MATRIX_FREE, by, tuned
 from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
 
 SEEDS = int(os.environ.get("JAXPCA_SEEDS", 60))
 LARGE = {"unblocked_bytes": 0, "block_bytes": 8192}
-MATRIX_FREE = {"unblocked_bytes": 0, "matrix_free_from": 1, "topk_from": 1, "topk_share": 0.2}
 
 
 def one_by_one(tables, weights, k, hold=jnp.asarray, **options):
@@ -78,6 +77,7 @@ def test_hard_tables(way):
         try:
             assert_promise(model, x, weights=w)
             assert_no_variance_is_lost(model.explained_variance, *exact_spectrum(x, w))
+            assert jaxpca.verify(model, x, weights=w).certified, "not certified"
         except AssertionError as error:
             misses[seed] = str(error).strip()[:80] if model.info.converged else "not converged"
     assert not misses, f"{len(misses)} of {len(tables)}: {misses}"

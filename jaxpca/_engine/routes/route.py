@@ -10,7 +10,15 @@ from jax import Array
 
 from jaxpca._base import batch_last
 from jaxpca._base.control import cond
-from jaxpca._base.noise import deflation_floors, is_blurred, mixed, noise_level, resolution_level
+from jaxpca._base.floats import epsilon
+from jaxpca._base.noise import (
+    OWN_RESIDUAL,
+    deflation_floors,
+    is_blurred,
+    mixed,
+    noise_level,
+    resolution_level,
+)
 from jaxpca._base.numerics import abs2, divide
 from jaxpca._data.source import Source
 from jaxpca._engine.columns import Columns
@@ -114,14 +122,15 @@ class Route:
         accurate = values > resolution_level(values.dtype) * attempt.error_scale
         if self.stage.is_relative:
             return accurate
+        error = epsilon(values.dtype) * attempt.error_scale
         if self.stage.solver.iterative and start.tol is None:
-            # A residual bounds the error of its value, and 1% of each is promised.
-            accurate &= values >= jnp.minimum(100 * residual, 0.5) * values[0]
+            accurate &= values >= jnp.minimum(residual / OWN_RESIDUAL, 0.5) * values[0]
+            error = jnp.maximum(error, 8 * residual * values[0])
         if self.needs.tie_widths:  # a derivative divides by the gaps
             last = attempt.pairs.following
             last = jnp.full_like(values[0], -jnp.inf) if last is None else last
             following = jnp.concatenate([values[1:], last[None]])
-            accurate &= ~is_blurred(values, following, attempt.error_scale)
+            accurate &= ~is_blurred(values, following, attempt.error_scale, error)
         return accurate
 
     def attempt(self, operator: Operator, start: Start) -> Attempt:
