@@ -1,20 +1,25 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-# The compile checks are pinned to the oldest JAX that jaxpca, or its Mosaic kernel, supports.
+# The oldest JAX that jaxpca supports, and that its Mosaic kernel does.
 OLDEST := 0.10.2
-MOSAIC := 0.11.2
+OLDEST_MOSAIC := 0.11.2
 # Extra requirements for $(VENV), such as jax==0.10.2.
 PIN ?=
 
-COMPILE_CHECKS := compile-check-h100 compile-check-mosaic compile-check-tpu
+COMPILE_CHECKS := compile-check-h100 compile-check-mosaic compile-check-mosaic-oldest compile-check-tpu
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 LONG_TESTS := tests/engine tests/autodiff tests/fused/test_conformance.py
 LONG_TESTS += tests/api/test_values.py tests/api/test_sharding.py
 LONG_TESTS += tests/api/test_sparse.py tests/api/test_missing.py
-LONG_TESTS += tests/test_default_flags.py tests/test_hangs.py
+LONG_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_accelerators.py
+# Those of them that a new release of JAX is most likely to break.
+COMPILER_TESTS := tests/engine/test_plans.py tests/engine/test_small_variances.py
+COMPILER_TESTS += tests/autodiff/test_mixed_units.py tests/fused/test_conformance.py
+COMPILER_TESTS += tests/api/test_sharding.py tests/api/test_missing.py
+COMPILER_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_accelerators.py
 
-.PHONY: demo test test-long test-interpret test-ptx lint docs benchmark compile-check $(COMPILE_CHECKS) wheel-check clean
+.PHONY: demo test test-long test-compiler test-interpret test-ptx lint docs benchmark compile-check $(COMPILE_CHECKS) wheel-check clean
 
 demo: $(VENV)/.sklearn
 	$(VENV)/bin/python examples/demo.py
@@ -24,6 +29,9 @@ test: $(VENV)/.test
 
 test-long: $(VENV)/.test
 	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS)
+
+test-compiler: $(VENV)/.test
+	$(VENV)/bin/python $(PYTEST) $(COMPILER_TESTS)
 
 # The flags that shorten compilation change the interpreter's rounding.
 test-interpret: $(VENV)/.test
@@ -43,14 +51,15 @@ benchmark: $(VENV)/.benchmark
 # Where the system allows it, the compilers run with no network at all.
 OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
 h100_PACKAGES := jax==$(OLDEST) jax-cuda12-plugin==$(OLDEST) nvidia-cuda-nvcc-cu12
-mosaic_PACKAGES := jax==$(MOSAIC) jax-cuda13-plugin==$(MOSAIC) 'nvidia-cuda-nvcc==13.5.*'
-mosaic_PACKAGES += pytest-xdist scikit-learn
+# The extra holds JAX back to the newest release whose CUDA plug-in installs.
+mosaic_PACKAGES := --upgrade 'jax[cuda13-local]' 'nvidia-cuda-nvcc==13.5.*' pytest-xdist scikit-learn
+mosaic-oldest_PACKAGES := 'jax[cuda13-local]==$(OLDEST_MOSAIC)' 'nvidia-cuda-nvcc==13.5.*'
 tpu_PACKAGES := jax==$(OLDEST) 'libtpu==0.0.42.*'
 
 compile-check: $(COMPILE_CHECKS)
 
 $(COMPILE_CHECKS): compile-check-%: .venv-%/.compiler
-	$(OFFLINE) .venv-$*/bin/python -m benchmarks.compile_check $*
+	$(OFFLINE) .venv-$*/bin/python -m benchmarks.compile_check $(*:-oldest=)
 
 test-ptx: .venv-mosaic/.compiler
 	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx

@@ -14,6 +14,8 @@ from benchmarks.peers import PEERS
 from benchmarks.studies import STUDIES
 from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, on_cpu, sized
+from jaxpca._base.platforms import force_platform
+from jaxpca._engine.tuning import TUNING
 
 TITLES = {"first_call": "The first call", "from_numpy": "From NumPy", "untidy": "Untidy data"}
 
@@ -37,15 +39,20 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="the result file")
     parser.add_argument("--turns", type=int, default=7, help="how often each contender is timed")
     parser.add_argument("--peers", nargs="+", default=[""], help="such as: jax torch sklearn")
+    parser.add_argument("--plans", choices=TUNING, help="rehearse another platform's plans here")
     args = parser.parse_args()
     if unknown := set(args.names) - {*WORKLOADS, *STUDIES}:
         parser.error(f"unknown names {sorted(unknown)}; choose from {[*WORKLOADS, *STUDIES]}")
+    with force_platform(args.plans):
+        run(args, args.names or default)
 
+
+def run(args: argparse.Namespace, names: list[str]) -> None:
     machine = describe_machine()
     print_table(f"JAX {machine['versions']['jax']}", [machine])
     peers = [peer for peer in PEERS if peer.name.startswith(tuple(args.peers))]
     tables: dict[str, list[dict]] = {}
-    for name in args.names or default:
+    for name in names:
         if name in WORKLOADS:
             table, rows = "fit", [measure_fit(sized(name), peers, machine, args.turns)]
         else:

@@ -39,6 +39,9 @@ MB = 1e6
 
 # From jaxpca's program and the plain one to whether a limit holds.
 Limit = Callable[[Compiled, Compiled], bool]
+_LOCAL: dict[str, Limit] = {
+    "no gathering": lambda ours, _: not re.search(r"\[\d{6,}\b.* all-gather", ours.text)
+}
 
 
 class Case(NamedTuple):
@@ -55,6 +58,15 @@ def under(megabytes: float) -> dict[str, Limit]:
     }
 
 
+def always_runs(kernels: int, inputs: float, workload: Workload) -> dict[str, Limit]:
+    """The kernels that tidy data needs, and their traffic in sizes of the input."""
+    size = workload.nbytes
+    return {
+        f"{kernels} kernels always run": lambda ours, _: 0 < len(ours.always_run) <= kernels,
+        f"they move {inputs} inputs": lambda ours, _: size < sum(ours.always_run) <= inputs * size,
+    }
+
+
 def _fit_entries(shape: tuple[int, int], entries: jax.Array) -> jaxpca.PCAResult:
     """Each holds its row, column and value."""
     x = BCOO((entries[:, 2], entries[:, :2].astype("int32")), shape=shape)
@@ -66,13 +78,14 @@ def h100_cases() -> Iterator[Case]:
     limits = {
         name: under(0.3 * workloads[name].nbytes / MB) for name in ("skinny", "tall", "images")
     }
-    size = workloads["normals"].nbytes
-    limits["normals"] = under(size / MB) | {
-        "10 kernels always run": lambda ours, _: 0 < len(ours.always_run) <= 10,
-        "they move 4 inputs": lambda ours, _: size < sum(ours.always_run) <= 4 * size,
+    normals = workloads["normals"]
+    limits["normals"] = under(normals.nbytes / MB) | always_runs(10, 4, normals)
+    limits["normals"] |= {
         "no library call": lambda ours, _: not ours.calls_a_library,
         "no loop over elements": lambda ours, _: ours.longest_counted_loop <= 16,
     }
+    limits["batch8"] = always_runs(130, 15, workloads["batch8"])
+    limits["batch16"] = always_runs(245, 15, workloads["batch16"])
     for name, workload in workloads.items():
         yield Case("fit", workload, fitter(workload), limits.get(name, {}))
     for name in ("tall", "wide", "square", "normals", "batch8"):
@@ -82,6 +95,10 @@ def h100_cases() -> Iterator[Case]:
         fit = fitter(tall, solver=solver)
         yield Case(solver, tall, fit, {} if solver == "svd" else limits["tall"])
         yield Case(f"grad {solver}", tall, gradient(fit), {})
+    many = Workload("many", (200_000, 40, 24), 24)
+    tiled = {"32,768 matrices in a call": lambda ours, _: 0 < ours.largest_solver_batch <= 2**15}
+    yield Case("eigh", many, fitter(many, solver="eigh"), tiled)
+    yield Case("sharded eigh", many, fitter(many, solver="eigh"), tiled | _LOCAL, sharded=True)
     thin = Workload("thin", (100, 1000, 8), 8)
     yield Case("svd", thin, fitter(thin, solver="svd"), under(60))
     ascent = functools.partial(jaxpca.maximize_variance, n_components=tall.k)
@@ -102,13 +119,12 @@ def mosaic_cases() -> Iterator[Case]:
         "no spills": lambda ours, _: not any(kernel.spilled for kernel in ours.mosaic),
     }
     normals, *others = (WORKLOADS[n].for_accelerator() for n in ("normals", "batch8", "batch16"))
-    for workload in normals, *others:
+    for workload in normals, *others, Workload("batch11", (40_000, 37, 11), 11):
         yield Case("fit", workload, fitter(workload, implementation="mosaic"), fused)
     fit = functools.partial(jaxpca.fit, implementation="mosaic")
     yield Case("grad of vmap", normals, gradient(jax.vmap(fit)), fused)
-    local = {"no gathering": lambda ours, _: not re.search(r"\[2000000\b.* all-gather", ours.text)}
     yield Case(
-        "sharded", normals, fitter(normals, implementation="mosaic"), fused | local, sharded=True
+        "sharded", normals, fitter(normals, implementation="mosaic"), fused | _LOCAL, sharded=True
     )
     given = jax.vmap(functools.partial(jaxpca.fit_covariance, implementation="mosaic"))
     yield Case("fit_covariance", Workload("given", (100_000, 6, 6), 6), given, fused)
@@ -147,7 +163,7 @@ def main() -> None:
     parser.add_argument("target", choices=cases)
     target = parser.parse_args().target
     devices = absent_devices(target)
-    sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    sharding = jax.sharding.make_single_device_sharding(devices[0])
     mesh = jax.sharding.Mesh(devices, ("elements",), (jax.sharding.AxisType.Explicit,))
     spread = jax.NamedSharding(mesh, jax.P("elements"))
 

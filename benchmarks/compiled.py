@@ -35,6 +35,12 @@ class Compiled:
         return bool(re.search(r'custom_call_target="[^"]*(?:solver|cublas)', self.text))
 
     @property
+    def largest_solver_batch(self) -> int:
+        """The most matrices that one call of cuSOLVER gets."""
+        calls = re.findall(r'= \(?f32\[(\d+),\d+,\d+\].*custom_call_target="cusolver', self.text)
+        return max(map(int, calls), default=0)
+
+    @property
     def longest_counted_loop(self) -> int:
         return max(map(int, re.findall(r'known_trip_count":\{"n":"(\d+)', self.text)), default=0)
 

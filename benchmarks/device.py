@@ -17,9 +17,9 @@ from benchmarks.workloads import WORKLOADS
 
 CHECKOUT = Path(__file__).parents[1]
 TESTS = [
-    *(f"tests/{folder}" for folder in ("fused", "engine", "kernels", "autodiff", "host")),
+    *(f"tests/{folder}" for folder in ("fused", "engine", "solvers", "autodiff", "host")),
     *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
-    *(f"tests/api/test_{name}.py" for name in ("ascent", "verify")),
+    *(f"tests/api/test_{name}.py" for name in ("ascent", "verify", "missing", "sparse")),
     "tests/test_properties.py",
     "tests/test_default_flags.py",
 ]
@@ -65,6 +65,22 @@ def parts(backend: str, folder: Path, options: list[str]) -> dict[str, list[Step
     }
 
 
+def rehearsal(folder: Path, options: list[str]) -> dict[str, list[Step]]:
+    """A GPU's steps on the CPU. Its plans run once, at the CPU's sizes, and tests are collected."""
+    options = ["--plans", "gpu", "--turns", "1", "--peers", "jax", *options]
+
+    def rehearsed(step: Step) -> Step:
+        if "pytest" in step.arguments:
+            return step._replace(arguments=[*step.arguments, "--collect-only", "-qq"])
+        # Mosaic needs a card. Its step is the same code as the one for XLA.
+        return Step(step.name, ["xla" if word == "mosaic" else word for word in step.arguments])
+
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    return {
+        part: list(map(rehearsed, steps)) for part, steps in parts("gpu", folder, options).items()
+    }
+
+
 def passes(step: Step, folder: Path) -> bool:
     path, start = folder / f"{step.name}.log", time.perf_counter()
     env = os.environ | {"XLA_FLAGS": "", "JAXPCA_DEFAULT_FLAGS": "1"}
@@ -92,9 +108,13 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--out", type=Path, default=Path("device"), help="the result folder")
+    parser.add_argument("--dry-run", action="store_true", help="rehearse the steps on the CPU")
     args, options = parser.parse_known_args()
     folder = args.out.resolve()
-    steps = parts(require_accelerator(), folder, options)
+    if args.dry_run:
+        steps = rehearsal(folder, options)
+    else:
+        steps = parts(require_accelerator(), folder, options)
     folder.mkdir(parents=True, exist_ok=True)
     failed = [step.name for part in args.parts for step in steps[part] if not passes(step, folder)]
     print(f"Written to {folder}")

@@ -11,10 +11,13 @@ import numpy as np
 
 import jaxpca
 from jaxpca._base.extras import needs_extra
+from jaxpca._impl.rowwise import by_numpy
 from jaxpca._input.arguments import choice
 from jaxpca._input.containers import as_array
 from jaxpca._input.frames import as_frame
 from jaxpca._input.placement import require_room_for_moments
+from jaxpca._input.table import as_table
+from jaxpca._model.projection import LOG_DENSITY, Axes, Q, RowFunction
 from jaxpca._model.rank import most_likely_rank
 from jaxpca._numpy.directions import completed, oriented
 from jaxpca._numpy.scatter import empty_moments
@@ -42,8 +45,19 @@ def _dtype_of(*arrays: Any) -> np.dtype:
     return np.dtype("float32" if all(a.dtype == np.float32 for a in arrays) else "float64")
 
 
-def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
-    return jax.enable_x64(dtype == np.float64)
+@contextlib.contextmanager
+def _computing_in(dtype: np.dtype) -> Iterator[None]:
+    """The estimator takes and returns NumPy arrays, so each of its transfers is meant."""
+    with jax.enable_x64(dtype == np.float64), jax.transfer_guard("allow"):
+        yield
+
+
+def _in_float64(
+    function: RowFunction, model: jaxpca.PCAResult, x: Any, noise: float = 0
+) -> np.ndarray:
+    """Of each row, on the host: a TPU has no float64."""
+    with jax.enable_x64(True):
+        return by_numpy(function, Axes.of(model, np.float64(noise)), as_table(x, sparse=True))
 
 
 def _in_numpy(result: Any) -> Any:
@@ -207,7 +221,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if weights is not None:  # a row of weight 0 would hide a NaN
             self._require_finite(x)
         dtype, moments, model = _dtype_of(x), None, None
-        with _precision(dtype), self._naming_faults(x):
+        with _computing_in(dtype), self._naming_faults(x):
             if resumable:
                 moments = jaxpca.update_moments(empty_moments(d, dtype), x, weights=weights)
             if moments and self._options()["solver"] == "auto":
@@ -218,8 +232,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             self._adopt(model, size, dtype)
             if self._noise_cancels(size):
                 self.noise_variance_ = self._measured_noise(x, weights, size)
+            moments = _in_numpy(moments)
         validate_data(self, X, skip_check_array=True)
-        self._moments, self._rows = _in_numpy(moments), rows
+        self._moments, self._rows = moments, rows
         if moments:  # one chunk needs no compensated sum, and a pickle is half the size without
             zeros = np.zeros_like(self._moments._matrix)
             self._moments = dataclasses.replace(self._moments, _matrix_error=zeros)
@@ -238,7 +253,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 f"{_RESUMABLE_FEATURES} features. Use partial_fit from the first chunk on."
             )
         dtype = _dtype_of(x if first else self._moments.mean)
-        with _precision(dtype):
+        with _computing_in(dtype):
             moments = jaxpca.init_moments(d) if first else self._moments
             moments = jaxpca.update_moments(moments, x, weights=weights)
             rows = x.shape[0] if weights is None else int(np.count_nonzero(weights))
@@ -281,8 +296,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         x, mean = validate_data(self, _vetted(X), reset=False, **_UNREAD), np.asarray(self.mean_)
         model = _model_of(basis, kept, mean, np.dtype(float))
         floor = noise if len(kept) < len(mean) else 0
-        with jax.enable_x64(True), self._naming_faults(x):
-            return np.array(jaxpca.log_likelihood(model, x, floor), _dtype_of(x, mean))
+        with self._naming_faults(x):
+            return _in_float64(LOG_DENSITY, model, x, floor).astype(_dtype_of(x, mean))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows."""
@@ -412,11 +427,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _measured_noise(self, x: Any, weights: Any, size: int) -> float:
         """From the residuals, and 0 if those are only rounding."""
-        (n, d), k = x.shape, self.n_components_
+        n, k = x.shape[0], self.n_components_
         basis = _orthonormal(self.components_)
         model = _model_of(basis, self.explained_variance_, self.mean_, np.dtype(float))
-        with jax.enable_x64(True):
-            rest = float(jaxpca.noise_variance(model, x, weights=weights)) * (d - k)
+        weighted = np.ones(n) if weights is None else weights.astype(float)
+        rest = float(weighted @ _in_float64(Q, model, x) / (weighted.sum() - 1))
         if rest < np.sqrt(np.finfo(self.mean_.dtype).eps) * self.explained_variance_[0]:
             # It may be rounding alone, and then a fit calls the next variance 0.
             variances = np.asarray(self._fit_rows(x, weights, min(k + 1, n)).explained_variance)
@@ -442,7 +457,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         variances = self._variances() if whiten else np.ones(len(components))
         dtype = _dtype_of(a, components)
         model = _model_of(components, variances, np.asarray(self.mean_), dtype)
-        with _precision(dtype):
+        with _computing_in(dtype):
             return np.array(function(model, a, whiten=whiten))
 
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray, float]:

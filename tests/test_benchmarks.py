@@ -64,6 +64,15 @@ def test_the_device_command_outlives_its_steps(tmp_path, monkeypatch):
     assert (tmp_path / "flags.log").read_text().startswith("['']\n== flags: ok")
 
 
+def test_a_dry_run_finds_every_test_and_study_of_a_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", os.environ.get("JAX_PLATFORMS", ""))
+    steps = list(itertools.chain(*device.rehearsal(tmp_path, []).values()))
+    paths = [word for step in steps for word in step.arguments if word.startswith("tests/")]
+    names = {step.arguments[2] for step in steps if step.arguments[1] == "benchmarks"}
+    assert paths and all((ROOT / path).exists() for path in paths)
+    assert names and names <= {*benchmark.WORKLOADS, *benchmark.STUDIES}
+
+
 def test_the_device_command_refuses_a_cpu():
     run = subprocess.run(
         [sys.executable, "-m", "benchmarks.device"],

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxpca._base.platforms import platform_of
+from jaxpca._base.platforms import backend_of, default_device, platform_of
 from jaxpca._base.results import Explanation
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.sizes import Shape
@@ -14,7 +14,6 @@ from jaxpca._impl.options import as_hints, as_options
 from jaxpca._impl.paths import choose_path, padded_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
-from jaxpca._input.placement import default_device
 from jaxpca._input.table import Table, as_table
 
 
@@ -63,7 +62,7 @@ def explain(
     hints, options = as_hints(x.shape, n_components, options, init, key, tol, scale, names)
     if platform is None:
         placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-        platform = (next(iter(x.devices())) if placed else default_device()).platform
+        platform = backend_of(next(iter(x.devices())) if placed else default_device())
     target = platform_of(check.choice("platform", platform, ("cpu", "gpu", "cuda", "rocm", "tpu")))
 
     table = table._replace(weights=weights if isinstance(weights, jax.Array) else None)

@@ -50,6 +50,7 @@ def scan(
     length: int | None = None,
     *,
     reverse: bool = False,
+    unroll: int | bool = False,
 ) -> tuple[T, Any]:
     @jax.disable_jit()
     def marked(state: T, x: Any) -> tuple[T, Any]:
@@ -57,15 +58,15 @@ def scan(
         return vary_like(state, start), y
 
     start = _matched(start, lambda state: step(state, jax.tree.map(lambda a: a[0], xs)))
-    return lax.scan(marked, start, xs, length, reverse=reverse)
+    return lax.scan(marked, start, xs, length, reverse=reverse, unroll=unroll)
 
 
 @jax.disable_jit(False)
-def repeat(times: int, step: Callable[[Array, T], T], start: T) -> T:
+def repeat(times: int, step: Callable[[Array, T], T], start: T, unroll: int | bool = False) -> T:
     """`lax.fori_loop` from 0 to a static count, with an int32 counter. It has derivatives."""
     start = _matched(start, lambda state: step(jnp.int32(0), state))
     marked = jax.disable_jit()(lambda i, state: vary_like(step(i, state), start))
-    return lax.fori_loop(np.int32(0), np.int32(times), marked, start)
+    return lax.fori_loop(np.int32(0), np.int32(times), marked, start, unroll=unroll)
 
 
 def traced_once(function: Callable[..., T]) -> Callable[..., T]:

@@ -90,7 +90,7 @@ def orthonormalise(rows: Array, basis: Array | None, needed: Array | bool = True
     return while_loop(lambda state: state[1], polish, start)[0]
 
 
-def gram_schmidt(rows: Array, sweeps: int) -> Array:
+def gram_schmidt(rows: Array, sweeps: int, unroll: bool = False) -> Array:
     """Make rows `(m, d, batch)` orthogonal, each to those before it. Their lengths stay free."""
     index = jnp.arange(len(rows))[:, None]
 
@@ -100,7 +100,8 @@ def gram_schmidt(rows: Array, sweeps: int) -> Array:
         shares = divide(batch_last.inner(own.conj(), columns), batch_last.fold(abs2, own))
         return columns - own * jnp.where(index > row, shares, 0)
 
-    return repeat(sweeps * (len(rows) - 1), project_out, rows.swapaxes(0, 1)).swapaxes(0, 1)
+    steps = sweeps * (len(rows) - 1)
+    return repeat(steps, project_out, rows.swapaxes(0, 1), unroll).swapaxes(0, 1)
 
 
 def orthonormalise_batch(rows: Array, needed: Array, by_library: bool = True) -> Array:

@@ -2,7 +2,7 @@
 
 On a CPU, jaxlib splits a batch among XLA's threads and holds one of them while it waits for the
 rest. As many such calls at once as there are cores never finish. A single matrix is never split,
-so LAPACK is given one at a time.
+so LAPACK is given one at a time. A GPU's library fails on very large batches, and gets tiles.
 """
 
 import functools
@@ -12,10 +12,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._base.batches import absorbs_vmap, as_batch, batch_size, from_batch, on_each_device
+from jaxpca._base.batches import (
+    absorbs_vmap,
+    as_batch,
+    batch_size,
+    from_batch,
+    in_tiles,
+    on_each_device,
+)
 from jaxpca._base.control import scan
 
 Batch = tuple[Array, ...]
+# As in jaxlib. CUDA's grids end at 65,535, and cuSOLVER's `eigh` has failed on 200,000 matrices.
+MOST_MATRICES = 2**15
 
 
 def _in_turn(routine: Callable[..., Any], batch: Batch) -> Any:
@@ -25,14 +34,23 @@ def _in_turn(routine: Callable[..., Any], batch: Batch) -> Any:
     return on_each_device(loop, batch)
 
 
+def _by_tiles(routine: Callable[..., Any], batch: Batch) -> Any:
+    def call(tile: Batch) -> Any:
+        return routine(*tile)
+
+    if batch_size(batch) <= MOST_MATRICES:
+        return call(batch)
+    return on_each_device(lambda share: in_tiles(call, share, MOST_MATRICES), batch)
+
+
 @absorbs_vmap
 def _on_batch(batch: Batch, routine: Callable[..., Any]) -> Any:
     elements = batch_size(batch)
     if elements == 1:
         return routine(*batch)
     batch = tuple(jnp.broadcast_to(a, (elements, *a.shape[1:])) for a in batch)
-    in_turn = functools.partial(_in_turn, routine)
-    return lax.platform_dependent(batch, cpu=in_turn, default=lambda batch: routine(*batch))
+    in_turn, by_tiles = (functools.partial(way, routine) for way in (_in_turn, _by_tiles))
+    return lax.platform_dependent(batch, cpu=in_turn, default=by_tiles)
 
 
 def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:

@@ -15,7 +15,8 @@ from jax.interpreters import mlir
 from jaxpca._base.control import vary_like
 from jaxpca._base.floats import standard_promotion
 
-Platform = Literal["cpu", "gpu", "tpu"]
+Platform = Literal["cpu", "gpu", "rocm", "tpu"]  # "gpu" is NVIDIA's, and any that is unknown
+_BY_NAME = "cpu", "rocm", "tpu"
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -29,12 +30,23 @@ class Target(NamedTuple):
 
 
 def platform_of(backend: str) -> Platform:
-    """Whose plans a JAX backend gets. Any that is unknown is taken for a GPU."""
-    return cast(Platform, force_platform.value or (backend if backend in ("cpu", "tpu") else "gpu"))
+    """Whose plans a JAX backend gets."""
+    return cast(Platform, force_platform.value or (backend if backend in _BY_NAME else "gpu"))
+
+
+def default_device() -> Any:
+    """Where an array with no device of its own goes, which `jax.default_device` can change."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def backend_of(device: Any) -> str:
+    """A device says "gpu" whoever made it."""
+    return "rocm" if "rocm" in device.client.platform_version else device.platform
 
 
 def _run(backend: str | None, exported: bool, *leaves: Any, run: Callable, like: Any) -> Any:
-    return run(backend or jax.default_backend(), exported, *leaves)
+    return run(backend or backend_of(default_device()), exported, *leaves)
 
 
 def _lower(backend: str, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
@@ -54,7 +66,7 @@ _planned.multiple_results = True
 _planned.def_abstract_eval(_types)
 _planned.def_impl(functools.partial(_run, None, False))
 mlir.register_lowering(_planned, functools.partial(_lower, "gpu"))
-for _backend in ("cpu", "tpu"):
+for _backend in _BY_NAME:
     mlir.register_lowering(_planned, functools.partial(_lower, _backend), _backend)
 
 

@@ -15,13 +15,34 @@ from jaxpca._base.numerics import abs2
 
 # A product adds its terms one by one, which loses digits. So it adds about this many at a time.
 _STRIP = 256
-_SCATTERED = 2**12  # entries at a time
+_SCATTERED = 2**12  # entries at a time, at least
 FULL = 2 / 3  # only in a fuller column can the squared mean be over twice the variance
 
 
 def depth_for(length: int) -> int:
     """How often a line of this `length` must be cut into strips."""
     return 0 if length <= 2 * _STRIP else 1 + depth_for(length // _STRIP + 2)
+
+
+class Round(NamedTuple):
+    """Which terms a round of a sum adds up, in two forms. Neighbouring terms go together."""
+
+    starts: Array  # (sums + 1,), the first term of each sum
+    targets: Array  # (terms,), the sum of each term; rising
+
+
+def _by_starts(values: Array, minor: Array, terms: Round, dense: Array) -> Array:
+    """A CPU has a kernel for this form."""
+    from jax.experimental.sparse import BCSR  # it takes a while to import
+
+    return BCSR((values, minor, terms.starts), shape=(len(terms.starts) - 1, len(dense))) @ dense
+
+
+def _by_targets(values: Array, minor: Array, terms: Round, dense: Array) -> Array:
+    """Elsewhere BCSR would find the targets anew for each product, and add them unsorted."""
+    products = values[:, None] * dense.at[minor].get(mode="clip")
+    count = len(terms.starts) - 1
+    return jax.ops.segment_sum(products, terms.targets, count, indices_are_sorted=True)
 
 
 class Compressed(NamedTuple):
@@ -31,7 +52,7 @@ class Compressed(NamedTuple):
     minor: Any  # (entries,), its index along that line
     values: Any  # (entries,)
     starts: Any  # (lines + 1,)
-    strips: tuple[Array, ...] = ()  # the starts of each round of a sum
+    rounds: tuple[Round, ...] = ()  # of a product's sum
 
     @classmethod
     def of(cls, major: Array, minor: Array, values: Array, count: int) -> Self:
@@ -39,22 +60,22 @@ class Compressed(NamedTuple):
 
     def in_strips(self, depth: int) -> Self:
         """A line's sum is cut wherever the count of all terms passes a multiple of the strip."""
-        starts, terms, strips = self.starts, len(self.values), []
+        starts, major, rounds = self.starts, self.major, []
         for _ in range(depth):
             firsts = lax.iota("int32", len(starts)) + starts // _STRIP
-            terms = len(starts) + terms // _STRIP
-            strip = lax.iota("int32", terms + 1)
+            targets = major + lax.iota("int32", len(major)) // _STRIP
+            strip = lax.iota("int32", len(starts) + len(major) // _STRIP + 1)
             line = jnp.searchsorted(firsts, strip, "right") - 1
-            strips.append(jnp.clip((strip - line) * _STRIP, starts[line], starts[-1]))
-            starts = firsts
-        return self._replace(strips=(*strips, starts))
+            cuts = jnp.clip((strip - line) * _STRIP, starts[line], starts[-1])
+            rounds.append(Round(cuts, targets))
+            starts, major = firsts, line[:-1]
+        return self._replace(rounds=(*rounds, Round(starts, major)))
 
     def times(self, dense: Array) -> Array:
-        from jax.experimental.sparse import BCSR  # it takes a while to import
-
         values, minor = self.values.astype(dense.dtype), self.minor
-        for starts in self.strips:
-            dense = BCSR((values, minor, starts), shape=(len(starts) - 1, len(dense))) @ dense
+        for terms in self.rounds:
+            operands = values, minor, terms, dense
+            dense = lax.platform_dependent(*operands, cpu=_by_starts, default=_by_targets)
             values, minor = jnp.ones(len(dense), dense.dtype), lax.iota("int32", len(dense))
         return dense
 
@@ -73,7 +94,9 @@ def _within(block: Array, start: Array, major: Array, minor: Array) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _block(shape: tuple[int, int], lines: Compressed, start: Array) -> Array:
-    size, end = min(_SCATTERED, len(lines.values)), len(lines.starts) - 1
+    entries, end = len(lines.values), len(lines.starts) - 1
+    # Half of an average block's entries. A GPU waits for the host in each turn of the loop.
+    size = min(max(entries * shape[0] // (2 * end), _SCATTERED), entries)
     last = lines.starts[jnp.minimum(start + shape[0], end)]
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:

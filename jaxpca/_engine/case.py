@@ -78,6 +78,10 @@ class Case:
         return VECTOR if self.is_unblocked and self.shape.elements >= VECTOR else xla.MAX_COLUMNS
 
     @property
+    def lacks_batched_eigh(self) -> bool:
+        return self.shape.elements >= VECTOR and self.size > self.tuning.batched_eigh_up_to
+
+    @property
     def gathers(self) -> bool:
         """Whether picking out the unresolved elements costs less than deflating their tiles."""
         if self.solver == "tridiagonal":  # which needs a second stage anyway
@@ -91,7 +95,8 @@ class Case:
 
     @property
     def tridiagonal(self) -> Tridiagonal:
-        return Tridiagonal(by_library=self.platform == "cpu" and self.shape.dtype.kind == "c")
+        on_cpu = self.platform == "cpu"
+        return Tridiagonal(by_library=on_cpu and self.shape.dtype.kind == "c", unroll=not on_cpu)
 
     @property
     def suits_bisection(self) -> bool:

@@ -94,6 +94,11 @@ SOLVERS = (
         "Bisection across a large batch finds only the pairs that are wanted.",
     ),
     Rule(
+        "jacobi",
+        lambda case: case.lacks_batched_eigh and case.size <= case.tuning.jacobi_up_to,
+        "This platform's eigh would take matrices of this size one by one.",
+    ),
+    Rule(
         "topk",
         lambda case: case.can_iterate and case.wants_few,
         "Few components are wanted of a large matrix: {case.options.k} of {case.size:,}.",
@@ -168,7 +173,8 @@ def _solver(case: Case) -> Solver:
         case "eigh":
             return case.eigh
         case "svd":
-            return Svd(by_qr=platform == "gpu" and (case.size > 32 or not case.is_batch))
+            is_batched = case.is_batch and case.shape.d <= 32
+            return Svd(by_qr=platform in ("gpu", "rocm") and not is_batched)
         case "jacobi":
             return Jacobi(case.shape.d, platform)
         case "tridiagonal":

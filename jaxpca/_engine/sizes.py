@@ -126,7 +126,9 @@ def choose_blocking(
         return Blocking(by_entry, n, d, n, strips, split, implicit=implicit)
 
     # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
-    sample = n if n <= 64 else max(16, min(round(math.sqrt(n)), MB // (4 * d)))
+    sample = max(16, min(round(math.sqrt(n)), MB // (4 * d)))
+    if n <= (32 if shape.elements > 1 else 64):  # a guess from all rows needs no check
+        sample = n
     whole = side < tuning.panels_from or length < 1024 or split or not formed
     blocks = max(size / tuning.block_bytes, 1)
     if not shape.sparse:  # whose blocks must not grow with its dense size

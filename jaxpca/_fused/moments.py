@@ -139,7 +139,8 @@ def measure(backend: Backend, d: int, center: bool, scale: bool, ddof: float) ->
         products = zip(pairs, found[d:], strict=True)
         return offset, {(i, j): (p - found[i] * offset[j]) * per_sum for (i, j), p in products}
 
-    offset, matrix = scatter({})
+    (origin, reach), measured = backend.without((origin, reach), lambda: scatter({}))
+    offset, matrix = measured
     factors = None
     if 1 < d <= FACTORED_UP_TO:
         steps = jax.tree.map(backend.once, _elimination(matrix, d))

@@ -9,13 +9,14 @@ from jax import Array
 
 from jaxpca._base import batch_last
 from jaxpca._base.batches import on_each_device
-from jaxpca._base.platforms import Target
+from jaxpca._base.platforms import Target, default_device
 from jaxpca._data.blocks import SHORT_STRIP, Rows
 from jaxpca._fused.body import Answer, Task
 from jaxpca._fused.groups import MAX_COLUMNS, THREADS, group_size
 from jaxpca._fused.moments import Given
 
 _OLDEST_JAX = (0, 11, 2)
+_NAMES = {"cpu": "a CPU", "rocm": "an AMD GPU", "tpu": "a TPU"}
 # For any other compute capability, LLVM aborts the process.
 _CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 
@@ -37,7 +38,7 @@ def require_problem(d: int, dtype: np.dtype, target: Target) -> None:
     if target.exported:
         raise refusal("a program that holds its kernel cannot be exported")
     if target.platform != "gpu":
-        raise refusal(f"it needs an NVIDIA GPU, and the program is for a {target.platform.upper()}")
+        raise refusal(f"it needs an NVIDIA GPU, and the program is for {_NAMES[target.platform]}")
     if jax.__version_info__ < _OLDEST_JAX:
         oldest = ".".join(map(str, _OLDEST_JAX))
         raise refusal(f"it needs JAX {oldest} or newer, and this is {jax.__version__}")
@@ -45,7 +46,7 @@ def require_problem(d: int, dtype: np.dtype, target: Target) -> None:
 
 def cards() -> list[Any]:
     """The devices that the kernel would be compiled for."""
-    return jax.local_devices()
+    return jax.local_devices(backend=default_device().client)
 
 
 def _require_cards() -> None:

@@ -65,6 +65,12 @@ class Threads(Backend):
             return ref[...]
         return plgpu.load(ref, layout=self.layout, optimized=False)  # type: ignore[call-arg]
 
+    def _store(self, ref: Any, value: Array) -> None:
+        if self.layout is None or jax.__version_info__ < (0, 12):
+            ref[...] = self._pin(value)
+        else:  # whose default is a store that a group's layout does not have
+            plgpu.store(ref, self._pin(value), optimized=False)  # type: ignore[attr-defined]
+
     def _across(self, reduction: Reduction, value: Array) -> Array:
         if self.group == 1:
             return value
@@ -124,7 +130,7 @@ class Threads(Backend):
 
         def scoped(slots: Any) -> tuple[Vector, U]:
             for i, value in enumerate(distinct.values()):
-                slots[..., i] = self._pin(value)
+                self._store(slots.at[..., i], value)
             result = work()
             return [self._load(slots.at[..., i]) for i in range(len(distinct))], result
 
@@ -168,7 +174,8 @@ class Threads(Backend):
 
     def write(self, ref: Any, field: Vector) -> None:
         for i, value in enumerate(field):
-            ref[self.elements, self._places(i * self.group)] = self._pin(value.astype(np.float32))
+            place = ref.at[self.elements, self._places(i * self.group)]
+            self._store(place, value.astype(np.float32))
 
 
 @jax.disable_jit(False)

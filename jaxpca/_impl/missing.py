@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxpca._autodiff.fixed_point import as_fixed_point
 from jaxpca._base.floats import power_of_two, real_dtype
+from jaxpca._base.host import on_host
 from jaxpca._base.noise import resolution_level
 from jaxpca._base.numerics import divide, matmul, namespace, root
 from jaxpca._base.program import leading_axes, program, program_split_by
@@ -21,7 +22,7 @@ from jaxpca._engine.problem import Options
 from jaxpca._impl.fitting import fit_source
 from jaxpca._impl.options import Hints
 from jaxpca._impl.paths import fit_by_numpy, padded_rows
-from jaxpca._impl.rowwise import for_each_row, on_the_host
+from jaxpca._impl.rowwise import results_of
 from jaxpca._input.device import to_device
 from jaxpca._input.names import column_order, names_of
 from jaxpca._input.table import Table
@@ -146,8 +147,8 @@ def fill_in(model: PCAResult, table: Table) -> Array:
     if order is not None:
         fields = "components", "mean", "scale"
         axes = axes._replace(**{name: getattr(axes, name)[..., order.argsort()] for name in fields})
-    fills = on_the_host(FILLS, axes, table, "x")
-    if fills is None:
-        return _put_in_on_device(table.x, for_each_row(FILLS, axes, table), axes)
+    fills = results_of(FILLS, axes, table)
+    if not on_host(fills):
+        return _put_in_on_device(table.x, fills, axes)
     filled = _put_in(table.x, fills, jax.tree.map(np.asarray, axes))
     return jax.device_put(filled.astype(fills.dtype))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxpca._base.host import on_host
 from jaxpca._base.numerics import divide, namespace
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._data.dense import RowSource
-from jaxpca._impl.rowwise import for_each_row, may_have_holes, on_the_host
+from jaxpca._impl.rowwise import may_have_holes, results_of
 from jaxpca._input.table import Table
 from jaxpca._model.incomplete import Q_AND_FREEDOM
 from jaxpca._model.projection import Axes, Q
@@ -41,9 +42,9 @@ def pooled_noise(model: PCAResult, table: Table) -> Array:
     function, axes = Q, Axes.of(model)
     if may_have_holes(model, table):
         function, axes = Q_AND_FREEDOM, axes._replace(total=model.total_variance)
-    figures = on_the_host(function, axes, table, "x")
-    if figures is None:
-        return _on_device(for_each_row(function, axes, table), table.weights, axes, ddof=model.ddof)
+    figures = results_of(function, axes, table)
+    if not on_host(figures):
+        return _on_device(figures, table.weights, axes, ddof=model.ddof)
     weights = np.ones(len(figures)) if table.weights is None else table.weights.astype(float)
     noise = _mean_square(figures, weights, jax.tree.map(np.asarray, axes), model.ddof)
     return jax.device_put(np.asarray(noise, figures.dtype))

@@ -4,13 +4,13 @@ Its code takes longer to compile than the first round, which is all that tidy da
 `jit` both must be compiled. Outside, Python can run the first round alone and look at the answer.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxpca._base.platforms import default_device
 from jaxpca._base.printing import is_concrete
 from jaxpca._base.results import PCAResult
 from jaxpca._engine.problem import ANSWER, Needs, Options
@@ -20,14 +20,10 @@ _FIRST_ROUND = Needs(all_rounds=False)
 _WHOLE: set[tuple] = set()
 
 
-@functools.cache
-def _is_local_cpu() -> bool:
-    return jax.default_backend() == "cpu" and jax.process_count() == 1
-
-
 def can_look(leaves: list[Any]) -> bool:
     """Whether Python may read an answer. It would have to wait for an accelerator."""
-    return _is_local_cpu() and not any(isinstance(a, jax.core.Tracer) for a in leaves)
+    is_local_cpu = default_device().platform == "cpu" and jax.process_count() == 1
+    return is_local_cpu and not any(isinstance(a, jax.core.Tracer) for a in leaves)
 
 
 def fit_on_demand(program: Callable[..., PCAResult], *arrays: Any, options: Options) -> PCAResult:

@@ -1,19 +1,22 @@
 """Applying a model's function to each row, by the implementation that suits the rows."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import loses_digits, working_dtype
-from jaxpca._base.host import is_scipy, on_host, spans, subtract
+from jaxpca._base.host import is_scipy, on_host, subtract
+from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import samples_to_device
 from jaxpca._input.names import names_of
-from jaxpca._input.placement import padded_length
+from jaxpca._input.placement import padded_length, round_up
 from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
@@ -22,6 +25,8 @@ from jaxpca._model.mean import shifted
 from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scores import map_rows
 
+# Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
+_CUT_ON_THE_HOST = 2**23
 _HINT = " A model from fit_missing takes NaN as a missing entry, and impute fills those for any."
 
 
@@ -42,15 +47,27 @@ def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | Non
     return apply(axes, rows, function=function)
 
 
-def _padded(function: RowFunction, axes: Axes, table: Table) -> np.ndarray:
+@program
+def _joined(*parts: Array, shape: tuple[int, ...]) -> Array:
+    """The leading rows of the parts, of which only the last is padded."""
+    rows = jnp.concatenate(parts)
+    return rows[: math.prod(shape)].reshape(shape + rows.shape[1:])
+
+
+def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
     """In parts that fit on any device, and whose few lengths share programs."""
+    shape, table = table.x.shape[:-1], table.flattened()
     n, d = table.x.shape
-    parts = []
-    for rows in spans(n, n if is_scipy(table.x) else default_rows(d)):
-        count = rows.stop - rows.start
-        part = _compiled(function, axes, table.part(rows), padded_length(count))
-        parts.append(np.asarray(part)[:count])
-    return np.concatenate(parts)
+    size = n if is_scipy(table.x) else round_up(default_rows(d) + 1) // 2
+    parts: list[Array] = []
+    for start in range(0, n, size):
+        part = table.part(slice(start, start + size))
+        parts.append(_compiled(function, axes, part, padded_length(part.x.shape[0])))
+        jax.block_until_ready(parts[-2:-1])  # so that at most two parts of the data are there
+    if sum(part.nbytes for part in parts) > _CUT_ON_THE_HOST:
+        return _joined(*parts, shape=shape)
+    rows = np.concatenate(jax.device_get(parts))
+    return rows[:n].reshape(shape + rows.shape[1:])
 
 
 def _require_valid(function: RowFunction, table: Table, name: str) -> None:
@@ -60,29 +77,29 @@ def _require_valid(function: RowFunction, table: Table, name: str) -> None:
         table.require_finite(name, "" if function.takes == "coordinates" else _HINT)
 
 
-def on_the_host(function: RowFunction, axes: Axes, table: Table, name: str) -> np.ndarray | None:
-    """The results in NumPy, for one model and host rows outside a trace. Otherwise None."""
-    platform = table.host_platform(axes) if axes.components.ndim == 2 else None
-    if platform is None:
-        return None
-    flat = table.flattened()
-    if (platform == "cpu" and function.takes != "incomplete rows") or 0 in table.x.shape:
-        dtype = working_dtype(table.x.dtype, axes.components.dtype, axes.mean.dtype)
-        result, is_finite = map_rows(function, jax.tree.map(np.asarray, axes), *flat[:2], dtype)
-        if not is_finite:
-            _require_valid(function, table, name)
-    else:
+def by_numpy(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> np.ndarray:
+    """For one model and host rows, whatever the device is."""
+    axes, (x, weights, _) = jax.tree.map(np.asarray, axes), table.flattened()
+    dtype = working_dtype(x.dtype, axes.components.dtype, axes.mean.dtype)
+    result, is_finite = map_rows(function, axes, x, weights, dtype)
+    if not is_finite:
         _require_valid(function, table, name)
-        result = _padded(function, axes, flat)
     return result.reshape(table.x.shape[:-1] + result.shape[1:])
 
 
-def for_each_row(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> Array:
-    result = on_the_host(function, axes, table, name)
-    if result is not None:
-        return jax.device_put(result)
+def results_of(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> Any:
+    """In NumPy where that spares host rows a program for their number, and else on the device."""
+    platform = table.host_platform(axes) if axes.components.ndim == 2 else None
+    has_numpy_formula = platform == "cpu" and function.takes != "incomplete rows"
+    if has_numpy_formula or (platform and 0 in table.x.shape):
+        return by_numpy(function, axes, table, name)
     _require_valid(function, table, name)
-    return _compiled(function, axes, table)
+    return _padded(function, axes, table) if platform else _compiled(function, axes, table)
+
+
+def for_each_row(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> Array:
+    results = results_of(function, axes, table, name)
+    return jax.device_put(results) if on_host(results) else results
 
 
 def may_have_holes(model: PCAResult, table: Table) -> bool:

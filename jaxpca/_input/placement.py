@@ -6,15 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpca._base.platforms import Platform, platform_of
+from jaxpca._base.platforms import Platform, default_device, platform_of
 
 # An update and the final eigensolver hold about this many d×d arrays at once.
 _MATRICES_HELD = 8
-
-
-def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def eager_platform(*arguments: Any) -> Platform | None:

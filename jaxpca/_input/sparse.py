@@ -49,16 +49,18 @@ def _less_origin(table: Table, scaled: bool) -> tuple[Any, np.ndarray | None]:
 
 
 @program
-def _less_integer_origin(x: Any) -> tuple[Any, Array]:
+def _less_integer_origin(x: Any, weights: Array | None) -> tuple[Any, Array]:
     """The same for a BCOO or a BCSR of integers, which becomes one of floats."""
     x = as_coordinates(x)
     x, (n, d), dtype = x.sum_duplicates(x.nse), x.shape, working_dtype(x.dtype)
-    columns = x.indices[:, 1]
-    counts = jax.ops.segment_sum(jnp.ones_like(columns, "int32"), columns, d)
+    rows, columns = x.indices.T
+    counts_row = jnp.ones(n, bool) if weights is None else weights != 0
+    counted = jnp.where(counts_row.at[rows].get(mode="clip"), columns, d)  # which drops the others
+    counts = jax.ops.segment_sum(jnp.ones_like(columns, "int32"), counted, d)
     least, greatest = (
-        f(x.data, columns, d).astype(dtype) for f in (jax.ops.segment_min, jax.ops.segment_max)
+        f(x.data, counted, d).astype(dtype) for f in (jax.ops.segment_min, jax.ops.segment_max)
     )
-    is_far = (counts == n) & (greatest - least < abs(greatest))
+    is_far = (counts == counts_row.sum()) & (greatest - least < abs(greatest))
     origin = jnp.where(is_far, greatest, 0)
     high, low = split_integers(x.data)
     values = (high.astype(dtype) - origin.at[columns].get(mode="clip")) + low.astype(dtype)
@@ -89,7 +91,7 @@ def sparse_to_device(
     origin: Any = None
     if not is_scipy(x):
         if center and x.dtype.kind in "iu" and x.dtype.itemsize >= table.dtype.itemsize:
-            x, origin = _less_integer_origin(x)
+            x, origin = _less_integer_origin(x, weights)
         return Placed(RowSource(x, weights), origin)
     if table.on_host:
         x = _without_masked_rows(x, weights)

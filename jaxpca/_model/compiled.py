@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxpca._base.batches import in_tiles, split_axes
 from jaxpca._base.floats import standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, matmul
+from jaxpca._base.platforms import default_device
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.sparse import as_sparse, prepared
 from jaxpca._data import implicit
@@ -68,7 +69,7 @@ def _in_blocks_jvp(function: RowFunction, primals: tuple, tangents: tuple) -> tu
 def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
     large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].unblocked_bytes
-    blocked = large and jax.default_backend() == "cpu" and not split_axes(x)
+    blocked = large and default_device().platform == "cpu" and not split_axes(x)
     return _in_blocks(function, axes, rows) if blocked else _apply(function, axes, rows)
 
 

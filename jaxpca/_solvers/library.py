@@ -39,9 +39,7 @@ class Svd(Solver):
 
     name = "svd"
     indefinite = False
-    by_qr: bool = (
-        False  # a GPU's default, by Jacobi rotations, only suits batches of small matrices
-    )
+    by_qr: bool = False  # a GPU's default, by rotations, suits only batches of small matrices
 
     def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:
         algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None

@@ -6,11 +6,12 @@ test. Tied eigenvalues get the same vector, and such an element has not converge
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.control import repeat, scan
@@ -23,31 +24,54 @@ from jaxpca._solvers.solver import Solver, Spectrum, Start, checked, direct
 
 # The two diagonals, and the way back for their eigenvectors (d, count, batch).
 Reduced = tuple[Array, Array, Callable[[Array], Array]]
+_HALVINGS_AT_ONCE = 9  # where loops are unrolled; more would take long to compile
 
 
-def _reduce(matrix: Array) -> Reduced:
-    """By reflections `I - u uᵀ`, one for each row."""
+def _reflect(a: Array, j: Array | int) -> tuple[Array, Array]:
+    """The matrix after the reflection `I - u uᵀ` that clears row `j`, and that `u`."""
+    index = jnp.arange(len(a))[:, None]
+    row = batch_last.stored(jnp.where(index > j, a[j], 0))
+    head = batch_last.stored(row[j + 1])
+    norm = jnp.sqrt(batch_last.inner(row, row))
+    squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
+    u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
+    u = batch_last.stored(u)
+    w = batch_last.inner(a, u[:, None])
+    w = batch_last.stored(w - batch_last.inner(w, u) / 2 * u)
+    return a - (u[:, None] * w + w[:, None] * u), u
+
+
+def _undo(z: Array, u: Array) -> Array:
+    return z - u[:, None] * batch_last.inner(u[:, None], z)
+
+
+def _reduce_in_a_loop(matrix: Array) -> Reduced:
     d = len(matrix)
-    index = jnp.arange(d)[:, None]
-
-    def reflect(a: Array, j: Array) -> tuple[Array, Array]:
-        row = batch_last.stored(jnp.where(index > j, a[j], 0))
-        head = batch_last.stored(row[j + 1])
-        norm = jnp.sqrt(batch_last.inner(row, row))
-        squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
-        u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
-        u = batch_last.stored(u)
-        w = batch_last.inner(a, u[:, None])
-        w = batch_last.stored(w - batch_last.inner(w, u) / 2 * u)
-        return a - (u[:, None] * w + w[:, None] * u), u
+    a, reflections = scan(_reflect, matrix, jnp.arange(d - 2))
 
     def undo(z: Array, u: Array) -> tuple[Array, None]:
-        u = batch_last.stored(u)
-        return z - u[:, None] * batch_last.inner(u[:, None], z), None
+        return _undo(z, batch_last.stored(u)), None
 
-    a, reflections = scan(reflect, matrix, jnp.arange(d - 2))
-    main, off = batch_last.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1]
-    return main, off, lambda z: scan(undo, z, reflections, reverse=True)[0]
+    def restore(z: Array) -> Array:
+        return scan(undo, z, reflections, reverse=True)[0]
+
+    return batch_last.diagonal(a), a.reshape(d * d, -1)[1 :: d + 1], restore
+
+
+def _reduce_unrolled(a: Array) -> Reduced:
+    """Each reflection touches only the rows and columns that are left, a third on average."""
+    main, off, reflections = [], [], []
+    for j in range(len(a) - 2):
+        a, u = _reflect(a, 0)
+        first, a = lax.optimization_barrier((a[0, :2], a[1:, 1:]))
+        main.append(first[0])
+        off.append(first[1])
+        reflections.append(jnp.pad(u, ((j, 0), (0, 0))))
+    restore = functools.partial(functools.reduce, _undo, reflections[::-1])
+    # Left alone, XLA would read every one of the matrices again wherever the diagonals are used.
+    diagonals = jnp.stack([*main, a[0, 0], a[1, 1]]), jnp.stack([*off, a[0, 1]])
+    diagonals = lax.optimization_barrier(diagonals)
+    return diagonals[0], diagonals[1], restore
 
 
 def _reduce_with_library(matrix: Array) -> Reduced:
@@ -66,7 +90,7 @@ def _reduce_with_library(matrix: Array) -> Reduced:
     return main.T, off.T, restore
 
 
-def _bisect(main: Array, off: Array, count: int) -> Array:
+def _bisect(main: Array, off: Array, count: int, unroll: bool) -> Array:
     """The `count` largest eigenvalues. As many lie above a shift as it leaves positive pivots."""
     bound = batch_last.largest(abs(main)) + 2 * batch_last.largest(abs(off))
     squares = jnp.maximum(off**2, epsilon(main.dtype) ** 4)  # never 0 / 0
@@ -83,10 +107,11 @@ def _bisect(main: Array, off: Array, count: int) -> Array:
         return jnp.where(above > rank, middle, low), width / 2
 
     start = jnp.broadcast_to(-bound, (count, len(bound))), bound
-    return repeat(jnp.finfo(main.dtype).nmant + 4, halve, start)[0]
+    halvings = jnp.finfo(main.dtype).nmant + 4
+    return repeat(halvings, halve, start, unroll=unroll and _HALVINGS_AT_ONCE)[0]
 
 
-def _twisted_vectors(main: Array, off: Array, values: Array) -> Array:
+def _twisted_vectors(main: Array, off: Array, values: Array, unroll: bool) -> Array:
     """Eigenvectors `(d, count, batch)`, grown both ways from about their largest entry."""
     floor = epsilon(main.dtype) ** 2
     index = jnp.arange(len(main), dtype=main.dtype)[:, None, None]
@@ -101,21 +126,21 @@ def _twisted_vectors(main: Array, off: Array, values: Array) -> Array:
     def grow(entry: Array, ratio: Array) -> tuple[Array, Array]:
         return entry * ratio, entry * ratio
 
-    one = jnp.ones_like(values)
-    down = scan(eliminate, one, (shifted, before))[1]
-    up = scan(eliminate, one, (shifted, after), reverse=True)[1]
+    one, sweep = jnp.ones_like(values), functools.partial(scan, unroll=unroll)
+    down = sweep(eliminate, one, (shifted, before))[1]
+    up = sweep(eliminate, one, (shifted, after), reverse=True)[1]
     defect = -abs(down + up - shifted)
     twist = batch_last.first_true(
         defect == batch_last.largest(defect), jnp.broadcast_to(index, up.shape)
     )
-    head = scan(grow, one, jnp.where(index < twist, -after / down, 1), reverse=True)[1]
-    return head * scan(grow, one, jnp.where(index > twist, -before / up, 1))[1]
+    head = sweep(grow, one, jnp.where(index < twist, -after / down, 1), reverse=True)[1]
+    return head * sweep(grow, one, jnp.where(index > twist, -before / up, 1))[1]
 
 
-def _orthonormalise(columns: Array) -> Array:
+def _orthonormalise(columns: Array, unroll: bool) -> Array:
     """Of nearly orthogonal vectors `(d, count, batch)`. A dependent vector becomes zero."""
     before = batch_last.inner(columns, columns)
-    columns = gram_schmidt(columns.swapaxes(0, 1), sweeps=1).swapaxes(0, 1)
+    columns = gram_schmidt(columns.swapaxes(0, 1), sweeps=1, unroll=unroll).swapaxes(0, 1)
     after = batch_last.inner(columns, columns)
     return columns / jnp.sqrt(jnp.where(after > before / 4, after, jnp.inf))
 
@@ -125,6 +150,8 @@ class Tridiagonal(Solver):
     name = "tridiagonal"
     measures_residual = True
     by_library: bool = False  # which complex matrices need: XLA makes no vector code of them
+    # On a GPU, each turn of a loop is several kernels, and each reads and writes whole arrays.
+    unroll: bool = False
 
     def calls_library(self, size: int) -> bool:
         return self.by_library or size > batch_last.SHORT
@@ -134,10 +161,14 @@ class Tridiagonal(Solver):
 
     def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
         matrix = operator.matrix
-        reduce = _reduce_with_library if self.calls_library(len(matrix)) else _reduce
-        main, off, restore = reduce(matrix)
-        values = _bisect(main, off, count)
-        columns = _orthonormalise(_twisted_vectors(main, off, values))
+        if self.calls_library(len(matrix)):
+            main, off, restore = _reduce_with_library(matrix)
+        elif self.unroll:
+            main, off, restore = _reduce_unrolled(matrix)
+        else:
+            main, off, restore = _reduce_in_a_loop(matrix)
+        values = _bisect(main, off, count, self.unroll)
+        columns = _orthonormalise(_twisted_vectors(main, off, values, self.unroll), self.unroll)
         complete = batch_last.total(batch_last.inner(columns, columns)) > count - 0.5
         found = direct(values, restore(columns).swapaxes(0, 1), complete)
         return checked(operator, found, residual_level(main.dtype))

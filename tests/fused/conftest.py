@@ -23,7 +23,7 @@ def through_ptx(kernel, body, *, out_type, grid, **options):
     """In the place of `plgpu.kernel`: compile for an H100, and execute what comes out."""
 
     def launch(*operands):
-        card = jax.sharding.SingleDeviceSharding(absent_devices("h100")[0])
+        card = jax.sharding.make_single_device_sharding(absent_devices("h100")[0])
         shaped = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card) for a in operands]
         with mosaic_kernels() as made:
             jax.jit(kernel(body, out_type=out_type, grid=grid, **options)).lower(*shaped).compile()

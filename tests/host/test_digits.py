@@ -140,6 +140,7 @@ def test_integers_on_the_device(dtype):
         element(jax.vmap(jaxpca.fit)(jnp.stack([x, x])), 1),
         jaxpca.fit_stream([x[:128], x[128:]]),
         jaxpca.fit(BCOO.fromdense(x)),
+        jaxpca.fit(BCOO.fromdense(padded), weights=mask),
         jaxpca.fit_moments(jaxpca.update_moments(jaxpca.init_moments(3), x.reshape(2, -1, 3))),
     ):
         np.testing.assert_allclose(model.explained_variance, VALUES, rtol=1e-5)

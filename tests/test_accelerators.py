@@ -1,0 +1,177 @@
+"""Faults that would show only on a GPU or TPU, pinned by what is lowered or by their CPU twins."""
+
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO
+from scipy import sparse
+from sklearn import decomposition
+
+import jaxpca
+from jaxpca._base import linalg
+from jaxpca._base import sparse as compressed
+from jaxpca._base.platforms import force_platform
+from jaxpca._impl import on_demand, rowwise, update
+from jaxpca.sklearn import PCA
+from tests.plans import as_for_an_accelerator, tuned
+from tests.reference import (
+    assert_promise,
+    assert_relative,
+    dataset,
+    element,
+    f32,
+    lowered,
+    normal,
+    pca,
+    with_spectrum,
+)
+
+
+def library_calls(function, *shape, platform="cuda"):
+    text = lowered(function, jax.ShapeDtypeStruct(shape, np.float32), platform=platform)
+    return "\n".join(re.findall(r"custom_call @(?:cu|hip)solver.*", text))
+
+
+def as_lowered_for_a_gpu():
+    """Take the branches that any platform but a CPU gets."""
+    return mock.patch.object(jax.lax, "platform_dependent", lambda *a, cpu, default: default(*a))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="Needs four devices.")
+def test_each_shard_of_a_large_batch_goes_to_the_library_in_tiles():
+    x, mesh = normal((200, 12, 6)), jax.make_mesh((4,), ("elements",))
+    with as_lowered_for_a_gpu(), mock.patch.object(linalg, "MOST_MATRICES", 1):
+        held = jax.device_put(x, jax.NamedSharding(mesh, jax.P("elements")))
+        models = jaxpca.fit_batch(held, 2, solver="eigh")
+    for i in 0, 49, 50, 199:
+        assert_promise(element(models, i), x[i])
+
+
+def test_no_library_call_gets_more_matrices_than_a_grid_holds():
+    def certified(x):
+        return jax.vmap(jaxpca.verify)(jaxpca.fit_batch(x, solver="eigh"), x).certified
+
+    batches = re.findall(r"tensor<(\d+)x\d+x\d+xf32>", library_calls(certified, 70_000, 30, 20))
+    assert 0 < max(map(int, batches)) <= 2**15
+
+
+def test_sparse_products_by_sorted_sums():
+    rng = np.random.default_rng(0)
+    x = f32(rng.poisson(0.6, (1500, 700)) * (rng.random(700) < 0.9) * np.linspace(2, 0.1, 700) ** 8)
+    x[::7] = 0
+    held = BCOO.fromdense(x, nse=np.count_nonzero(x) + 300)
+
+    def top(values):
+        return jaxpca.fit(BCOO((values, held.indices), shape=x.shape), 2, solver="topk")
+
+    text = lowered(top, held.data, platform="cuda")
+    assert "indices_are_sorted = true" in text and "cusparse" not in text
+    with as_lowered_for_a_gpu():
+        model, change = jax.jit(lambda values: jax.jvp(top, (values,), (values,)))(held.data)
+    assert_promise(model, x)
+    assert_relative(change.explained_variance, 2 * pca(x, 2)[0], 1e-4)
+
+
+def test_a_dense_block_of_sparse_data_takes_few_turns():
+    x = sparse.random_array((4000, 200), density=0.5, format="coo", dtype="f4", rng=0)
+    matrix, turns = compressed.from_coordinates(*x.coords, x.data, *x.shape), []
+
+    def counted(unfinished, step, state):
+        while unfinished(state):
+            state = step(state)
+            turns.append(1)
+        return state
+
+    with mock.patch.object(compressed, "while_loop", counted):
+        np.testing.assert_array_equal(matrix.block(1000, 2000, 0), x.toarray()[1000:3000])
+    assert len(turns) <= 3
+
+
+def test_large_scores_of_host_rows_stay_on_the_device():
+    x = with_spectrum(5001, 9)
+    model = jaxpca.fit(x, 3)
+    with (
+        as_for_an_accelerator(),
+        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
+        mock.patch.object(rowwise, "_CUT_ON_THE_HOST", 1000),
+        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
+    ):
+        scores = jaxpca.transform(model, x.reshape(3, -1, 9))
+    assert {call.args[0].shape for call in sent.call_args_list} == {(1024, 9)}
+    assert_relative(scores, np.asarray(jaxpca.transform(model, x)).reshape(3, -1, 3), 1e-5)
+
+
+def test_a_stream_adds_its_products_on_the_device():
+    x = with_spectrum(2000, 9)
+    watched = mock.patch("jaxpca._impl.stream.absorb", wraps=update.absorb)
+    with as_for_an_accelerator(), watched as absorb:
+        model = jaxpca.fit_stream(x, 3, chunk_rows=256)
+    later = [call.args[0] for call in absorb.call_args_list[1:]]
+    assert later and all(isinstance(a, jax.Array) for a in jax.tree.leaves(later))
+    assert_promise(model, x)
+
+
+def test_fit_missing_makes_no_basis_of_all_columns():
+    def fit(x):
+        return jaxpca.fit_missing(x, 4)
+
+    for calls in library_calls(fit, 500, 300), library_calls(jax.vmap(fit), 3, 500, 300):
+        assert "gesvd" in calls and not re.search("gesvdj.*300", calls)
+
+
+def test_a_wide_batch_makes_no_call_for_each_element():
+    calls = library_calls(jaxpca.fit_batch, 4000, 20, 200)
+    assert "syevd" in calls and not re.search("orgqr|geqrf", calls)
+
+
+def test_rocm_rotates_the_batches_that_its_eigh_would_take_one_by_one():
+    def solvers(*shape):
+        x = jax.ShapeDtypeStruct(shape, np.float32)
+        return [jaxpca.explain(x, 8, platform=platform).solver for platform in ("cuda", "rocm")]
+
+    assert solvers(2560, 512, 64) == ["eigh", "jacobi"]
+    assert solvers(2560, 512, 32) == solvers(512, 64) == ["eigh", "eigh"]
+    assert "syevd" not in library_calls(jaxpca.fit_batch, 2560, 512, 64, platform="rocm")
+
+
+@pytest.mark.parametrize(("d", "k"), [(5, 5), (8, 4), (16, 4)])
+def test_the_unrolled_kernels_of_a_gpu(d, k):
+    x = normal((1024, 40, d)) * f32(np.linspace(2, 1, d)) + 3
+    x[1], x[2] = with_spectrum(40, d, [1]), with_spectrum(40, d, np.ones(d))
+    with force_platform("gpu"), tuned(unblocked_bytes=0):
+        assert jaxpca.explain(x, k).solver == "tridiagonal"
+        models = jax.device_get(jaxpca.fit_batch(x, k))
+    for i in range(40):
+        assert_promise(element(models, i), x[i])
+    assert np.mean(models.info.steps == 0) > 0.95  # or the fallback has done the work
+
+
+def test_the_estimator_of_float32_sends_no_float64_and_passes_a_transfer_guard():
+    x = dataset("wine")
+    with (
+        as_for_an_accelerator(),
+        jax.transfer_guard("disallow"),
+        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
+    ):
+        estimator = PCA(3).fit(x).partial_fit(x)
+        scores, score = PCA(3).fit_transform(x), PCA(3).fit(x).score(x)
+        assert estimator.inverse_transform(scores).shape == x.shape
+    leaves = jax.tree.leaves([call.args[0] for call in sent.call_args_list])
+    assert leaves and not any(getattr(a, "dtype", None) == np.float64 for a in leaves)
+    assert_relative(score, decomposition.PCA(3).fit(x.astype(float)).score(x.astype(float)), 1e-5)
+
+
+def test_the_default_device_and_not_the_default_backend_chooses_the_cpus_ways():
+    x = with_spectrum(1031, 9)
+    model = jaxpca.fit(x, 3)
+    with (
+        mock.patch.object(jax, "default_backend", return_value="gpu"),
+        jax.default_device(jax.devices("cpu")[0]),
+        tuned(unblocked_bytes=0, block_bytes=1024),
+    ):
+        assert "while" in lowered(jaxpca.transform, model, jnp.asarray(x))
+        assert on_demand.can_look([])
