@@ -21,6 +21,7 @@ T = TypeVar("T")
 # restore the limit that another had set. A long turn uses all cores, so little is lost by waiting.
 _turn = threading.RLock()
 _holder = threading.local()
+THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
 
 
 @functools.cache
@@ -42,6 +43,16 @@ def blas_threads(count: int) -> Iterator[int]:
         finally:
             for library, threads in zip(_libraries(), before, strict=True):
                 library.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def blas_on_one_thread() -> Iterator[None]:
+    """Unless another caller has set BLAS's threads: this gains too little to wait for a turn."""
+    with contextlib.ExitStack() as stack:
+        if _turn.acquire(blocking=False):
+            stack.callback(_turn.release)
+            stack.enter_context(blas_threads(1))
+        yield
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
 """Outside `jit` on a CPU, deflation is compiled only once some data needs it."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxpca
-from tests.reference import assert_promise, compilations, element, f32, normal, pca
+from tests.plans import tuned
+from tests.reference import assert_promise, compilations, element, f32, normal, pca, with_spectrum
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Others compile it at once.")
 
@@ -27,3 +31,19 @@ def test_untidy_data_compiles_the_second_program_and_then_shares_it(shape):
         assert_promise(model, x[last])
         np.testing.assert_allclose(model.explained_variance, pca(x[last], 3)[0], rtol=1e-3)
     assert counts == [1, 0, 1, 0, 0]
+
+
+def test_a_large_fit_holds_blas_to_one_thread_and_gives_the_others_back():
+    x, seen, wait = jnp.asarray(with_spectrum(500, 9)), [], jax.block_until_ready
+
+    def blas():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    def noting(result):
+        seen.append(blas())
+        return wait(result)
+
+    with tuned(unblocked_bytes=0), threadpool_limits(2, "blas"):
+        with mock.patch.object(jax, "block_until_ready", noting):
+            assert jaxpca.fit(x, 2).info.converged
+        assert seen == [{1}] and blas() == {2}
