@@ -48,6 +48,7 @@ def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -
             arrays = jax.tree.map(private_copy, arrays)
         return jitted(*arrays, **static)
 
+    call.lower = jitted.lower  # type: ignore[attr-defined]
     return call
 
 

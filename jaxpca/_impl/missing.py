@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpca._autodiff.fixed_point import as_fixed_point
-from jaxpca._base.floats import power_of_two, real_dtype
+from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.noise import resolution_level
 from jaxpca._base.numerics import divide, matmul, namespace, root
@@ -147,6 +147,8 @@ def fill_in(model: PCAResult, table: Table) -> Array:
     if order is not None:
         fields = "components", "mean", "scale"
         axes = axes._replace(**{name: getattr(axes, name)[..., order.argsort()] for name in fields})
+    if not table.x.size:
+        return jnp.asarray(table.x, working_dtype(table.x.dtype, model.components.dtype))
     fills = results_of(FILLS, axes, table)
     if not on_host(fills):
         return _put_in_on_device(table.x, fills, axes)

@@ -34,7 +34,7 @@ def _on_device(figures: Array, weights: Array | None, axes: Axes, *, ddof: float
     if weights is None:
         weights = jnp.ones(figures.shape[axes.mean.ndim - 1], figures.dtype)
     else:
-        weights = RowSource(figures.reshape(*weights.shape, -1), weights).guarded(ddof).weights
+        weights = RowSource(figures, weights).guarded(ddof).weights
     return _mean_square(figures, weights, axes, ddof)
 
 

@@ -46,13 +46,14 @@ def blas_threads(count: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def blas_on_one_thread() -> Iterator[None]:
-    """Unless another caller has set BLAS's threads: this gains too little to wait for a turn."""
+def blas_on_one_thread() -> Iterator[int]:
+    """Give the number that it had. If another caller has its turn, change nothing and give 1."""
     with contextlib.ExitStack() as stack:
+        cores = 1
         if _turn.acquire(blocking=False):
             stack.callback(_turn.release)
-            stack.enter_context(blas_threads(1))
-        yield
+            cores = stack.enter_context(blas_threads(1))
+        yield cores
 
 
 @contextlib.contextmanager

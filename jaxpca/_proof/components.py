@@ -28,15 +28,64 @@ class Rounding(NamedTuple):
     floors: Array  # (d,), the variance in each column that may be no more than noise
 
 
+class Scores(NamedTuple):
+    """What each component's scores show. All are `(k,)`."""
+
+    variances: Array
+    claimed: Array  # the variances that a model states, or else those
+    mixed: Array  # the variance of the columns that the component mixes
+    noise: Array  # the same of their floors
+    is_resolved: Array  # whether the variance is above that, and is not claimed to be 0
+    borrowed: Array  # for one that is not: what the earlier scores explain of it
+
+
 class Regression(NamedTuple):
-    """All are `(k,)`."""
+    """All but the last two are `(k,)`."""
 
     variances: Array  # of the scores
-    borrowed: Array  # the part of them that the earlier scores explain
-    slack: Array  # the error that rounding may leave in those two
+    claimed: Array
+    borrowed: Array  # the part of the variances that the earlier scores explain
+    slack: Array  # the error that rounding may leave in those
     residuals: Array  # beyond rounding, as shares of the component's own variance
     angles: Array  # bounds on the angles to the true components
-    skipped: Array  # (), the most variance outside the components, or 0 if that is allowed
+    is_optimal: Array  # whether no direction outside them has more variance than the least
+    skipped: Array  # the variance of the direction that comes nearest to that
+
+
+def _measure(y: Array, u: Array, scores: Array, stated: Array | None, rounding: Rounding) -> Scores:
+    variances, noise = abs2(scores).sum(0), matmul(abs2(u), rounding.floors)
+    unexplained = abs2(jnp.diagonal(linalg.qr(scores, mode="r")))
+    is_resolved = (unexplained > noise) & (stated is None or stated > 0)
+    # A null direction is not exactly orthogonal to the others, and so has a trace of their scores.
+    trace = (8 * rounding.level) ** 2 * variances.max()
+    own = jnp.where(is_resolved, variances, unexplained)
+    return Scores(
+        variances=own,
+        claimed=own if stated is None else stated,
+        mixed=matmul(abs2(u), abs2(y).sum(0)),
+        noise=noise,
+        is_resolved=is_resolved,
+        borrowed=variances - unexplained - trace,
+    )
+
+
+def _share_left(u: Array, is_resolved: Array) -> Array:
+    """`(k, d)`: how much of each column's axis lies outside the first so many components."""
+    share = 1 - jnp.cumsum(jnp.where(is_resolved[:, None], abs2(u), 0), 0)
+    return jnp.where(share > noise_level(u.dtype), share, 0)
+
+
+def _with_scores(y: Array, u: Array, scores: Scores, rounding: Rounding) -> tuple[Array, Array]:
+    """The variance whose rounding each column holds after the regression, and its floor."""
+    level, most = rounding.level, 4 * scores.claimed
+    # The rounding of a score reaches every column of its component. It is at most the score.
+    columns = abs2(y).sum(0) + matmul(jnp.minimum(scores.mixed, most / level**2), abs2(u))
+    floors = rounding.floors + matmul(jnp.minimum(scores.noise, most), abs2(u))
+    # The rounding of large columns that depend on each other mixes with any variance as small as
+    # itself, which may then be 0. It cannot hide one to which small columns owe 1% of theirs.
+    dependent = (_share_left(u, scores.is_resolved)[-1] * columns).max()
+    may_be_zero = jnp.minimum(columns / 100, level**2 * dependent)
+    return columns, floors + jnp.where(scores.claimed.min() > 0, 0, may_be_zero)
 
 
 def _coefficients(y: Array, scores: Array, is_resolved: Array) -> tuple[Array, Array]:
@@ -80,63 +129,57 @@ def _angle_bounds(
     return jnp.arcsin(jnp.where((gaps > 0) & (moved < 1), jnp.minimum(sines, 1), 1))
 
 
+def _most_left(left: Array, allowed: Array, seed: Array | None) -> tuple[Array, Array]:
+    """The largest ratio of a variance to what its columns are `allowed`, and that variance."""
+    scale_factor = divide(1, root(allowed))
+    ratio, direction = spectrum.leading_pair(left * scale_factor, seed)
+    direction *= scale_factor
+    direction = divide(direction, abs(direction).max())
+    return ratio, divide(abs2(matmul(left, direction.conj())).sum(), abs2(direction).sum())
+
+
 def regress(
     y: Array, u: Array, stated: Array | None, rounding: Rounding, seed: Array | None
 ) -> Regression:
     """With a `seed`, the variance outside the components is explored at random."""
-    level, matrix_error, floors = rounding
+    level, matrix_error, _ = rounding
     y = jnp.pad(y, ((0, max(len(u) - len(y), 0)), (0, 0)))
-    scores, shares = matmul(y, adjoint(u)), abs2(u)
-    columns, variances = abs2(y).sum(0), abs2(scores).sum(0)
-    mixed, noise = matmul(shares, columns), matmul(shares, floors)
-    unexplained = abs2(jnp.diagonal(linalg.qr(scores, mode="r")))
-    is_resolved = (unexplained > noise) & (stated is None or stated > 0)
-    # A null direction is not exactly orthogonal to the others, and so has a trace of theirs.
-    trace = jnp.where(is_resolved, 0, (8 * level) ** 2 * variances.max())
-    borrowed = variances - unexplained - trace
-    variances = jnp.where(is_resolved, variances, unexplained)
-    claimed = variances if stated is None else stated
+    projected = matmul(y, adjoint(u))
+    scores = _measure(y, u, projected, stated, rounding)
+    variances, claimed, mixed, noise, is_resolved, _ = scores
+    columns, floors = _with_scores(y, u, scores, rounding)
+    coefficients, left = _coefficients(y, projected, is_resolved)
 
-    # The rounding of a score reaches every column of its component. It is at most the score.
-    columns += matmul(jnp.minimum(mixed, 4 * claimed / level**2), shares)
-    floors += matmul(jnp.minimum(noise, 4 * claimed), shares)
-
-    share_left = 1 - jnp.cumsum(jnp.where(is_resolved[:, None], shares, 0), 0)
-    share_left = jnp.where(share_left > noise_level(y.dtype), share_left, 0)
-    # The rounding of large columns that depend on each other mixes with any variance as small as
-    # itself, which may then be 0. It cannot hide one to which small columns owe 1% of theirs.
-    may_be_zero = jnp.minimum(columns / 100, level**2 * (share_left[-1] * columns).max())
-    floors += jnp.where(claimed.min() > 0, 0, may_be_zero)
-
-    coefficients, left = _coefficients(y, scores, is_resolved)
-    sizes = (coefficients * u.conj()).sum(1)
-    errors = jnp.where(is_resolved[:, None], divide(coefficients, sizes[:, None]) - u, 0)
-    sizes = abs(sizes)
-    relative_level = level + matrix_error * divide(root(mixed), sizes)
-    allowed = divide(relative_level, sizes)[:, None] * root(columns)
+    # How far the coefficients are from the components, less what rounding allows in each column.
+    along = (coefficients * u.conj()).sum(1)
+    errors = jnp.where(is_resolved[:, None], divide(coefficients, along[:, None]) - u, 0)
+    deviations = abs(along)
+    own_level = level + matrix_error * divide(root(mixed), deviations)
+    allowed = divide(own_level, deviations)[:, None] * root(columns)
     errors *= jnp.maximum(1 - divide(allowed, abs(errors)), 0)
 
-    # A variance of 0 claims that nothing is left, so its direction stays in what is left.
-    left = outside(left, jnp.where(claimed[:, None] > 0, u, 0))
     slack = level / 2 * root(mixed) * root(variances) + 2 * matrix_error * mixed
     slack += jnp.where(is_resolved & (variances > 8 * noise), 0, noise)
-    last = claimed.argmin()
-    ceiling = (1 + TOLERANCE) * claimed[last] + jnp.where(is_resolved, slack, 0)[last]
-    scale_factor = divide(1, root(ceiling + floors))
-    excess, direction = spectrum.leading_pair(left * scale_factor, seed)
-    direction *= scale_factor / jnp.maximum(abs(direction * scale_factor).max(), 1)
-    skipped = divide(abs2(matmul(left, direction.conj())).sum(), abs2(direction).sum())
 
-    beyond = root(excess * (ceiling + matmul(share_left[-1], floors)))
-    conditions = divide(matmul(share_left, columns), sizes**2) + lax.cummax(divide(mixed, sizes**2))
+    # What is left. A variance of 0 claims that nothing is, so its direction is not taken out.
+    left, last = outside(left, jnp.where(claimed[:, None] > 0, u, 0)), claimed.argmin()
+    ceiling = (1 + TOLERANCE) * claimed[last] + jnp.where(is_resolved, slack, 0)[last]
+    ratio, skipped = _most_left(left, ceiling + floors, seed)
+
+    # The rounding that was allowed can itself turn a component, by more where columns cancel in it.
+    share_left, own = _share_left(u, is_resolved), deviations**2
+    conditions = divide(matmul(share_left, columns), own) + lax.cummax(divide(mixed, own))
     skew = norms(matmul(u, adjoint(u)) - jnp.eye(len(u), dtype=u.dtype))
     turned = 2 * level * jnp.sqrt(conditions) + matrix_error * conditions + skew
-    most = jnp.where(is_resolved, sizes, root(variances + noise))
+    most = jnp.where(is_resolved, deviations, root(variances + noise))
+    beyond = root(ratio * (ceiling + matmul(share_left[-1], floors)))
     return Regression(
         variances=variances,
-        borrowed=jnp.where(is_resolved, variances - sizes**2, borrowed),
+        claimed=claimed,
+        borrowed=jnp.where(is_resolved, variances - own, scores.borrowed),
         slack=slack,
         residuals=norms(errors),
-        angles=_angle_bounds(u, errors, sizes, most, beyond, turned),
-        skipped=jnp.where(excess > 1, skipped, 0),
+        angles=_angle_bounds(u, errors, deviations, most, beyond, turned),
+        is_optimal=ratio <= 1,
+        skipped=skipped,
     )

@@ -50,14 +50,13 @@ def _is_optimal(y: Array, span: Array, ceiling: Array) -> Array:
     return jnp.isfinite(factor).all()
 
 
-def _by_own_variance(found: Regression, case: Case) -> Iterator[tuple]:
+def _by_own_variance(found: Regression, unit: Array) -> Iterator[tuple]:
     """The conditions on each component's own scale: where each holds, its words and its figures."""
-    variances, borrowed, slack, residuals, _, skipped = found
-    claimed = variances if case.stated is None else case.stated
+    variances, claimed, borrowed, slack, residuals, _, is_optimal, skipped = found
     allowed = _VARIANCE_TOL * variances + slack
 
     def in_units(variances: Array) -> Array:
-        return jnp.broadcast_to(variances * case.unit * case.unit, claimed.shape)
+        return jnp.broadcast_to(variances * unit * unit, claimed.shape)
 
     # A stated 0 is judged by what the components leave out.
     is_as_stated = (abs(claimed - variances) <= allowed) | (claimed == 0)
@@ -76,7 +75,7 @@ def _by_own_variance(found: Regression, case: Case) -> Iterator[tuple]:
 
     is_least = jnp.arange(len(claimed)) == claimed.argmin()
     words = "is not optimal: it has the variance {:.4g}, and a direction that was left out {:.4g}"
-    yield ~is_least | (skipped == 0), words, in_units(claimed), in_units(skipped)
+    yield ~is_least | is_optimal, words, in_units(claimed), in_units(skipped)
 
 
 def judge(
@@ -128,7 +127,7 @@ def judge(
     require(stretch <= tol, "is not of unit length: its length is {:.6g}", norms(u))
     require(skew <= tol, "is not orthogonal to an earlier one: their product is {:.3g}", skew)
     if standard.by_own_variance:
-        for condition in _by_own_variance(found, case):
+        for condition in _by_own_variance(found, case.unit):
             require(*condition)
     words = "is not an eigenvector: with the variance {:.4g}, its residual is {:.3g} of λ₁"
     require(residuals <= tol, words, claimed * case.unit * case.unit, residuals)

@@ -349,3 +349,17 @@ def test_only_a_model_of_incomplete_rows_takes_nan_and_it_keeps_that(tmp_path):
         jaxpca.transform(model, data)
     spoiled = np.isnan(jaxpca.transform(model, jnp.asarray(data))).any(1)
     assert np.flatnonzero(spoiled).tolist() == [5]
+
+
+def test_no_rows_one_column_and_the_digits_of_a_timestamp():
+    data = holed(dataset("iris"), 0.2)
+    model = jaxpca.fit_missing(data, 2)
+    for none in data[:0], jnp.asarray(data[:0]):
+        assert jaxpca.impute(model, none).shape == (0, 4)
+        assert jaxpca.transform(model, none).shape == (0, 2)
+    one = jaxpca.fit_missing(data[:, :1], 1)
+    np.testing.assert_allclose(one.explained_variance, np.nanvar(data[:, 0], ddof=1), rtol=1e-5)
+    far = data + np.array([1.7e9, 0, 0, 0])
+    moved = jaxpca.fit_missing(far, 2)
+    assert_relative(jaxpca.transform(moved, far), jaxpca.transform(model, data), 1e-3)
+    assert_relative(jaxpca.impute(moved, far)[:, 1:], jaxpca.impute(model, data)[:, 1:], 1e-4)

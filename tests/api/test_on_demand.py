@@ -9,8 +9,18 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxpca
+from jaxpca._impl import cores
 from tests.plans import tuned
-from tests.reference import assert_promise, compilations, element, f32, normal, pca, with_spectrum
+from tests.reference import (
+    assert_promise,
+    compilations,
+    element,
+    f32,
+    normal,
+    pca,
+    precision_for,
+    with_spectrum,
+)
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Others compile it at once.")
 
@@ -47,3 +57,22 @@ def test_a_large_fit_holds_blas_to_one_thread_and_gives_the_others_back():
         with mock.patch.object(jax, "block_until_ready", noting):
             assert jaxpca.fit(x, 2).info.converged
         assert seen == [{1}] and blas() == {2}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_the_cores_share_a_large_batch(dtype):
+    x, device = normal((75, 20, 6), dtype), jax.devices()[-1]
+    weights = np.random.default_rng(0).integers(0, 3, x.shape[:2])
+    x[40], x[74, :, 0] = with_spectrum(20, 6, [1]), 1e6 * x[74, :, 0]
+    x[3, 0, 0], weights[3, 0] = np.nan, 1
+    pool = mock.patch.object(cores, "ThreadPoolExecutor", wraps=cores.ThreadPoolExecutor)
+    with precision_for(dtype), tuned(unblocked_bytes=0), threadpool_limits(2, "blas"), pool as made:
+        held = jax.device_put(x, device)
+        models = jaxpca.fit_batch(held, 3, weights=weights)
+        assert made.call_args.args == (2,)
+        traced = jax.jit(lambda: jaxpca.fit_batch(held, 3, weights=weights))()
+    assert models.components.devices() == {device} and models.components.dtype == dtype
+    assert np.flatnonzero(~np.asarray(models.info.converged)).tolist() == [3]
+    np.testing.assert_allclose(*jax.device_get([models.mean, traced.mean]), rtol=1e-4, atol=1e-6)
+    for i in set(range(75)) - {3}:
+        assert_promise(element(models, i), x[i], weights=weights[i])
