@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from tests.reference import centred, f32
+from tests.reference import centred, f32, normal
 
 
 def hard_table(rng, n, d, density):
@@ -26,6 +26,18 @@ def hard_table(rng, n, d, density):
         near_copy = x[:, a] + x[:, a].std() * 10 ** rng.uniform(-4, -2) * rng.normal(size=n)
         x[:, target] = [x[:, a], x[:, a] + x[:, b], near_copy][rng.integers(3)]
     return x
+
+
+def beside_dependent_columns():
+    """Small columns beside a timestamp twice, start and end times, and incomes with their total."""
+    rng = np.random.default_rng(0)
+    twice, started, incomes = (normal((2048, 12), seed=seed) for seed in range(3))
+    twice[:, 0] = twice[:, 1] = started[:, 0] = 1.7e9 + rng.uniform(0, 3e7, 2048)
+    started[:, 1] = started[:, 0] + rng.exponential(3600, 2048)
+    incomes /= 10
+    incomes[:, :2] = rng.lognormal([11, 10], 1, (2048, 2)).round()
+    incomes[:, 2] = incomes[:, 0] + incomes[:, 1]
+    return twice, started, incomes
 
 
 def exact_pairs(x, weights=None):

@@ -84,7 +84,7 @@ def _with_scores(y: Array, u: Array, scores: Scores, rounding: Rounding) -> tupl
     # The rounding of large columns that depend on each other mixes with any variance as small as
     # itself, which may then be 0. It cannot hide one to which small columns owe 1% of theirs.
     dependent = (_share_left(u, scores.is_resolved)[-1] * columns).max()
-    may_be_zero = jnp.minimum(columns / 100, level**2 * dependent)
+    may_be_zero = jnp.minimum(columns / 100, (level / 8) ** 2 * dependent)
     return columns, floors + jnp.where(scores.claimed.min() > 0, 0, may_be_zero)
 
 

@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 
 import jaxpca
 from jaxpca._api import verify as _verify
-from tests.hard_tables import exact_pairs, hard_table
+from tests.hard_tables import beside_dependent_columns, exact_pairs, hard_table
 from tests.plans import fit_by
 from tests.reference import (
     SOLVERS,
@@ -251,14 +251,7 @@ def test_component_angles_are_right_angles_at_ties_alone():
 
 
 def test_variances_that_were_zeroed_or_dropped_beside_large_dependent_columns():
-    rng = np.random.default_rng(0)
-    twice, started, incomes = (normal((2048, 12), seed=seed) for seed in range(3))
-    twice[:, 0] = twice[:, 1] = started[:, 0] = 1.7e9 + rng.uniform(0, 3e7, 2048)
-    started[:, 1] = started[:, 0] + rng.exponential(3600, 2048)
-    incomes /= 10
-    incomes[:, :2] = rng.lognormal([11, 10], 1, (2048, 2)).round()
-    incomes[:, 2] = incomes[:, 0] + incomes[:, 1]
-    for x in twice, started, incomes:
+    for x in beside_dependent_columns():
         model = jaxpca.fit(x)
         values, v = np.asarray(model.explained_variance), np.asarray(model.components)
         assert jaxpca.verify(model, x).certified
@@ -299,3 +292,13 @@ def test_on_hard_tables_a_swap_a_turn_and_a_skipped_variance_fail(n, d):
                 assert (angles(wrong[:k], v[:k]) <= report.component_angles + 1e-6).all()
     # Beside large columns that nearly depend on each other, a rare one is within their rounding.
     assert len(verdicts) > 500 and np.mean(verdicts) < 0.01
+
+
+def test_a_zeroed_variance_of_correlated_rates_beside_counts_and_their_total():
+    rng = np.random.default_rng(0)
+    counts = rng.lognormal([11, 10], 1, (400, 2)).round()
+    rates = with_spectrum(400, 4, [100, 30, 10, 0.1], float)
+    x = f32(np.c_[counts, counts.sum(1), rates])
+    model = jaxpca.fit(x)
+    zeroed = dataclasses.replace(model, explained_variance=model.explained_variance.at[5].set(0))
+    assert jaxpca.verify(model, x).certified and not jaxpca.verify(zeroed, x).ok

@@ -14,7 +14,12 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 import jaxpca
 from jaxpca._base.platforms import force_platform
 from jaxpca.sklearn import PCA
-from tests.hard_tables import assert_no_variance_is_lost, exact_spectrum, hard_table
+from tests.hard_tables import (
+    assert_no_variance_is_lost,
+    beside_dependent_columns,
+    exact_spectrum,
+    hard_table,
+)
 from tests.plans import MATRIX_FREE, by, tuned
 from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
 
@@ -118,13 +123,7 @@ def test_a_timestamp_in_wide_data():
 
 
 def test_copies_totals_and_near_copies_of_large_columns(fit):
-    rng = np.random.default_rng(0)
-    twice, started, incomes = (normal((2048, 12), seed=seed) for seed in range(3))
-    twice[:, 0] = twice[:, 1] = started[:, 0] = 1.7e9 + rng.uniform(0, 3e7, 2048)
-    started[:, 1] = started[:, 0] + rng.exponential(3600, 2048)
-    incomes /= 10
-    incomes[:, :2] = rng.lognormal([11, 10], 1, (2048, 2)).round()
-    incomes[:, 2] = incomes[:, 0] + incomes[:, 1]
+    twice, started, incomes = beside_dependent_columns()
     for x, rank in (twice, 11), (started, 12), (incomes, 11):
         model = fit(x, 12)
         assert model.info.converged and np.count_nonzero(model.explained_variance) == rank
