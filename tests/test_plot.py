@@ -1,3 +1,4 @@
+import dataclasses
 import html
 import io
 import itertools
@@ -58,6 +59,23 @@ def assert_tidy(ax, renderer=None):
         assert led or box.padded(7 * point).contains(*tip)
 
 
+def with_shares(shares):
+    """A model, or a batch, with this spectrum. `scree` reads no other field."""
+    return dataclasses.replace(jaxpca.fit(X), explained_variance_ratio=np.asarray(shares))
+
+
+def dominated(first_variance):
+    """Rows of the shape of iris, whose first column has this variance beside 2, 0.7 and 0.3."""
+    white = np.linalg.qr(X - X.mean(0))[0] * np.sqrt(149)
+    return (white * np.sqrt([first_variance, 2, 0.7, 0.3])).astype(np.float32)
+
+
+def visible_heights(ax):
+    """How much of each bar is inside the axes, in pixels."""
+    tops = ax.transData.transform([(1, bar.get_height()) for bar in ax.patches])[:, 1]
+    return tops - ax.bbox.y0
+
+
 def test_scree(ax):
     model = jaxpca.fit(X, 2)
     assert plot.scree(model, ax=ax) is ax
@@ -65,6 +83,86 @@ def test_scree(ax):
         [bar.get_height() for bar in ax.patches], model.explained_variance_ratio
     )
     assert [text.get_text() for text in ax.texts] == ["92.5%", "5.3%"]
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("first_variance", [97, 1e12])
+def test_scree_is_readable_beside_a_dominant_variance(first_variance, log):
+    model = jaxpca.fit(dominated(first_variance))
+    ax = plot.scree(model, log=log)
+    ax.figure.canvas.draw()
+    assert ax.get_yscale() == ("log" if log else "linear")
+    (detail,) = [ax] if log else ax.child_axes
+    assert visible_heights(detail).min() > 3 and (np.diff(visible_heights(detail)) < -2).all()
+
+    labelled = [float(text.get_text().removesuffix("%")) / 100 for text in ax.texts]
+    np.testing.assert_allclose(labelled, model.explained_variance_ratio, rtol=0.05)
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert all(ax.bbox.contains(*box.min) and ax.bbox.contains(*box.max) for box in boxes)
+    boxes.append(ax.get_legend().get_window_extent())
+    boxes += [inset.get_tightbbox() for inset in ax.child_axes]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_scree_has_no_inset_if_the_bars_can_be_seen():
+    for shares in [0.5, 0.3, 0.2], [0.99, 0.01], [1, 0, 0]:
+        assert not plot.scree(with_shares(shares)).child_axes
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shares", [[0.7, 0.3, 0], [0, 0, 0]])
+def test_zero_variances_are_labelled_on_a_logarithmic_axis(shares):
+    ax = plot.scree(with_shares(shares), log=True)
+    ax.figure.canvas.draw()
+    assert ax.texts[-1].get_text() == "0.0%"
+    assert ax.bbox.contains(*ax.texts[-1].get_window_extent().min)
+
+
+def test_scree_of_a_small_batch():
+    shares = np.random.default_rng(0).dirichlet(np.ones(4), (2, 3))
+    shares[1, 2] = np.nan
+    ax = plot.scree(with_shares(shares), log=True)
+    lines = {line.get_label(): line for line in ax.lines}
+    np.testing.assert_array_equal(lines["Model [1, 0]"].get_ydata(), shares[1, 0])
+    colour = lines["Model [1, 0]"].get_color()
+    (total,) = (line for line in ax.lines if (line.get_color(), line.get_ls()) == (colour, "--"))
+    np.testing.assert_allclose(total.get_ydata(), shares[1, 0].cumsum())
+    assert 0 < ax.get_ylim()[0] < np.nanmin(shares)
+    assert len(plot.scree(with_shares(shares), cumulative=False).lines) == 6
+
+
+def test_scree_of_a_large_batch():
+    shares = np.random.default_rng(0).dirichlet(np.ones(4), 1000)
+    shares[0] = np.nan
+    ax = plot.scree(with_shares(shares))
+    each, total = (line.get_ydata() for line in ax.lines)
+    np.testing.assert_allclose(each, np.median(shares[1:], 0))
+    np.testing.assert_allclose(total, np.median(shares[1:].cumsum(1), 0))
+    numbers, edges = ax.collections[0].get_paths()[0].vertices.T
+    band = np.unique(edges[numbers == 2])
+    np.testing.assert_allclose(band, np.quantile(shares[1:, 1], [0.05, 0.95]))
+
+
+def test_arrows_show_along_a_dominant_component():
+    x = dominated(1e12)
+    ax = plot.scores(jaxpca.fit(x), x, loadings=True)
+    ax.figure.canvas.draw()
+    origin = ax.transData.transform((0, 0))
+    tips = {name.get_text(): tip.xy for name, tip in zip(names_on(ax), ax.texts, strict=False)}
+    first, second = (ax.transData.transform(tips[name]) - origin for name in "01")
+    assert first[0] > ax.bbox.width / 10 and second[1] > ax.bbox.height / 10
+    assert "(2e-10%)" in ax.get_ylabel()
+
+
+def test_each_objective_is_seen_to_rise_beside_a_dominant_variance():
+    x = dominated(97) @ np.linalg.qr(X[:4])[0]
+    result = jaxpca.maximize_variance(x, 2, history=True)
+    ax = plot.convergence(result, quantity="objective")
+    ax.figure.canvas.draw()
+    second = ax.lines[1].get_xydata()
+    expected = result.history.objective[1, : len(second)] / result.explained_variance[1]
+    np.testing.assert_allclose(second[:, 1], expected, rtol=1e-5)
+    assert np.ptp(ax.transData.transform(second)[:, 1]) > ax.bbox.height / 2
 
 
 def test_scores_with_labels_and_loadings(ax):
@@ -91,10 +189,13 @@ def test_convergence_leaves_out_the_padding(ax):
 def test_refusals():
     with pytest.raises(ValueError, match="history=True"):
         plot.convergence(jaxpca.maximize_variance(X))
-    with pytest.raises(ValueError, match=r"two of 0..1"):
+    with pytest.raises(ValueError, match="two indices from 0 to 1"):
         plot.scores(jaxpca.fit(X, 2), X, components=(0, 2))
-    with pytest.raises(ValueError, match="batch"):
-        plot.scree(jaxpca.fit_batch(X.reshape(3, 50, 4)))
+    with pytest.raises(ValueError, match=r"a batch of shape \(3,\)"):
+        plot.scores(with_shares(np.full((3, 4), 0.25)), X)
+    with pytest.raises(ValueError, match="no model has finite variances"):
+        plot.scree(with_shares(np.full(4, np.nan)))
+    assert not plt.get_fignums()
 
 
 def test_a_models_names_follow_its_columns():
