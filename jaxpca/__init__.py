@@ -1,11 +1,15 @@
 """Principal component analysis for JAX: fast, differentiable, and never silently wrong."""
 
 from jaxpca._api.ascent import ascent_step, maximize_variance
+from jaxpca._api.compare import align, principal_angles
 from jaxpca._api.distances import hotelling_t2, log_likelihood, noise_variance, q_residual
+from jaxpca._api.eigenpairs import eigenpairs
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
 from jaxpca._api.fit import fit, fit_batch
-from jaxpca._api.given import eigenpairs, fit_covariance
+from jaxpca._api.given import fit_covariance
+from jaxpca._api.groups import fit_groups
+from jaxpca._api.kernels import fit_kernel
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
@@ -21,6 +25,7 @@ from jaxpca._base.results import (
     Explanation,
     History,
     Info,
+    KernelPCAResult,
     Moments,
     PCAResult,
     Summary,
@@ -35,10 +40,12 @@ __all__ = [
     "Explanation",
     "History",
     "Info",
+    "KernelPCAResult",
     "Moments",
     "PCAResult",
     "Summary",
     "Verification",
+    "align",
     "ascent_step",
     "center",
     "components_for_variance",
@@ -48,6 +55,8 @@ __all__ = [
     "fit",
     "fit_batch",
     "fit_covariance",
+    "fit_groups",
+    "fit_kernel",
     "fit_missing",
     "fit_moments",
     "fit_stream",
@@ -61,6 +70,7 @@ __all__ = [
     "maximize_variance",
     "merge_moments",
     "noise_variance",
+    "principal_angles",
     "projection_variance",
     "projector",
     "psum_moments",

@@ -154,13 +154,14 @@ def assert_eigenpairs(found, a, which="largest"):
     """The promise of `eigenpairs`, for a whole batch."""
     a, values, v = wide_dtype(a), wide_dtype(found.values), wide_dtype(found.vectors)
     a, k = (a + a.mT.conj()) / 2, values.shape[-1]
-    exact = np.linalg.eigvalsh(a)[..., :: -1 if which == "largest" else 1]
+    merit = {"largest": np.positive, "smallest": np.negative, "magnitude": abs}[which]
+    exact = -np.sort(-merit(np.linalg.eigvalsh(a)))
     tol = 1e-5 * np.finfo(found.values.dtype).eps / np.finfo(np.float32).eps
     top = abs(exact).max(-1, keepdims=True)
     residuals = np.linalg.norm(v @ a.mT - values[..., None] * v, axis=-1)
     assert np.all(found.info.converged)
-    assert (np.diff(values) * (1 if which == "largest" else -1) <= 0).all()
-    assert (abs(values - exact[..., :k]) <= tol * top).all()
+    assert (np.diff(merit(values)) <= 0).all()
+    assert (abs(merit(values) - exact[..., :k]) <= tol * top).all()
     assert (residuals <= 2 * tol * top).all()
     assert (residuals <= (np.asarray(found.info.residual)[..., None] + tol / 10) * top).all()
     assert abs(v @ v.mT.conj() - np.eye(k)).max() <= tol

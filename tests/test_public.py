@@ -26,7 +26,13 @@ SIGNATURES = {
     "transform": "model, x, /, *, whiten=False, weights=None",
     "inverse_transform": "model, scores, /, *, whiten=False",
     "components_for_variance": "model, fraction, /",
-    "eigenpairs": f"a, /, k=None, *, which='largest', solver='auto', {ITERATIVE}, {FUSED}",
+    "eigenpairs": "a, /, k=None, *, which='largest', like=None, solver='auto', "
+    f"{ITERATIVE}, {FUSED}",
+    "fit_groups": f"x, labels, /, n_components=None, *, n_groups=None, {FIT}",
+    "fit_kernel": f"kernel, /, n_components, *, solver='auto', {DATA}, "
+    "key=None, tol=None, max_steps=None",
+    "principal_angles": "a, b, /",
+    "align": "model, reference, /",
     "truncate": "model, n_components, /",
     "summary": "model, /",
     "hotelling_t2": "model, x, /",
@@ -55,7 +61,7 @@ SIGNATURES = {
     "impute": "model, x, /",
     "save": "path, model_or_moments, /",
     "load": "path, /",
-    "scree": "model, /, *, cumulative=True, ax=None",
+    "scree": "model, /, *, cumulative=True, log=False, ax=None",
     "scores": "model, x, /, *, labels=None, components=(0, 1), loadings=False, "
     "feature_names=None, ax=None",
     "convergence": "result, /, *, quantity='residual', ax=None",
@@ -65,6 +71,8 @@ SIGNATURES = {
 FIELDS = {
     "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
     "scale total_variance n_samples info ddof centered allows_missing",
+    "KernelPCAResult": "scores explained_variance explained_variance_ratio coefficients "
+    "kernel_mean total_variance n_samples info ddof centered",
     "Eigenpairs": "values vectors info",
     "Summary": "standard_deviations shares cumulative_shares loadings",
     "Info": "converged steps residual",

@@ -5,13 +5,14 @@ import os
 import warnings
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpca._base.results import Info, Moments, PCAResult
+from jaxpca._base.floats import loses_digits
+from jaxpca._base.results import Info, KernelPCAResult, Moments, PCAResult
 from jaxpca._impl.files import (
     AXES,
     FORMAT_VERSION,
@@ -26,26 +27,29 @@ from jaxpca._impl.moments import of_precise_rows
 from jaxpca._input.names import named, names_of
 from jaxpca._model.mean import with_exact_mean
 
+Saved = PCAResult | KernelPCAResult | Moments
 
-def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /) -> None:
+
+def save(path: str | os.PathLike[str], model_or_moments: Saved, /) -> None:
     """Write a model or moments to one .npz file. A failed write leaves the old file whole.
 
     Parameters
     ----------
     path : str or path
         Used as it is: no suffix is added. A file that is there keeps its permissions.
-    model_or_moments : PCAResult or Moments
-        A batch too.
+    model_or_moments : PCAResult, KernelPCAResult or Moments
+        It may be a batch.
 
     Examples
     --------
     >>> jaxpca.save("iris.npz", jaxpca.fit(x, 2))
     """
-    if not isinstance(model_or_moments, PCAResult | Moments):
+    if not isinstance(model_or_moments, Saved):
         raise TypeError(
-            f"save takes a path and a PCAResult or Moments, got {type(model_or_moments).__name__}."
+            "save takes a path and a PCAResult, a KernelPCAResult or Moments, got "
+            f"{type(model_or_moments).__name__}."
         )
-    kind = "PCAResult" if isinstance(model_or_moments, PCAResult) else "Moments"
+    kind = next(cls.__name__ for cls in get_args(Saved) if isinstance(model_or_moments, cls))
     names = (*AXES[kind], *STATIC[kind])
     arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
     arrays["feature_names"] = json.dumps(names_of(model_or_moments))
@@ -55,7 +59,7 @@ def save(path: str | os.PathLike[str], model_or_moments: PCAResult | Moments, /)
         np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
 
 
-def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
+def load(path: str | os.PathLike[str], /) -> Saved:
     """Read what `save` wrote, in this or any earlier release. Nothing is unpickled.
 
     Parameters
@@ -64,8 +68,8 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
 
     Returns
     -------
-    PCAResult or Moments
-        Narrowed to 32 bits, with a warning, if the file has 64 and `jax_enable_x64` is off.
+    PCAResult, KernelPCAResult or Moments
+        It is narrowed to 32 bits, with a warning, if the file has 64 and `jax_enable_x64` is off.
 
     Raises
     ------
@@ -83,8 +87,8 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
     if arrays["format_version"] < 3:
         arrays["allows_missing"] = np.array(False)
     require_whole(path, kind, arrays)
-    names = stored_names(path, arrays)
-    stored = arrays["_matrix" if kind == "Moments" else "components"].dtype
+    matrix = next(arrays[name] for name, axes in AXES[kind].items() if len(axes) == 2)
+    names, stored = stored_names(path, arrays, matrix.shape[-1]), matrix.dtype
     usable = jax.dtypes.canonicalize_dtype(stored)
     if usable != stored:
         warnings.warn(
@@ -100,6 +104,10 @@ def load(path: str | os.PathLike[str], /) -> PCAResult | Moments:
         moments = of_precise_rows(Moments(**fields), "precise_rows" in arrays, usable != stored)
         return named(moments, names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
-    fields |= {name: bool(arrays[name]) for name in ("centered", "allows_missing")}
-    model = PCAResult(**fields, info=info, ddof=arrays["ddof"].item())
-    return named(with_exact_mean(model, arrays["mean"]), names)
+    fields |= {name: bool(arrays[name]) for name in STATIC[kind]}
+    fields |= {"info": info, "ddof": arrays["ddof"].item()}
+    if kind == "PCAResult":
+        return named(with_exact_mean(PCAResult(**fields), arrays["mean"]), names)
+    if loses_digits(arrays["kernel_mean"].dtype):
+        fields["kernel_mean"] = arrays["kernel_mean"]
+    return named(KernelPCAResult(**fields), names)

@@ -60,9 +60,9 @@ def fit(
     ddof : number
         Variances are divided by `n - ddof`, where `n` is the sum of the weights. Probability,
         kernel and decayed weights want `ddof=0`.
-    init : (k, d) array, optional
+    init : PCAResult or (k, d) array, optional
         A warm start for "topk" or "ascent". After one, "auto" proves its answer. With any solver,
-        each component points the way its row does.
+        each component points the way that its counterpart here does.
     key : JAX key, optional
         For the random directions of "topk" and "ascent". The default is one fixed key.
     tol : float, optional
@@ -137,7 +137,8 @@ def fit_batch(
     ----------
     x : (..., n, d) array
         Pad data sets of different lengths, and give the padding a weight of 0.
-    weights : (..., n) array, optional
+    weights : (..., n) or (n,) array, optional
+        They are broadcast over the batch.
     init : (..., k, d) or (k, d) array, optional
     scale : bool, (..., d) or (d,) array
     n_components, solver, center, ddof, key, tol, max_steps, implementation
@@ -146,7 +147,9 @@ def fit_batch(
     Returns
     -------
     PCAResult
-        Every array has the leading axes of `x`. A bad batch element does not affect the others.
+        Every array has the leading axes of `x`, and `models[i]` is one model. An element with too
+        few rows is NaN and has `info.converged` false, as is one with bad values in a JAX array.
+        It does not affect the others.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Matrices that are already at hand: covariances, and any that are Hermitian."""
+"""Fitting covariances that are already at hand."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.host import on_host
-from jaxpca._base.results import Eigenpairs, PCAResult
-from jaxpca._impl.given import require_covariance, solve_covariance, solve_hermitian
+from jaxpca._base.results import PCAResult
+from jaxpca._impl.given import require_covariance, solve_covariance
 from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import as_hints, as_options
 from jaxpca._input import arguments as check
@@ -16,60 +16,6 @@ from jaxpca._input.device import upload
 from jaxpca._input.matrices import as_matrices
 from jaxpca._input.names import named
 from jaxpca._model.mean import with_exact_mean
-
-
-def eigenpairs(
-    a: Any,
-    /,
-    k: int | None = None,
-    *,
-    which: str = "largest",
-    solver: str = "auto",
-    init: Any = None,
-    key: Array | None = None,
-    tol: float | Array | None = None,
-    max_steps: int | None = None,
-    implementation: str = "auto",
-) -> Eigenpairs:
-    """Eigenvalues and eigenvectors of Hermitian matrices, from either end of the spectrum.
-
-    Unlike JAX's `eigh` it is quick on large batches, and its derivatives are finite at ties.
-    In float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`.
-
-    Parameters
-    ----------
-    a : (..., d, d) array
-        Real or complex, with eigenvalues of any signs. It is symmetrised, so both triangles must
-        be filled.
-    k : int, optional
-        How many pairs. The default is all `d`.
-    which : {"largest", "smallest"}
-        By signed value. The largest come falling, and the smallest rising.
-    solver : {"auto", "eigh", "svd", "jacobi", "topk"}
-        Here "svd" is the same as "eigh".
-    init, key, tol, max_steps, implementation
-        As for `fit_batch`.
-
-    Returns
-    -------
-    Eigenpairs
-        Vectors are rows. In a JAX array, a matrix that holds NaN or inf gets NaN and has not
-        converged.
-
-    Examples
-    --------
-    >>> values = jaxpca.eigenpairs([[1.0, 2.0], [2.0, 1.0]], which="smallest").values
-    >>> [round(value, 3) for value in values.tolist()]
-    [-1.0, 3.0]
-    """
-    sign = 1 if check.choice("which", which, ("largest", "smallest")) == "largest" else -1
-    check.choice("solver", solver, [name for name in check.SOLVERS if name != "ascent"])
-    options = as_options(solver, True, False, 0, max_steps, implementation)
-    a, names = as_matrices("a", a)
-    if k is not None and check.integer("k", k, 1) > a.shape[-1]:
-        raise ValueError(f"k must be at most d = {a.shape[-1]}, got {k}.")
-    hints, options = as_hints(a.shape, k, options, init, key, tol, names=names)
-    return solve_hermitian(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
 
 
 def fit_covariance(

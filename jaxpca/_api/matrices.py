@@ -4,11 +4,14 @@ from typing import Any
 
 from jax import Array
 
+from jaxpca._base.results import PCAResult
+from jaxpca._engine.problem import Options
 from jaxpca._impl.matrices import (
     centred_rows,
     form_covariance,
     form_projector,
     form_whitening_matrix,
+    whitening_of_model,
 )
 from jaxpca._impl.moments import as_data
 from jaxpca._impl.options import as_hints, as_options
@@ -118,9 +121,12 @@ def whitening_matrix(
 
     Parameters
     ----------
-    x : (n, d) array or Moments
+    x : (n, d) array, Moments or PCAResult
+        A model, or a batch of them, stands for the covariance that its components span. Its own
+        scaling applies, and the derivative is that of its components. Moments that have seen no
+        rows stand for a covariance of 0, if the `ridge` is positive.
     ridge : float
-        Added to every variance. With 0, null directions map to zero.
+        It is added to every variance. With 0, directions of no variance map to zero.
     solver, center, scale, weights, ddof
         As for `fit`. With a `scale`, `C` is the covariance of the scaled columns, and `W` applies
         to those.
@@ -137,7 +143,11 @@ def whitening_matrix(
     True
     """
     options = as_options(solver, center, scale, ddof, None)
+    ridge = check.number("ridge", 0.0 if ridge is None else ridge)
+    if isinstance(x, PCAResult):
+        if weights is not None or scale is not False or options != Options():
+            raise TypeError("A model is fitted already, so ridge is the only option that it takes.")
+        return whitening_of_model(x.components, x.explained_variance, x.info.converged, ridge)
     data, (_, d), names = as_data(x, weights, options.ddof, options.center, options.scale)
     hints, options = as_hints((d, d), d, options, None, None, None, scale, names)
-    ridge = check.number("ridge", 0.0 if ridge is None else ridge)
     return form_whitening_matrix(data, ridge, hints, options=options)

@@ -4,23 +4,34 @@ from typing import Any
 
 from jax import Array
 
-from jaxpca._base.results import PCAResult
-from jaxpca._impl.rowwise import as_samples, for_each_row, require_match, require_model, score_rows
+from jaxpca._base.results import KernelPCAResult, PCAResult
+from jaxpca._impl.rowwise import (
+    as_samples,
+    for_each_row,
+    require_match,
+    require_model,
+    score_kernel,
+    score_rows,
+)
 from jaxpca._input import arguments as check
 from jaxpca._input.table import as_table
 from jaxpca._model.projection import SAMPLES, SAMPLES_OF_WHITE, SCORES, WHITE_SCORES, Axes
 
 
-def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any = None) -> Array:
+def transform(
+    model: PCAResult | KernelPCAResult, x: Any, /, *, whiten: bool = False, weights: Any = None
+) -> Array:
     """The scores of samples: `((x - mean) / scale) @ components.conj().T`.
 
     Parameters
     ----------
-    model : PCAResult
+    model : PCAResult or KernelPCAResult
     x : (d,) or (..., d) array, data frame or sparse matrix
         For a batch of models, `(..., m, d)` with as many axes as `model.components`. A frame or
         a Series is aligned with `model.feature_names`. For a model from `fit_missing`, dense rows
         may have missing entries, and get the scores that it expects, given their other entries.
+        For a model from `fit_kernel`, `x` is the kernel of the new rows with the `n` training
+        rows, of shape `(..., m, n)` and not centred.
     whiten : bool
         Scale the scores to unit variance. Along a component of zero variance they are 0.
     weights : (...) array, optional
@@ -36,9 +47,11 @@ def transform(model: PCAResult, x: Any, /, *, whiten: bool = False, weights: Any
     >>> scores.shape, round(float(scores[:, 0].var(ddof=1)), 3)
     ((150, 2), 1.0)
     """
+    whiten = check.flag("whiten", whiten)
+    if isinstance(model, KernelPCAResult):
+        return score_kernel(model, x, weights, whiten)
     table = as_samples(model, x, weights)
-    function = WHITE_SCORES if check.flag("whiten", whiten) else SCORES
-    return score_rows(function, model, table)
+    return score_rows(WHITE_SCORES if whiten else SCORES, model, table)
 
 
 def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:

@@ -4,7 +4,14 @@ from typing import Any
 
 from jax import Array
 
-from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
+from jaxpca._base.results import (
+    AscentResult,
+    Eigenpairs,
+    KernelPCAResult,
+    Moments,
+    PCAResult,
+    Verification,
+)
 from jaxpca._impl.moments import as_data
 from jaxpca._impl.verify import CERTIFIED_SIZE, examine
 from jaxpca._input import arguments as check
@@ -55,6 +62,12 @@ def verify(
     >>> bool(jaxpca.verify(first, x).ok), bool(jaxpca.verify(second, x).ok)
     (True, False)
     """
+    if isinstance(model_or_directions, Eigenpairs | KernelPCAResult):
+        raise TypeError(
+            "verify takes a PCAResult, an AscentResult or an array of directions, and the data. It "
+            f"got {type(model_or_directions).__name__}, whose .info says how accurate it is. To "
+            "check the eigenpairs of a covariance against its data, pass their .vectors."
+        )
     directions, stated, scale = model_or_directions, None, None
     if isinstance(directions, PCAResult):
         center = directions.centered if center is None else center

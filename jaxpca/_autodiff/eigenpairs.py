@@ -73,16 +73,16 @@ def _solve_in_basis(
 
 
 def _solve_by_iteration(
-    right: Array, answer: Decomposition, null: Array, covariance: Linear
+    right: Array, answer: Decomposition, null: Array, covariance: Linear, sides: Array
 ) -> Array:
     """The same by conjugate gradients, which stop along a direction that is tied with `λⱼ`."""
     size = abs(right).max(-1, keepdims=True)
-    right, values, widths = divide(right, size), answer.variances, _tie_widths(answer)
+    right, values, widths = divide(sides * right, size), answer.variances, _tie_widths(answer)
     target = (noise_level(values.dtype) / 8) ** 2 * abs2(right).sum(-1)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, direction, active, steps = state
-        image = values[:, None] * direction - covariance(direction)
+        image = sides * (values[:, None] * direction - covariance(direction))
         curvature, before = (image * direction.conj()).real.sum(-1), abs2(residual).sum(-1)
         active &= curvature > widths * abs2(direction).sum(-1)
         length = jnp.where(active, divide(before, curvature), 0)[:, None]
@@ -104,12 +104,14 @@ def _null(values: Array, signs: Signs) -> Array:
 
 
 def _leave_subspace(
-    right: Array, answer: Decomposition, covariance: Differentiable, signs: Signs
+    right: Array, answer: Decomposition, covariance: Differentiable, signs: Signs, options: Options
 ) -> Array:
     vectors, values = answer.components, answer.variances
     null = _null(values, signs)
     quotient = matmul(covariance.times(vectors), adjoint(vectors))
     beyond = functools.partial(outside, basis=vectors)
+    # The sign of `λ - S` on the complement. By magnitude, a negative `λ` is below all the rest.
+    sides = jnp.where(options.by_magnitude & (values < 0), -1, 1).astype(values.dtype)[:, None]
 
     def matvec(z: Array) -> Array:
         """Singular along the components. Any term there would swamp the smallest variances."""
@@ -121,12 +123,12 @@ def _leave_subspace(
         image = beyond(beyond(covariance.times(beyond(z))))
         if signs == "positive":
             return image
-        return image + (values - 1)[:, None] * (z - beyond(z))  # which keeps `λ - S` positive there
+        return image + (values[:, None] - sides) * (z - beyond(z))  # `λ - S` keeps its sign there
 
     def solve(b: Array) -> Array:
         away = beyond(beyond(b))
         if answer.basis is None:
-            return beyond(_solve_by_iteration(away, answer, null, deflated))
+            return beyond(_solve_by_iteration(away, answer, null, deflated, sides))
         return beyond(_solve_in_basis(away, answer, answer.basis, null, covariance))
 
     return beyond(hermitian_solve(matvec, beyond(right), solve))
@@ -146,7 +148,8 @@ def working_covariance(
 ) -> tuple[Differentiable, Array | None]:
     """One element's working covariance and deviations, as functions of a problem near `answer`."""
     mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
-    in_units = functools.partial(problem.source.differentiable, options.center, options.ddof, mean)
+    source = problem.source if problem.smooth is None else problem.smooth
+    in_units = functools.partial(source.differentiable, options.center, options.ddof, mean)
     if problem.scale is not None:
         given = lax.stop_gradient(problem.scale)
         return _rescaled(in_units(unit * given), 1 / (problem.scale / given)), None
@@ -177,14 +180,14 @@ def _element_tangent(
         moved += matmul(coupling * inverse, vectors)
     if len(vectors) < vectors.shape[1]:
         covariance = working_covariance(problem, answer, options)[0]
-        moved += _leave_subspace(pushed, answer, covariance, signs)
+        moved += _leave_subspace(pushed, answer, covariance, signs, options)
     grown = jnp.where(_null(values, signs), 0, diagonal(coupling))
     return {"components": moved, "variances": grown, **rest}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
 def _pairs(problem: Problem, options: Options, rotates: bool, needs: Needs) -> Decomposition:
-    return decompose(problem, options, needs)
+    return decompose(problem._replace(smooth=None), options, needs)
 
 
 @_pairs.defjvp

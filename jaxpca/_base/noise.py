@@ -76,6 +76,11 @@ def is_negative(values: Array, top: Array) -> Array:
     return values < -residual_level(values.dtype) * top
 
 
+def is_asymmetric(difference: Array, norm: Array, tol: Array | float) -> Array:
+    """Whether the `difference` of a matrix from its adjoint is more than rounding."""
+    return difference > jnp.maximum(resolution_level(norm.dtype), 4 * tol) * norm
+
+
 def is_flat(spread: Array, mean: Array) -> Array:
     """Whether a column's standard deviation is no more than rounding gives to a constant."""
     return spread <= 2 * epsilon(spread.dtype) * abs(mean)

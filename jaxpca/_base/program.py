@@ -19,7 +19,9 @@ def leading_axes(x: jax.Array, count: int) -> PartitionSpec:
     return PartitionSpec(*tuple(jax.typeof(x).sharding.spec)[:count])
 
 
-def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -> Callable[..., T]:
+def program(
+    core: Callable[..., T], split: Callable[..., Any] = lambda *_: PartitionSpec()
+) -> Callable[..., T]:
     """Jit `core`, whose positional arguments are arrays and whose keyword-only ones are static.
 
     The kernels are written for automatic partitioning. Under an Explicit mesh they run in an
@@ -35,7 +37,7 @@ def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -
         if not mesh.explicit_axes:
             return bound(*arrays)
         with jax.sharding.use_abstract_mesh(mesh):
-            out = NamedSharding(mesh, PartitionSpec(*split(*arrays)))
+            out = jax.tree.map(functools.partial(NamedSharding, mesh), split(*arrays))
             return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
 
     static_names = inspect.getfullargspec(core).kwonlyargs
@@ -52,5 +54,5 @@ def program(core: Callable[..., T], split: Callable[..., Any] = lambda *_: ()) -
     return call
 
 
-def program_split_by(split: Callable[..., PartitionSpec]) -> Callable[[Callable], Callable]:
+def program_split_by(split: Callable[..., Any]) -> Callable[[Callable], Callable]:
     return functools.partial(program, split=split)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -57,8 +57,43 @@ def record(*shown: str) -> Callable[[type[T]], type[T]]:
     return make
 
 
+class Batched:
+    """A result that is indexed like an array, on its batch axes alone."""
+
+    _own_axes: ClassVar[int] = 0  # the fewest that any array has after the batch axes
+
+    def __getitem__(self, index: Any) -> Self:
+        smallest = min(jax.tree.leaves(self), key=np.ndim)
+        batch = smallest.shape[: smallest.ndim - self._own_axes]
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(np.array(part) if isinstance(part, list) else part for part in parts)
+        # JAX would clamp an index that is out of range, and NumPy raises an error.
+        known = tuple(
+            part if is_concrete(part) or not hasattr(part, "shape") else slice(None)
+            for part in parts
+        )
+        try:
+            np.broadcast_to(False, batch)[known]
+        except IndexError as error:
+            name = type(self).__name__
+            raise IndexError(f"This {name} has batch axes of shape {batch}: {error}") from None
+
+        def picked(a: Any) -> Any:
+            return a[(*parts, *[slice(None)] * (a.ndim - len(batch)))]
+
+        result = jax.tree.map(picked, self)
+        marks = {"feature_names", "_default_names", "_precise_rows"} & vars(self).keys()
+        vars(result).update({name: vars(self)[name] for name in marks})
+        return result
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} is not iterable. Read its fields by name, or index a batch."
+        )
+
+
 @record("converged", "steps", "residual")
-class Info:
+class Info(Batched):
     """How a solver fared.
 
     Attributes
@@ -83,8 +118,11 @@ class Info:
 
 
 @record("components", "explained_variance_ratio", "n_samples", "info")
-class PCAResult:
-    """A fitted model. After `fit_batch` or `vmap`, every array has the batch axes first.
+class PCAResult(Batched):
+    """A fitted model, or a batch of them.
+
+    After `fit_batch`, `fit_groups` or `vmap`, every array has the batch axes first. Index the
+    result on those axes to get some of its models, as in `models[3]` or `models[:, 0]`.
 
     Attributes
     ----------
@@ -142,16 +180,65 @@ class PCAResult:
 PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
 
 
+@record("scores", "explained_variance_ratio", "n_samples", "info")
+class KernelPCAResult(Batched):
+    """The answer of `fit_kernel`. For a batch, every array has the batch axes first.
+
+    Attributes
+    ----------
+    scores : (n, k) array
+        Those of the training rows. The largest of each column is real and positive.
+    explained_variance : (k,) array
+        The variance of each column of scores.
+    explained_variance_ratio : (k,) array
+        The same as a share of `total_variance`. For an indefinite kernel, the shares may add up to
+        more than 1.
+    coefficients : (k, n) array
+        The scores of new rows are their centred kernel times `coefficients.conj().T`.
+    kernel_mean : (n,) array
+        The mean of each column of the training kernel. It is 0 with `center=False`, and NaN for a
+        row of weight 0. Like the mean of a `PCAResult`, it may be a NumPy array of float64.
+    total_variance : float array
+        The trace of the centred kernel, over `n_samples - ddof`.
+    n_samples : float array
+    ddof : number
+    centered : bool
+        These three are as in a `PCAResult`.
+    info : Info
+    feature_names : tuple or None
+        The labels of the training rows, if the kernel was a frame that had some.
+
+    Examples
+    --------
+    >>> jaxpca.fit_kernel(x @ x.T, 2).scores.shape
+    (150, 2)
+    """
+
+    scores: Array
+    explained_variance: Array
+    explained_variance_ratio: Array
+    coefficients: Array
+    kernel_mean: Array
+    total_variance: Array
+    n_samples: Array
+    info: Info
+    ddof: float = static(1)
+    centered: bool = static(True)
+    feature_names: ClassVar[Names | None] = None
+    _default_names: ClassVar[Names | None] = None
+
+
 @record("values", "vectors", "info")
-class Eigenpairs:
+class Eigenpairs(Batched):
     """The answer of `eigenpairs`. For a batch, every array has the batch axes first.
 
     Attributes
     ----------
     values : (k,) array
-        Real, and falling or rising from the end that was asked for.
-    vectors : (k, d) array
-        Orthonormal rows with `a @ v = λv`. The largest entry of each is real and positive.
+        Real, and in the order that `which` asked for.
+    vectors : (k, d) array, or a pytree
+        Orthonormal rows with `a @ v = λv`. The largest entry of each is real and positive. For a
+        function they are a pytree like its `like`, whose arrays have a leading axis of `k`.
     info : Info
         Its `residual` is a bound on the largest `‖a @ v - λv‖` over the largest `|λ|` of `a`.
 
@@ -162,12 +249,12 @@ class Eigenpairs:
     """
 
     values: Array
-    vectors: Array
+    vectors: Any
     info: Info
 
 
 @record()
-class Summary:
+class Summary(Batched):
     """The answer of `summary`. One model's prints as a table.
 
     The table has the first 8 components, and the 32 columns that weigh most in them.
@@ -193,6 +280,7 @@ class Summary:
     shares: Array
     cumulative_shares: Array
     loadings: Array
+    _own_axes: ClassVar[int] = 1
     feature_names: ClassVar[Names | None] = None
 
     def __repr__(self) -> str:
@@ -202,7 +290,7 @@ class Summary:
 
 
 @record("objective", "residual")
-class History:
+class History(Batched):
     """The course of an ascent. After a component has stopped, its last value is repeated.
 
     Attributes
@@ -220,10 +308,11 @@ class History:
 
     objective: Array
     residual: Array
+    _own_axes: ClassVar[int] = 2
 
 
 @record("components", "explained_variance", "info")
-class AscentResult:
+class AscentResult(Batched):
     """The answer of `maximize_variance`.
 
     Attributes
@@ -255,7 +344,7 @@ class AscentResult:
 
 
 @record()
-class Verification:
+class Verification(Batched):
     """The report of `verify`. `U` holds the directions as rows.
 
     Printed, it says which conditions failed and for which components, counted from 1. Those words
@@ -310,7 +399,7 @@ class Verification:
 
 
 @record("count", "mean")
-class Moments:
+class Moments(Batched):
     """The count, mean and covariance of the rows seen so far. Make one with `init_moments`.
 
     Attributes

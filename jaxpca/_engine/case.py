@@ -7,7 +7,7 @@ from jaxpca._engine.problem import Needs, Options
 from jaxpca._engine.sizes import VECTOR, Shape
 from jaxpca._engine.tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, TUNING, Tuning
 from jaxpca._fused import xla
-from jaxpca._solvers.lanczos import MAX_STEPS, Lanczos
+from jaxpca._solvers.lanczos import MAX_STEPS, Lanczos, Wanted
 from jaxpca._solvers.library import Eigh
 from jaxpca._solvers.tridiagonal import Tridiagonal
 
@@ -18,6 +18,8 @@ _SPARSE_DEPTH = 3  # its spectra are flat, and its products cheap beside the res
 
 def affords_basis(shape: Shape, options: Options) -> bool:
     """Whether derivatives use the whole spectrum, or else conjugate gradients."""
+    if shape.operator:
+        return False
     size = shape.size(options)
     # The basis of wide data is that of its Gram matrix, which needs dense rows, and which an SVD
     # of the rows does not form.
@@ -100,14 +102,28 @@ class Case:
 
     @property
     def suits_bisection(self) -> bool:
-        pairs = self.size if self.needs.basis else self.options.k
+        pairs = self.size if self.needs.basis or self.options.by_magnitude else self.options.k
         work = self.size * max(pairs, self.size / 8)
         supported = self.tridiagonal.supports(self.size, self.shape.dtype)
         return supported and work <= self.tuning.tridiagonal_up_to
 
     @property
+    def wanted(self) -> Wanted:
+        if self.shape.signs != "any":
+            return "variances"
+        return "magnitude" if self.options.by_magnitude else "largest"
+
+    @property
     def lanczos(self) -> Lanczos:
-        k, size = self.options.k, self.size
+        k, size, max_steps = self.options.k, self.size, self.options.max_steps or MAX_STEPS
+        if self.shape.operator and not (self.shape.warm and self.asked == "topk"):
+            # An operator takes as long for each vector of a block, so narrow blocks are quickest.
+            import os
+
+            w = int(os.environ.get("W", 2))
+            keep = int(os.environ.get("KEEP", k + max(k // 2, 2)))
+            depth = int(os.environ.get("DEPTH", k // 2 + 2))
+            return Lanczos(w, keep, depth, max_steps, self.wanted)
         oversampling = max(8 - k % 8, 4, k // 8)
         width = k + max(min(oversampling, size // 4 - k), 2)
         if width > 24 and size >= VECTOR * width:  # 48 vectors multiply faster than 40
@@ -115,7 +131,7 @@ class Case:
         depth = min(_SPARSE_DEPTH if self.shape.sparse else self.tuning.depth, size // width - 2)
         room = _QUIET_SIZE - depth * width
         keep = room if 1.5 * width <= room < 2 * width else 2 * width
-        return Lanczos(width, keep, depth, self.options.max_steps or MAX_STEPS)
+        return Lanczos(width, keep, depth, max_steps, self.wanted)
 
     @property
     def can_iterate(self) -> bool:
@@ -130,7 +146,7 @@ class Case:
     @property
     def affords_direct_solver(self) -> bool:
         """Whether one finishes if the iteration fails. It reserves several square arrays."""
-        if self.asked != "auto" or self.solver != "topk":
+        if self.asked != "auto" or self.solver != "topk" or self.shape.operator:
             return False
         if self.shape.signs == "any":
             return True
@@ -141,7 +157,7 @@ class Case:
     @property
     def proves(self) -> bool:
         """Whether the iteration could miss a larger eigenvalue, and its answer is proved."""
-        return self.affords_direct_solver and (self.shape.warm or self.shape.signs == "any")
+        return self.affords_direct_solver and self.shape.warm
 
     @property
     def is_dear_to_form(self) -> bool:

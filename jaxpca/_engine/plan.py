@@ -16,8 +16,8 @@ from jaxpca._fused import mosaic, xla
 from jaxpca._solvers.ascent import MAX_STEPS, Ascent
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.library import Svd
+from jaxpca._solvers.magnitude import ByMagnitude
 from jaxpca._solvers.safeguard import Safeguarded
-from jaxpca._solvers.shift import Shifted
 from jaxpca._solvers.solver import Solver
 
 
@@ -63,6 +63,7 @@ class Rule(NamedTuple):
 
 
 SOLVERS = (
+    Rule("topk", lambda case: case.shape.operator),
     Rule(
         "jacobi",
         lambda case: case.is_fused,
@@ -112,6 +113,7 @@ SOLVERS = (
 
 # These rules see the choice of solver.
 ROUTES = (
+    Rule("matrix-free", lambda case: case.shape.operator),
     Rule("factor", lambda case: case.solver == "svd"),
     Rule(
         "factor",
@@ -152,33 +154,35 @@ def _consult(rules: Sequence[Rule], case: Case) -> Rule:
     return rule._replace(reason=rule.reason.format(case=case))
 
 
+def _ordered(case: Case, direct: Solver) -> Solver:
+    return ByMagnitude(direct) if case.options.by_magnitude else direct
+
+
 def _iteration(case: Case) -> Solver:
     lanczos = case.lanczos
     # It gives up after about a third of the direct solver's time. Sparse steps cost far less.
     if case.affords_direct_solver and not case.shape.sparse:
         budget = max(6, max(12, case.size // (3 * lanczos.width)) // lanczos.depth)
         lanczos = dataclasses.replace(lanczos, max_steps=min(budget, lanczos.max_steps))
-    needs_shift = case.shape.signs == "any" and not lanczos.indefinite
-    solver = Shifted(lanczos) if needs_shift else lanczos
     # Where only the first round is compiled, a failure sends the call to the whole program.
     is_needed = case.needs.all_rounds or case.proves
     if case.affords_direct_solver and case.route != "matrix-free" and is_needed:
-        return Safeguarded(solver, case.eigh, case.proves)
-    return solver
+        return Safeguarded(lanczos, _ordered(case, case.eigh), case.proves)
+    return lanczos
 
 
 def _solver(case: Case) -> Solver:
     options, platform = case.options, case.platform
     match case.solver:
         case "eigh":
-            return case.eigh
+            return _ordered(case, case.eigh)
         case "svd":
             is_batched = case.is_batch and case.shape.d <= 32
             return Svd(by_qr=platform in ("gpu", "rocm") and not is_batched)
         case "jacobi":
-            return Jacobi(case.shape.d, platform)
+            return _ordered(case, Jacobi(case.shape.d, platform))
         case "tridiagonal":
-            return case.tridiagonal
+            return _ordered(case, case.tridiagonal)
         case "topk":
             return _iteration(case)
         case _:
@@ -229,11 +233,15 @@ def _fusion(case: Case, target: Target) -> Fusion | None:
     if case.options.implementation == "mosaic":
         if not rotates:
             raise mosaic.refusal(f"it solves by rotations, and solver={case.asked!r} was given")
-        if shape.sparse:
+        if shape.sparse or shape.operator:
             raise mosaic.refusal("it serves dense data")
+        if case.options.by_magnitude:
+            raise mosaic.refusal("it orders eigenvalues by their signed values")
         mosaic.require_problem(shape.d, shape.dtype, target)
         return Fusion("mosaic", platform, reads_rows and mosaic.reads(n, shape.d))
     if shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or shape.sparse or not rotates:
+        return None
+    if case.options.by_magnitude:
         return None
     is_short = n * shape.d <= case.tuning.fused_entries
     if is_short and case.is_batch and not case.is_unblocked:
@@ -256,8 +264,7 @@ def choose_plan(shape: Shape, options: Options, needs: Needs, target: Target) ->
     if case.is_unblocked and not fusion:
         reasons.append("The data is small, so it is taken whole and the program stays short.")
     if case.proves:
-        cause = "A warm start" if shape.warm else "The shift"
-        reasons.append(f"{cause} could hide a larger variance, so the answer is proved.")
+        reasons.append("A warm start could hide a larger variance, so the answer is proved.")
 
     first = _stage(case, deflates=needs.all_rounds and fallback.choice != "unresolved")
     calls_library = first.solver.calls_library(case.size) or case.route != "covariance"

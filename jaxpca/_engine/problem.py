@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     source: Source
     start: Start
     scale: Array | None = None  # (d,), what the user divides the columns by
+    smooth: Source | None = None  # another of the same covariance, if derivatives go through that
 
 
 class Options(NamedTuple):
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     scale: bool = False  # standardise the columns
     ddof: float = 1
     max_steps: int | None = None
+    by_magnitude: bool = False  # order eigenvalues of any signs by `|λ|`
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
 

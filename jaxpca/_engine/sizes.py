@@ -10,6 +10,7 @@ from jaxpca._base.batches import batch_size, split_axes
 from jaxpca._base.platforms import Platform
 from jaxpca._data import entrywise
 from jaxpca._data.blocks import Blocking, strip_length
+from jaxpca._data.operator import OperatorSource
 from jaxpca._data.source import Signs, Source
 from jaxpca._data.sparse import SparseSource
 from jaxpca._engine.problem import Options, Problem
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     dtype: np.dtype
     sharded: bool  # over several devices, so that slicing blocks would gather the data
     sparse: bool = False
+    operator: bool = False  # known only by its products
     may_cancel: bool = False  # sparse, and weights may fill more columns than it holds dense
     signs: Signs = "positive"
     warm: bool = False  # there is an `init`
@@ -40,6 +42,7 @@ class Shape(NamedTuple):
         if isinstance(source, SparseSource):
             may_cancel = source.weights is not None and not source.matrix.layout.holds_all_full
             return shape._replace(sparse=True, may_cancel=may_cancel)
+        shape = shape._replace(operator=isinstance(source, OperatorSource))
         return shape._replace(sharded=any(map(split_axes, jax.tree.leaves(source))))
 
     @classmethod

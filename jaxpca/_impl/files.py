@@ -17,16 +17,25 @@ from jaxpca._base.results import Names, tuples
 
 FORMAT_VERSION = 3
 
+_SCALARS = dict.fromkeys(
+    ["total_variance", "n_samples", "info.converged", "info.steps", "info.residual"], ""
+)
 # The arrays of each kind of file, and their axes after those of a batch.
 AXES = {
     "PCAResult": {"components": "kd", "mean": "d", "scale": "d"}
     | dict.fromkeys(["explained_variance", "explained_variance_ratio", "singular_values"], "k")
-    | dict.fromkeys(["total_variance", "n_samples"], "")
-    | dict.fromkeys(["info.converged", "info.steps", "info.residual"], ""),
+    | _SCALARS,
+    "KernelPCAResult": {"coefficients": "kd", "kernel_mean": "d", "scores": "dk"}
+    | dict.fromkeys(["explained_variance", "explained_variance_ratio"], "k")
+    | _SCALARS,
     "Moments": {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d"}
     | {"_unit": "d", "_matrix": "dd", "_matrix_error": "dd"},
 }
-STATIC = {"PCAResult": ("ddof", "centered", "allows_missing"), "Moments": ()}
+STATIC = {
+    "PCAResult": ("ddof", "centered", "allows_missing"),
+    "KernelPCAResult": ("ddof", "centered"),
+    "Moments": (),
+}
 
 
 @contextlib.contextmanager
@@ -102,11 +111,13 @@ def require_whole(path: str | os.PathLike[str], kind: str, arrays: dict[str, np.
             raise ValueError(f"{path} is damaged: the field {name!r} has the shape {shape}.")
 
 
-def stored_names(path: str | os.PathLike[str], arrays: dict[str, np.ndarray]) -> Names | None:
+def stored_names(
+    path: str | os.PathLike[str], arrays: dict[str, np.ndarray], d: int
+) -> Names | None:
     if arrays["format_version"] == 1:  # which kept none
         return None
     with contextlib.suppress(KeyError, ValueError):
         names = tuples(json.loads(str(arrays["feature_names"])))
-        if names is None or (isinstance(names, tuple) and len(names) == arrays["mean"].shape[-1]):
+        if names is None or (isinstance(names, tuple) and len(names) == d):
             return names
     raise ValueError(f"{path} is damaged: 'feature_names' is not one name for each column.")

@@ -1,7 +1,7 @@
 """From a source to a `PCAResult`, inside a compiled program."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxpca._base.directions import seed_of
 from jaxpca._base.floats import loses_digits, real_dtype
 from jaxpca._base.numerics import divide, root
 from jaxpca._base.program import leading_axes, program, program_split_by
-from jaxpca._base.results import PCAResult
+from jaxpca._base.results import KernelPCAResult, PCAResult
 from jaxpca._base.sparse import as_sparse
 from jaxpca._data.dense import RowSource
 from jaxpca._data.source import Source
@@ -26,6 +26,8 @@ from jaxpca._impl.options import Hints
 from jaxpca._input.arrays import cast
 from jaxpca._model.mean import with_exact_mean
 from jaxpca._solvers.solver import Start
+
+T = TypeVar("T", PCAResult, KernelPCAResult)
 
 
 def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
@@ -84,6 +86,16 @@ def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAR
         ddof=options.ddof,
         centered=options.center,
     )
+
+
+def voided(models: T, is_valid: Array) -> T:
+    """With NaN in the invalid elements, which keep their counts and have not converged."""
+
+    def or_nothing(a: Array) -> Array:
+        nothing = np.array(np.nan if a.dtype.kind in "fc" else 0, a.dtype)
+        return jnp.where(is_valid.reshape(-1, *[1] * (a.ndim - 1)), a, nothing)
+
+    return dataclasses.replace(jax.tree.map(or_nothing, models), n_samples=models.n_samples)
 
 
 def fit_source(

@@ -17,8 +17,9 @@ from jaxpca._base.numerics import diagonal, divide, hermitian_part
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import Eigenpairs, PCAResult
 from jaxpca._data.covariance import CovarianceSource, HermitianSource, UncheckedSource
+from jaxpca._data.source import Source
 from jaxpca._engine.problem import Decomposition, Needs, Options
-from jaxpca._impl.fitting import as_result, final_components, pose_batch
+from jaxpca._impl.fitting import as_result, final_components, pose_batch, voided
 from jaxpca._impl.options import Hints
 from jaxpca._input.arrays import cast
 
@@ -36,21 +37,34 @@ def _as_source(
     """Of the conjugates, as components are left eigenvectors inside the package."""
     d, dtype = a.shape[-1], working_dtype(a.dtype)
     return kind(
-        hermitian_part(a.astype(dtype)).conj().reshape(-1, d, d),
+        a.astype(dtype).conj().reshape(-1, d, d),
         jnp.ones((1, d), real_dtype(dtype)),
         jnp.zeros((1, d), dtype) if mean is None else cast("mean", mean, dtype).reshape(-1, d),
         jnp.asarray(0 if count is None else count, real_dtype(dtype)).reshape(-1),
     )
 
 
-@program_split_by(_by_element)
-def solve_hermitian(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
-    source = _as_source(HermitianSource, a)
-    problem = pose_batch(source._replace(matrix=sign * source.matrix), hints)
+def _symmetrised(a: Array) -> Array:
+    return hermitian_part(a.astype(working_dtype(a.dtype)))
+
+
+def hermitian_source(a: Array) -> CovarianceSource:
+    """Of matrices that are Hermitian already."""
+    return _as_source(HermitianSource, a)
+
+
+def pairs_of(source: Source, hints: Hints, options: Options, sign: int = 1) -> Eigenpairs:
+    """For a batch of matrices `a`, given a source of `sign * a`."""
+    problem = pose_batch(source, hints)
     answer = leading_pairs(problem, options)
     values = sign * answer.variances * answer.unit[:, None] * answer.unit[:, None]
-    found = Eigenpairs(values=values, vectors=final_components(answer, problem), info=answer.info)
-    return from_batch(found, a.shape[:-2])
+    return Eigenpairs(values=values, vectors=final_components(answer, problem), info=answer.info)
+
+
+@program_split_by(_by_element)
+def solve_hermitian(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
+    source = hermitian_source(sign * _symmetrised(a))
+    return from_batch(pairs_of(source, hints, options, sign), a.shape[:-2])
 
 
 def _deficits(cov: Any, xp: Any) -> Any:
@@ -120,7 +134,7 @@ def solve_covariance(
     options: Options,
     needs: Needs,
 ) -> PCAResult:
-    source, batch = _as_source(UncheckedSource, cov, mean, count), cov.shape[:-2]
+    source, batch = _as_source(UncheckedSource, _symmetrised(cov), mean, count), cov.shape[:-2]
     deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
     valid &= jnp.isfinite(source.mean).all(1)
     if count is not None:
@@ -135,10 +149,4 @@ def solve_covariance(
 
     widest = (model.scale if answer.scale is None else answer.scale).max(-1)
     possible = deficit <= _SLACK * model.explained_variance[:, 0] * widest * widest
-
-    def voided(a: Array) -> Array:
-        nothing = np.array(np.nan if a.dtype.kind in "fc" else 0, a.dtype)
-        return jnp.where(possible.reshape(-1, *[1] * (a.ndim - 1)), a, nothing)
-
-    model = dataclasses.replace(jax.tree.map(voided, model), n_samples=model.n_samples)
-    return from_batch(model, batch)
+    return from_batch(voided(model, possible), batch)

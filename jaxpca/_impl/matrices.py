@@ -1,5 +1,7 @@
 """The programs that centre data, and form its covariance and functions of that."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,7 +10,7 @@ from jaxpca._autodiff.roots import matrix_roots
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import real_dtype
-from jaxpca._base.numerics import hermitian_part, matmul
+from jaxpca._base.numerics import divide, hermitian_part, matmul, root
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Moments
 from jaxpca._data.dense import RowSource
@@ -60,7 +62,26 @@ def form_whitening_matrix(
         # All d directions are needed, and rows of weight 0 make room for them.
         weights = jnp.ones(len(data.x), bool) if data.weights is None else data.weights
         data = RowSource(jnp.pad(data.x, ((0, missing), (0, 0))), jnp.pad(weights, (0, missing)))
+    if isinstance(data, Moments):
+        # Empty moments hold zeros. With enough rows, those are a covariance.
+        is_empty = (data.count == 0) & (ridge > 0)
+        data = dataclasses.replace(
+            data, count=jnp.where(is_empty, 2 * options.ddof + 1, data.count)
+        )
     problem = pose(_source(data, options), hints, options)
     ridge = jnp.asarray(ridge, real_dtype(problem.source.dtype))
     roots, unit, (answer, _) = matrix_roots(problem, jnp.where(ridge >= 0, ridge, jnp.nan), options)
     return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)
+
+
+@program_split_by(lambda components, *_: leading_axes(components, components.ndim - 2))
+def whitening_of_model(
+    components: Array, variances: Array, converged: Array, ridge: Array
+) -> Array:
+    (k, d), ridge = components.shape[-2:], jnp.asarray(ridge, variances.dtype)
+    along = divide(1, root(variances + ridge))
+    matrix = matmul(components.mT * along[..., None, :], components.conj())
+    if k < d:
+        others = jnp.eye(d, dtype=matrix.dtype) - matmul(components.mT, components.conj())
+        matrix += others * divide(1, root(ridge))
+    return jnp.where(converged[..., None, None] & (ridge >= 0), hermitian_part(matrix), jnp.nan)

@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.noise import residual_level
-from jaxpca._base.results import Names
+from jaxpca._base.results import Names, PCAResult
 from jaxpca._engine.problem import Options
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import as_optional, as_scale, require_castable
+from jaxpca._input.directions import rows_in
+from jaxpca._input.names import in_order, names_of
 from jaxpca._numpy.fit import Request
 from jaxpca._numpy.spectrum import Effort
 from jaxpca._solvers.lanczos import MAX_STEPS
@@ -52,7 +54,11 @@ def as_hints(
     """Check the arguments that depend on the data's shape `(..., n, d)` and its names."""
     *batch, n, d = shape
     k = check.component_count(n_components, min(n, d))
-    init = as_optional("init", init, (*batch, k, d), (k, d), *[(d,)] * (k == 1), names=names)
+    if isinstance(init, PCAResult) and names is not None:
+        init = in_order("init", init.components, names_of(init), names)
+    init = as_optional(
+        "init", rows_in(init), (*batch, k, d), (k, d), *[(d,)] * (k == 1), names=names
+    )
     scale = as_scale(scale, (*batch, d), (d,), names=names) if check.is_array(scale) else None
     hints = Hints(init, check.random_key(key), check.number("tol", tol), scale)
     return hints, options._replace(k=k)

@@ -11,7 +11,8 @@ from jax import Array
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_scipy, on_host, subtract
 from jaxpca._base.program import program
-from jaxpca._base.results import PCAResult
+from jaxpca._base.results import KernelPCAResult, PCAResult
+from jaxpca._input.arrays import as_weights
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import samples_to_device
@@ -22,7 +23,7 @@ from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
 from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
 from jaxpca._model.mean import shifted
-from jaxpca._model.projection import Axes, RowFunction
+from jaxpca._model.projection import Axes, RowFunction, kernel_scores
 from jaxpca._numpy.scores import map_rows
 
 # Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
@@ -74,7 +75,7 @@ def _require_valid(function: RowFunction, table: Table, name: str) -> None:
     if function.takes == "incomplete rows":
         table.require_no_inf()
     else:
-        table.require_finite(name, "" if function.takes == "coordinates" else _HINT)
+        table.require_finite(name, _HINT if name == "x" else "")
 
 
 def by_numpy(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> np.ndarray:
@@ -117,12 +118,29 @@ def score_rows(function: RowFunction, model: PCAResult, table: Table, noise: Any
     return for_each_row(function, axes, table)
 
 
+def score_kernel(model: KernelPCAResult, kernel: Any, weights: Any, whiten: bool) -> Array:
+    """The training rows take the place of the columns, and the coefficients that of components."""
+    *batch, n = model.kernel_mean.shape
+    table = as_table(kernel, name="kernel")
+    if table.x.shape[-1] != n:
+        raise ValueError(
+            f"A kernel model takes the kernel of the new rows with its {n} training rows, of "
+            f"shape (m, {n}), got {table.x.shape}."
+        )
+    ones = np.ones(model.kernel_mean.shape, model.explained_variance.dtype)
+    axes = Axes(model.coefficients, model.explained_variance, model.kernel_mean, ones)
+    require_match("kernel", table.x, axes, -1)
+    weights = as_weights(weights, table.x.shape[:-1], kernel, bool(batch))
+    table = table._replace(weights=weights).in_order_of(names_of(model), "kernel")
+    return for_each_row(kernel_scores(model.centered, whiten), axes, table, "kernel")
+
+
 def require_model(model: Any) -> None:
     if not isinstance(model, PCAResult):
         raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
 
 
-def require_match(name: str, a: Any, model: PCAResult, axis: int) -> None:
+def require_match(name: str, a: Any, model: PCAResult | Axes, axis: int) -> None:
     """The last axis of `a` must match this axis of the components."""
     shape = model.components.shape
     if a.shape[-1] != shape[axis]:
@@ -143,6 +161,8 @@ def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
     """With their columns in the model's order."""
     require_model(model)
     is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
-    table = as_table(x, weights, sparse=is_one_table, holes=model.allows_missing)
+    table = as_table(x, sparse=is_one_table, holes=model.allows_missing)
+    batched = model.components.ndim > 2
+    table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x, batched))
     require_match("x", table.x, model, -1)
     return table.in_order_of(names_of(model))

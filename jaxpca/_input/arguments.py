@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-SOLVERS = ("auto", "eigh", "svd", "jacobi", "topk", "ascent")
+EIGENSOLVERS = ("auto", "eigh", "svd", "jacobi", "topk")
+SOLVERS = (*EIGENSOLVERS, "ascent")
 
 
 def _untraced(name: str, value: Any) -> Any:
@@ -102,8 +103,10 @@ def matrix(x: Any, *, batched: bool = False) -> None:
         )
     if x.ndim > 2 and not batched:
         raise ValueError(
-            f"x must have shape (n, d), got {x.shape}. For many data sets use fit_batch or "
-            "jax.vmap; for one, flatten each sample with x.reshape(len(x), -1)."
+            f"x must have shape (n, d), got {x.shape}. To pool all rows of {x.shape[-1]} features, "
+            f"such as the tokens of many sequences, pass x.reshape(-1, {x.shape[-1]}). If each "
+            "x[i] is one sample, such as an image, pass x.reshape(len(x), -1). For a separate "
+            "model of each x[i], use fit_batch or jax.vmap."
         )
     if 0 in x.shape:
         raise ValueError(f"x has an empty axis: its shape is {x.shape}. Pass at least one value.")

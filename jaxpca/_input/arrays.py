@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._base.host import is_scipy, on_host, spans
+from jaxpca._base.numerics import namespace
 from jaxpca._base.results import Names
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import as_array
@@ -66,35 +67,45 @@ def require_finite(name: str, a: Any, weights: Any = None, hint: str = "") -> No
 
 
 def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) -> None:
-    short = counts * (1 - rounding) <= ddof
-    if short.any():
-        index = tuple(map(int, np.argwhere(np.atleast_1d(short))[0]))
-        element = (
-            f" in batch element {index[0] if len(index) == 1 else index}" if short.ndim else ""
-        )
-        count = np.atleast_1d(counts)[index]
+    """In a batch, an element with too few rows becomes NaN, and stops none that has enough."""
+    if counts.size and (counts * (1 - rounding) <= ddof).all():
+        count = counts.max()
+        whose = " at most, in any batch element" if counts.ndim else ""
         fix = "Probability, kernel and decayed weights want ddof=0. " if ddof and count else ""
         raise ValueError(
-            f"{what} is {count:.7g}{element}, which must be above ddof={ddof}. {fix}"
+            f"{what} is {count:.7g}{whose}, which must be above ddof={ddof}. {fix}"
             "Otherwise pass more rows that count."
         )
 
 
-def _in_row_order(weights: Any, rows: Any) -> Any:
-    """The numbers of labelled weights, aligned with the index of a frame or of each in a list."""
-    if isinstance(weights, list | tuple) and names_of(weights) is not None:
-        are_paired = isinstance(rows, list | tuple) and len(rows) == len(weights)
-        return list(map(_in_row_order, weights, rows if are_paired else [None] * len(weights)))
-    values = as_array("weights", weights)
-    order = row_order(index_of(weights), index_of(rows))
-    return values if order is None else values[order]
+def in_row_order(name: str, value: Any, rows: Any) -> Any:
+    """A number for each row, aligned with the index of a frame or of each frame in a list."""
+    if isinstance(value, list | tuple) and names_of(value) is not None:
+        are_paired = isinstance(rows, list | tuple) and len(rows) == len(value)
+        pairs = zip(value, rows if are_paired else [None] * len(value), strict=True)
+        return as_array(name, [in_row_order(name, *pair) for pair in pairs])
+    numbers = as_array(name, value)
+    order = row_order(name, index_of(value), index_of(rows))
+    return numbers if order is None else numbers[order]
 
 
-def as_weights(weights: Any, shape: tuple[int, ...], rows: Any = None) -> Any:
-    """`rows` is the data as the caller holds it."""
+def _over_the_batch(weights: Any, shape: tuple[int, ...]) -> Any:
+    """Broadcast along the batch axes. Weights that do not fit are left for the check to refuse."""
+    pairs = zip(weights.shape[-2::-1], shape[-2::-1], strict=False)
+    fits = weights.shape[-1:] == shape[-1:] and all(own in (1, size) for own, size in pairs)
+    if weights.shape == shape or weights.ndim > len(shape) or not fits:
+        return weights
+    return namespace(weights).broadcast_to(weights, shape)
+
+
+def as_weights(
+    weights: Any, shape: tuple[int, ...], rows: Any = None, batched: bool = False
+) -> Any:
+    """`rows` is the data as the caller holds it. A batch's elements may share their weights."""
     if weights is None:
         return None
-    weights = as_array("weights", _in_row_order(weights, rows))
+    weights = in_row_order("weights", weights, rows)
+    weights = _over_the_batch(weights, shape) if batched else weights
     check.shape("weights, one for each row,", weights, shape)
     if jnp.issubdtype(weights.dtype, jnp.complexfloating):
         raise TypeError(f"weights must be real, got {weights.dtype}.")

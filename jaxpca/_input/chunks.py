@@ -87,8 +87,9 @@ def _split_pair(name: str, chunk: Any) -> tuple[Any, np.ndarray | None]:
     if len(chunk) > 2 or mask.dtype != bool or mask.shape != shape:
         raise ValueError(
             f"{name} has {len(chunk)} parts, so they must be the data and a boolean mask of shape "
-            f"{shape}, but the second is {mask.dtype} {mask.shape}. Leave labels out, or stack "
-            "the parts if all of them are data."
+            f"{shape}, but the second is {mask.dtype} {mask.shape}. If it is a mask of zeros and "
+            "ones, convert it with .astype(bool). Leave labels out, and stack the parts if all of "
+            "them are data."
         )
     return data, np.array(as_weights(chunk[1], shape, data)).ravel()
 
@@ -126,7 +127,7 @@ class Chunks:
     def _weights_of(self, data: Any, length: int, mask: np.ndarray | None) -> np.ndarray | None:
         if self._weights is None:
             return mask
-        order = row_order(self._index, index_of(data))
+        order = row_order("weights", self._index, index_of(data))
         weights = self._weights[self.count :][:length] if order is None else self._weights[order]
         if len(weights) < length:
             raise ValueError(f"The source has more rows than the {len(self._weights)} weights.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpca._base.host import is_scipy
-from jaxpca._base.results import Moments, PCAResult
+from jaxpca._base.results import Eigenpairs, KernelPCAResult, Moments, PCAResult
 from jaxpca._input.frames import DataFrame, as_frame
 from jaxpca._input.names import in_order, joined, names_of
 
@@ -17,12 +17,18 @@ _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
 _NULLS = "NoneType", "NAType"  # the types of None and of pandas.NA
 _NOT_IN_NUMPY = "torch.bfloat16", "torch.float8"
 _TEXT = str | bytes
+_RAVEL = (
+    "If it is a pytree with a leading axis of samples, make rows of it with "
+    "jax.vmap(lambda tree: jax.flatten_util.ravel_pytree(tree)[0])."
+)
 _ADVICE: dict[Any, str] = {
     Moments: "Fit it with fit_moments.",
     PCAResult: "Pass data here. A model goes first, as in transform(model, x).",
     _TEXT | os.PathLike: "Read the file first, as with np.load(path, mmap_mode='r').",
     Iterator: "Give chunks to fit_stream, or collect rows in a list.",
-    Mapping: "Make a data frame of it, or use np.column_stack on its values.",
+    Mapping: f"If its values are columns, make a data frame of it. {_RAVEL}",
+    Eigenpairs: "Pass its .vectors.",
+    KernelPCAResult: "Pass its .scores, or put it first, as in transform(model, kernel).",
 }
 
 
@@ -42,6 +48,8 @@ def _refusal(name: str, value: Any) -> TypeError:
         advice = "Convert it to scipy.sparse, or densify it with .todense()."
     elif hasattr(type(value), "collect"):
         advice = "Collect it first, or give its batches to fit_stream."
+    elif not jax.tree_util.all_leaves([value]) and value is not None:
+        advice = _RAVEL
     advice = next((text for kind, text in _ADVICE.items() if isinstance(value, kind)), advice)
     return TypeError(f"{name} is of type {type(value).__name__}, which is not an array. {advice}")
 
@@ -139,7 +147,8 @@ def _from_sequence(name: str, items: Sequence, holes: bool) -> Any:
         a = np.asarray(items)
     except ValueError as error:
         raise ValueError(
-            f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights."
+            f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights. "
+            f"{_RAVEL}"
         ) from error
     return _numbers(name, np.array(items, object) if a.dtype.kind in "US" else a)
 

@@ -112,9 +112,14 @@ def _integer_origin(rows: RowSource) -> Array:
 
 
 @program_split_by(lambda x, origin: leading_axes(x, x.ndim))
-def _integer_deviations(x: Array, origin: Array) -> Array:
+def integer_deviations(x: Array, origin: Array) -> Array:
     high, low = split_integers(x)
     return (high.astype(origin.dtype) - origin[..., None, :]) + low.astype(origin.dtype)
+
+
+def is_wide_integer(dtype: np.dtype) -> bool:
+    """Whether it has more digits than the float that it is computed in."""
+    return dtype.kind in "iu" and dtype.itemsize >= working_dtype(dtype).itemsize
 
 
 def to_device(
@@ -132,9 +137,9 @@ def to_device(
                 x, origin = subtract(x, far[..., None, :]), far
         n, x = x.shape[-2], upload("x", x, weights, scaled, length)
         weights = weights if length is None else padded_weights(weights, n, length)
-    if center and x.dtype.kind in "iu" and x.dtype.itemsize >= table.dtype.itemsize:
+    if center and is_wide_integer(x.dtype):
         origin = _integer_origin(RowSource(x, weights))
-        x = _integer_deviations(x, origin)
+        x = integer_deviations(x, origin)
     return Placed(RowSource(x, weights), origin)
 
 

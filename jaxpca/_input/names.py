@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxpca._base.results import Moments, Names, PCAResult
+from jaxpca._base.results import KernelPCAResult, Moments, Names, PCAResult
 from jaxpca._input.frames import as_frame, as_names, index_of
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ _BY_POSITION = "or pass .to_numpy() to take them by position."
 
 def names_of(value: Any) -> Names | None:
     """The labels along the last axis of a result, a frame, a Series, or a list of those."""
-    if isinstance(value, Moments | PCAResult):
+    if isinstance(value, Moments | PCAResult | KernelPCAResult):
         return value.feature_names or value._default_names
     while isinstance(value, list | tuple) and value:
         value = value[0]
@@ -79,8 +79,8 @@ def in_order(name: str, a: Any, given: Names | None, wanted: Names | None) -> An
     return a if order is None else a[..., order]
 
 
-def row_order(given: Any, wanted: Any) -> np.ndarray | None:
-    """Where each label of a frame's index is in that of its weights, or None to go by position."""
+def row_order(name: str, given: Any, wanted: Any) -> np.ndarray | None:
+    """Where each label of a frame's index is in the `given` one, or None to go by position."""
     if given is None or wanted is None or given.equals(wanted):
         return None
     is_default = [np.array_equal(index, np.arange(len(index))) for index in (given, wanted)]
@@ -95,6 +95,6 @@ def row_order(given: Any, wanted: Any) -> np.ndarray | None:
     if any(is_default):
         return None
     raise ValueError(
-        f"The index of the weights differs from that of the rows. {difference} Give them the "
+        f"The index of the {name} differs from that of the rows. {difference} Give them the "
         f"same index, {_BY_POSITION}"
     )

@@ -20,7 +20,13 @@ from jaxpca._base.sparse import (
     most_full,
 )
 from jaxpca._data.dense import RowSource
-from jaxpca._input.device import Placed, far_origin, padded_weights, require_in_range
+from jaxpca._input.device import (
+    Placed,
+    far_origin,
+    is_wide_integer,
+    padded_weights,
+    require_in_range,
+)
 from jaxpca._input.placement import round_up
 from jaxpca._input.table import Table
 
@@ -90,7 +96,7 @@ def sparse_to_device(
     x, weights = table.x, table.weights
     origin: Any = None
     if not is_scipy(x):
-        if center and x.dtype.kind in "iu" and x.dtype.itemsize >= table.dtype.itemsize:
+        if center and is_wide_integer(x.dtype):
             x, origin = _less_integer_origin(x, weights)
         return Placed(RowSource(x, weights), origin)
     if table.on_host:

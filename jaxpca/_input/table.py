@@ -114,6 +114,6 @@ def as_data_set(x: Any, weights: Any, ddof: float, *, batched: bool = False, **h
     table = as_table(x, **how)
     check.matrix(table.x, batched=batched)
     if weights is not None:
-        table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x))
+        table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x, batched))
     table.require_enough(ddof)
     return table

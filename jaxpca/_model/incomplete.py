@@ -41,7 +41,7 @@ def _given_noise(axes: Axes, y: Array, seen: Array, most: Array, noise: Array) -
     """Each row has its own `noise`, which is at most `most`."""
     variances, real = axes.variances, noise.dtype
     loadings, varies = root(variances)[:, None] * axes.components, variances > 0
-    smallest = jnp.sqrt(jnp.where(varies, variances, variances[0] + ~varies[0]).min())
+    smallest = jnp.sqrt(jnp.where(varies, variances, variances.max() + ~varies.any()).min())
     deviation = jnp.maximum(root(most), noise_level(real) * smallest)
     units = noise_of_columns(deviation, norms(lax.stop_gradient(loadings.T)))
 
@@ -71,7 +71,7 @@ def _given_noise(axes: Axes, y: Array, seen: Array, most: Array, noise: Array) -
 
 def _noise_bounds(axes: Axes) -> tuple[Array, Array]:
     """The noise is the variance that the components leave, and that difference may cancel."""
-    rest, last = axes.total - axes.variances.sum(), axes.variances[-1]
+    rest, last = axes.total - axes.variances.sum(), axes.variances.min()
     error, lacking = noise_level(rest.dtype) * axes.total, jnp.maximum(axes.lacking, 1)
     most = jnp.clip((rest + error) / lacking, 0, last)
     least = jnp.clip((rest - error) / lacking, resolution_level(rest.dtype) ** 2 * most, most)
@@ -134,7 +134,7 @@ def _q_and_freedom(axes: Axes, y: Array, seen: Array) -> Array:
 
 def _log_density(axes: Axes, y: Array, seen: Array) -> Array:
     noise = axes.noise.astype(axes.variances.dtype)
-    noise = jnp.where(axes.lacking > 0, noise, jnp.maximum(noise, axes.variances[-1] / 2))
+    noise = jnp.where(axes.lacking > 0, noise, jnp.maximum(noise, axes.variances.min() / 2))
     found = _given_noise(axes, y, seen, noise, jnp.full(len(y), noise))
     # The formula for complete rows is exact, and knows which models have no density.
     complete = projection.LOG_DENSITY.formula(axes, found.rows)

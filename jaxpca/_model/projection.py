@@ -1,5 +1,6 @@
 """A model's functions of each row. The formulas take NumPy arrays or JAX arrays alike."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
@@ -117,6 +118,20 @@ def _log_density(axes: Axes, y: Any) -> Any:
     parts = 2 if xp.iscomplexobj(scores) else 1  # real numbers in an entry
     columns = axes.per_row(~axes.unseen).sum(-1, volume.dtype)
     return -parts / 2 * (distance + volume + columns * math.log(2 * math.pi / parts))
+
+
+@functools.cache
+def kernel_scores(centered: bool, whiten: bool) -> RowFunction:
+    """For the rows of a kernel, from which the training kernel's column means are subtracted."""
+
+    def formula(axes: Axes, y: Any) -> Any:
+        if centered:  # the coefficients sum to 0, but only to within their rounding
+            counted = axes.per_row(~axes.unseen).sum(-1, y.real.dtype, keepdims=True)
+            y = y - y.sum(-1, keepdims=True) / counted
+        scores = matmul(y, adjoint(axes.components))
+        return _white(axes, scores) if whiten else scores
+
+    return RowFunction(formula, "deviations", "scores")
 
 
 SCORES = RowFunction(_plain, "scores", "scores")

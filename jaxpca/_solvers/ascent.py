@@ -116,7 +116,6 @@ class Ascent(Solver):
     relative = True
     iterative = True
     measures_residual = True
-    indefinite = False
     method: str = "conjugate"
     max_steps: int = MAX_STEPS  # for each component
     record: bool = False

@@ -38,7 +38,6 @@ class Svd(Solver):
     """Of a factor, which is never squared."""
 
     name = "svd"
-    indefinite = False
     by_qr: bool = False  # a GPU's default, by rotations, suits only batches of small matrices
 
     def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:

@@ -34,12 +34,11 @@ class Spectrum(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Solver:
-    """A method with its settings. Solvers order by signed value and never round a value to zero."""
+    """A method with its settings. No solver rounds a value to zero."""
 
     name: ClassVar[str]
     relative: ClassVar[bool] = False  # whether each value errs by ε of the columns that it mixes
     iterative: ClassVar[bool] = False  # whether it heeds `start`, and pays for each pair it finds
-    indefinite: ClassVar[bool] = True  # whether `S` may have negative eigenvalues
     measures_residual: ClassVar[bool] = False
 
     def calls_library(self, size: int) -> bool:

@@ -49,6 +49,19 @@ CALLS = {
     ),
     "fit_missing impute": (lambda x: jaxpca.impute(jaxpca.fit_missing(x, 2), x), TALL),
     "eigenpairs": (lambda a: jaxpca.eigenpairs(a, 2, solver="topk"), (100, 100)),
+    "eigenpairs function": (
+        lambda a: jaxpca.eigenpairs(lambda v: a @ v, 2, like=a[0], which="magnitude"),
+        (100, 100),
+    ),
+    "fit_groups principal_angles align": (
+        lambda x: (
+            m := jaxpca.fit_groups(x, np.arange(len(x)) % 3, 2),
+            jaxpca.principal_angles(m, x[:2]),
+            jaxpca.whitening_matrix(jaxpca.align(m, x[:2])),
+        ),
+        TALL,
+    ),
+    "fit_kernel": (lambda a: jaxpca.transform(jaxpca.fit_kernel(a, 2, weights=a[0]), a), (40, 40)),
     "maximize_variance": (lambda x: jaxpca.maximize_variance(x, 2), TALL),
     "maximize_variance wide": (lambda x: jaxpca.maximize_variance(x, 2), WIDE),
     "ascent_step": (lambda x: jaxpca.ascent_step(x[:2], x, 0.5), TALL),

@@ -60,13 +60,15 @@ PLANS = [
 
 
 @pytest.mark.parametrize(("solver", "d", "k", "dtype", "large", "runs"), PLANS)
-def test_both_ends_of_hard_matrices(solver, d, k, dtype, large, runs):
+def test_hard_matrices(solver, d, k, dtype, large, runs):
     a = hard_matrices(d, dtype)
     with precision_for(dtype), tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
         shape = Shape(len(a), None, d, np.dtype(dtype), False, signs="any")
         plan = choose_plan(shape, Options(k, solver), ANSWER, Target("cpu", False))
         assert plan.first.solver.name == runs
-        for which in "largest", "smallest":
+        # The smallest differ by a sign alone, so a few plans stand for all.
+        others = {3: "magnitude", 8: "magnitude", 256: "magnitude"}.get(d, "smallest")
+        for which in {"largest", others} if d in (3, 8, 64, 256) else [others]:
             found = jaxpca.eigenpairs(a, k, which=which, solver=solver)
             assert found.vectors.dtype == dtype and found.values.dtype == np.finfo(dtype).dtype
             assert_eigenpairs(found, a, which)
@@ -100,7 +102,9 @@ def loss_of(pairs, target):
 
 def by_numpy(a, k, which):
     values, columns = np.linalg.eigh((a + a.T.conj()) / 2)
-    order = slice(k) if which == "smallest" else slice(-1, -k - 1, -1)
+    order = np.argsort({"smallest": values, "largest": -values, "magnitude": -abs(values)}[which])[
+        :k
+    ]
     rows = columns.T[order]
     pivots = rows[np.arange(k), abs(rows).argmax(1)]
     return values[order], rows * (abs(pivots) / pivots)[:, None]
@@ -112,6 +116,7 @@ def by_numpy(a, k, which):
         ("auto", 5, 5, "largest", "float64"),
         ("auto", 5, 2, "smallest", "complex128"),
         ("topk", 48, 2, "smallest", "float64"),
+        ("auto", 5, 2, "magnitude", "float64"),
     ],
 )
 def test_derivatives_to_second_order(x64, solver, d, k, which, dtype):
@@ -124,6 +129,7 @@ def test_derivatives_to_second_order(x64, solver, d, k, which, dtype):
 
     both = jax.jit(jax.value_and_grad(jax.grad(loss)))
     tied_beyond = np.where(np.arange(d) < k, line, 2)
+    tied_beyond = tied_beyond - 2 if which == "magnitude" else tied_beyond
     for spectrum in line + 1, line - 0.6, line, -1 - line, tied_beyond:
         a = with_eigenvalues(spectrum, dtype)
 

@@ -100,10 +100,11 @@ class Block:
             lane = self.value(operands[1], "u32")
             source = {"bfly": THREADS ^ lane, "idx": THREADS // 32 * 32 + lane}[name[2]]
             return self.value(operands[0], kind)[source]
-        values = [self.value(word, kind) for word in operands]
         if op == "setp":
-            assert len(name) == 3, name
-            return compare(name[1], *values)
+            found = compare(name[1], *(self.value(word, kind) for word in operands[:2]))
+            # It may go on to combine its answer with another predicate.
+            return PLAIN[name[2]](found, self.value(operands[2], "pred")) if name[3:] else found
+        values = [self.value(word, kind) for word in operands]
         if op == "cvt":
             assert kind != "f32" or name[1] == "rzi", name
             return values[0].astype(TYPES[name[-2]])

@@ -9,16 +9,21 @@ from jaxpca._base import batch_last
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.lanczos import Lanczos
 from jaxpca._solvers.library import Eigh, Svd
+from jaxpca._solvers.magnitude import ByMagnitude
 from jaxpca._solvers.operators import Dense, Factored
 from jaxpca._solvers.safeguard import Safeguarded
-from jaxpca._solvers.shift import Shifted
 from jaxpca._solvers.solver import Start
 from jaxpca._solvers.tridiagonal import Tridiagonal
 from tests.reference import normal, wide_dtype
 
 SOLVERS = [Eigh(), Jacobi(35, "cpu"), Tridiagonal(), Lanczos(6, 12, 1, 200), Svd()]
 SOLVERS += [Tridiagonal(by_library=True), Svd(by_qr=True)]
-SOLVERS += [Shifted(Lanczos(6, 12, 1, 200)), Safeguarded(Lanczos(6, 12, 1, 1), Eigh(), proves=True)]
+SOLVERS += [
+    Lanczos(6, 12, 1, 200, "largest"),
+    Lanczos(2, 6, 3, 200, "magnitude"),
+    ByMagnitude(Eigh()),
+]
+SOLVERS += [Safeguarded(Lanczos(6, 12, 1, 1, "largest"), Eigh(), proves=True)]
 CASES = [
     pytest.param(solver, size, dtype, id=f"{solver}-{size}-{dtype}")
     for solver in SOLVERS
@@ -45,7 +50,11 @@ def solve(solver, matrices, factors, count):
 def test_the_largest_eigenpairs(solver, size, dtype):
     count, index = min(size, 3), np.arange(size)
     spectra = [1 / (1 + index), 0.5**index, np.linspace(1, 0.5, size)]
-    spectra += [np.linspace(0.5, -1, size), -1 + 0.8**index / 2] * solver.indefinite
+    wanted = getattr(solver, "wanted", "magnitude" if isinstance(solver, ByMagnitude) else None)
+    if wanted == "magnitude":
+        spectra += [(-0.8) ** index, -(0.8**index)]
+    elif wanted != "variances" and not isinstance(solver, Svd):
+        spectra += [np.linspace(0.5, -1, size), -1 + 0.8**index / 2]
     spectra = np.array(spectra)
     turns = np.linalg.qr(wide_dtype(normal((len(spectra), size, size), dtype)))[0]
     matrices = (turns.mT.conj() * spectra[:, None] @ turns).astype(dtype)

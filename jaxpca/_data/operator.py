@@ -1,0 +1,93 @@
+"""Matrices that are known only by their products. `source.Source` says what the methods mean."""
+
+import functools
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxpca._base import batch_last
+from jaxpca._base.batches import each_element
+from jaxpca._base.control import repeat
+from jaxpca._base.directions import random_rows
+from jaxpca._base.numerics import divide
+from jaxpca._data.blocks import Blocking, Scaler
+from jaxpca._data.plain import Differentiable
+from jaxpca._data.scatter import Guess, Scatter
+from jaxpca._data.source import Signs
+
+
+def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
+    return multiply(vectors * scale_factor) * scale_factor
+
+
+def _size(multiply: Partial, zeros: Array) -> Array:
+    """About the largest `|λ|`, from two steps of the power method. They square nothing."""
+
+    def step(_: Array, row: Array) -> Array:
+        return multiply(divide(row, abs(row).max()))
+
+    row = repeat(2, step, random_rows(jnp.uint32(0), 0, (1, len(zeros)), zeros.dtype))
+    return jnp.where(jnp.isfinite(row).all(), abs(row).max(), jnp.nan)
+
+
+class OperatorSource(NamedTuple):
+    """A Hermitian operator, with eigenvalues of any signs."""
+
+    multiply: Partial  # V ↦ V S
+    zeros: Array  # (d,), which shows the size and the dtype of a vector
+
+    @property
+    def signs(self) -> Signs:
+        return "any"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.zeros.dtype
+
+    @property
+    def sides(self) -> tuple[None, int]:
+        return None, self.zeros.shape[-1]
+
+    def guarded(self, ddof: float) -> Self:
+        return self
+
+    def rank_bound(self, center: bool) -> int:
+        return self.sides[1]
+
+    def divisors(self, n_samples: Array, ddof: float) -> tuple[Array, Array]:
+        return jnp.ones_like(n_samples), jnp.ones_like(n_samples)
+
+    def guess(self, center: bool, blocking: Blocking) -> Guess:
+        zeros = batch_last.from_first(self.zeros)
+        return Guess(zeros, jnp.ones_like(zeros.real), None)
+
+    def scatter(
+        self, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
+    ) -> tuple[Scatter, Guess]:
+        """The diagonal is unknown, so the size of the operator stands in for each entry."""
+        size = each_element(_size, *self)
+        sizes = jnp.broadcast_to(size, (self.sides[1], len(size)))
+        count = jnp.zeros_like(size)
+        return Scatter(count, guess.shift, guess.shift, guess.unit, sizes, None), guess
+
+    def sizes(self, scatter: Scatter) -> Array:
+        return scatter.variances
+
+    def have_strays(self, flat: Array, scatter: Scatter, blocking: Blocking) -> Array:
+        return jnp.zeros_like(flat)
+
+    def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
+        return jnp.zeros_like(variances)
+
+    def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
+        return Partial(_scaled, self.multiply, scaler.scale_factor[0])
+
+    def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> bool:
+        return False
+
+    def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
+        times = functools.partial(_scaled, self.multiply, 1 / unit)
+        return Differentiable(times, self.zeros.real, self.zeros, jnp.zeros_like(unit), None)

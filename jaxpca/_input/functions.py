@@ -1,0 +1,179 @@
+"""From a linear function of pytrees to its arrays, and a program that multiplies rows."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpca._base.batches import split_axes
+from jaxpca._base.floats import epsilon, working_dtype
+from jaxpca._input.arrays import cast
+
+
+def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """With its sharding where that is part of its type, as under an Explicit mesh."""
+    if not hasattr(leaf, "shape"):
+        leaf = np.asarray(leaf)
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        raise TypeError(
+            f"like must hold real or complex floats, but it has an array of {leaf.dtype}. Cast "
+            "it, or leave out the parts that are no parameters."
+        )
+    sharding = jax.typeof(leaf).sharding
+    sharding = sharding if sharding.mesh.explicit_axes else None
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+
+
+def _same_tree(a: Any, b: Any) -> bool:
+    return operator.eq(jax.tree.structure(a), jax.tree.structure(b))
+
+
+def _require_alike(images: Any, vector: Any) -> None:
+    def described(tree: Any) -> Any:
+        return jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", tree)
+
+    def kinds(tree: Any) -> list[tuple]:
+        return [(a.shape, jnp.iscomplexobj(a)) for a in jax.tree.leaves(tree)]
+
+    if not _same_tree(images, vector) or kinds(images) != kinds(vector):
+        raise ValueError(
+            f"The function must return what it takes. For a vector like {described(vector)}, it "
+            f"returned {described(images)}."
+        )
+    if len({jnp.iscomplexobj(a) for a in jax.tree.leaves(vector)}) > 1:
+        raise TypeError("like has both real and complex arrays. Make them all complex.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """A traced function of a vector's leaves. Two are equal if they compile to the same code."""
+
+    code: Any
+    types: tuple[jax.ShapeDtypeStruct, ...]  # of the leaves
+    jaxpr: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, function: Callable[[Any], Any], like: Any) -> tuple[Self, list[Any]]:
+        """Also the arrays that the function closes over, which become arguments."""
+        vector = jax.tree.map(_type_of, like)
+        types = tuple(jax.tree.leaves(vector))
+        if not sum(math.prod(kind.shape) for kind in types):
+            raise ValueError("like has no entries. Pass an array or a pytree shaped like a vector.")
+        # JAX remembers the trace of a function, with the old values of what it closes over.
+        # A GPU's default precision would leave errors of 1e-3 in the products.
+        with jax.default_matmul_precision("highest"):
+            traced, images = jax.make_jaxpr(lambda v: function(v), return_shape=True)(vector)
+        _require_alike(images, vector)
+        return cls(_code_of(traced, types), types, traced.jaxpr), list(traced.consts)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(kind.shape) for kind in self.types)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return working_dtype(*(kind.dtype for kind in self.types))
+
+    @property
+    def rounding(self) -> float:
+        """The machine epsilon of the coarsest array that the function takes or returns."""
+        dtypes = [kind.dtype for kind in self.types] + [v.aval.dtype for v in self.jaxpr.outvars]
+        return max(epsilon(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
+
+    def leaves_of(self, rows: Array) -> list[Array]:
+        """Rows `(m, d)` as the leaves of `m` vectors."""
+        parts = jnp.split(rows, np.cumsum([math.prod(kind.shape) for kind in self.types[:-1]]), 1)
+        pairs = zip(parts, self.types, strict=True)
+        return [part.reshape(len(rows), *kind.shape) for part, kind in pairs]
+
+    def rows_of(self, leaves: Sequence[Array]) -> Array:
+        return jnp.concatenate([a.reshape(len(a), -1).astype(self.dtype) for a in leaves], 1)
+
+    def as_rows(self, name: str, vectors: Any, like: Any, count: int) -> Array:
+        """The user's pytree of `count` vectors as rows."""
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(vectors)]
+        wanted = [(count, *kind.shape) for kind in self.types]
+        if not _same_tree(vectors, like) or shapes != wanted:
+            raise ValueError(
+                f"{name} must be a pytree like the vectors, with arrays of the shapes {wanted}, "
+                f"got {shapes}."
+            )
+        leaves = [cast(name, jnp.array(leaf), self.dtype) for leaf in jax.tree.leaves(vectors)]
+        return self.rows_of(leaves)
+
+    @property
+    def specs(self) -> list[jax.P]:
+        """How an Explicit mesh splits each leaf of several vectors."""
+        return [jax.P(None, *(kind.sharding.spec if kind.sharding else ())) for kind in self.types]
+
+    def __call__(self, arrays: list[Array], rows: Array) -> Array:
+        """The image of each of the rows."""
+
+        def images(arrays: list[Array], leaves: list[Array]) -> list[Array]:
+            leaves = [a.astype(kind.dtype) for a, kind in zip(leaves, self.types, strict=True)]
+            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr, arrays))(*leaves)
+
+        given = [variable.aval.sharding for variable in self.jaxpr.constvars + self.jaxpr.invars]
+        if axes := tuple({axis for sharding in given for axis in sharding.mesh.explicit_axes}):
+            # It was traced with shardings in its types, which the solver's program does not have.
+            specs = [sharding.spec for sharding in given[: len(arrays)]], self.specs
+            images = jax.sharding.explicit_axes(images, axes=axes, in_sharding=specs)
+        return _spread(self.rows_of(images(arrays, self.leaves_of(_spread(rows)))))
+
+
+def _spread(rows: Array) -> Array:
+    """With each device holding its share of every row, and so of the solver's whole basis."""
+    if not (axes := split_axes(rows)):
+        return rows
+    sharding = jax.NamedSharding(jax.typeof(rows).sharding.mesh, jax.P(None, axes))
+    return jax.lax.with_sharding_constraint(rows, sharding)
+
+
+def is_scipy_operator(value: Any) -> bool:
+    """Whether it is a `LinearOperator`, without importing SciPy's solvers."""
+    return hasattr(type(value), "matmat")
+
+
+def from_scipy_operator(a: Any) -> tuple[Callable[[Array], Array], jax.ShapeDtypeStruct]:
+    """A function that calls a `LinearOperator` on the host, and the type of its vectors."""
+    if a.shape[0] != a.shape[1]:
+        raise ValueError(f"a must be square, got the shape {a.shape}.")
+    like = jax.ShapeDtypeStruct(a.shape[:1], working_dtype(a.dtype or float))
+
+    wide = np.result_type(a.dtype or float, like.dtype)
+
+    # The vectors cross as bits, because a callback's thread would narrow 64-bit floats.
+    def on_the_host(bits: Array) -> np.ndarray:
+        rows = np.array(bits).view(like.dtype).reshape(-1, a.shape[0]).astype(wide)
+        images = np.array([a.matvec(row) for row in rows], like.dtype)
+        return images.view(np.uint32).reshape(bits.shape)
+
+    def times(vector: Array) -> Array:
+        bits = vector.view(np.uint32)
+        kind = jax.ShapeDtypeStruct(bits.shape, bits.dtype)
+        return jax.pure_callback(on_the_host, kind, bits, vmap_method="expand_dims").view(
+            like.dtype
+        )
+
+    return times, like
+
+
+def _code_of(traced: Any, types: Sequence[jax.ShapeDtypeStruct]) -> Any:
+    """What tells a function from any other, so that a second call need not compile again."""
+    if any(isinstance(a, jax.core.Tracer) for a in traced.consts):
+        return object()  # the text would not show the function's derivative rules
+
+    def run(arrays: list[Any], *leaves: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, arrays, *leaves)
+
+    text = jax.jit(run, keep_unused=True).lower(list(traced.consts), *types).as_text()
+    # Nor does it show what a callback does, or a constant that JAX passes by itself.
+    return object() if "callback" in text or "jax.const" in text else text

@@ -1,0 +1,78 @@
+"""The labels that put rows into groups, on their way in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpca._base.floats import loses_digits
+from jaxpca._base.host import on_host, subtract
+from jaxpca._base.numerics import namespace
+from jaxpca._base.printing import is_concrete
+from jaxpca._input import arguments as check
+from jaxpca._input.arrays import in_row_order
+from jaxpca._input.device import Placed, integer_deviations, is_wide_integer, to_device
+from jaxpca._input.table import Table
+
+_ENCODE = "Encode other labels first, as with np.unique(labels, return_inverse=True)[1]."
+
+
+def as_labels(labels: Any, n_groups: Any, n: int, rows: Any) -> tuple[Any, int]:
+    """A label for each of `n` rows, and the number of groups. `rows` is the caller's data."""
+    try:
+        labels = in_row_order("labels", labels, rows)
+    except ValueError as error:
+        error.add_note(_ENCODE)
+        raise
+    if labels.dtype.kind not in "iub":
+        raise TypeError(f"labels must be integers, got {labels.dtype}. {_ENCODE}")
+    check.shape("labels, one for each row,", labels, (n,))
+    if n_groups is None:
+        if not is_concrete(labels):
+            raise TypeError("n_groups must be given when the labels are traced, as it sets shapes.")
+        n_groups = int(np.asarray(labels).max()) + 1
+        if n_groups < 1:
+            raise ValueError("All labels are negative, which leaves every row out.")
+    n_groups = check.integer("n_groups", n_groups, 1)
+    if n_groups >= 2**31 - 1:
+        raise ValueError(f"There cannot be {n_groups:,} groups. {_ENCODE}")
+    if not on_host(labels):
+        return labels.astype("int32") if labels.dtype.itemsize < 4 else labels, n_groups
+    if labels.max() >= n_groups:
+        raise ValueError(
+            f"labels has {labels.max()} in row {labels.argmax()}, but n_groups is {n_groups}. "
+            "Labels count from 0, and a negative one leaves its row out."
+        )
+    return np.maximum(labels.astype(np.int64), -1).astype(np.int32), n_groups
+
+
+def counted_rows(table: Table, labels: Any) -> Table:
+    """With a weight of 0 for each row that is left out."""
+    if not is_concrete(labels) or not table.on_host or labels.min() >= 0:
+        return table
+    is_in = np.asarray(labels) >= 0
+    return table._replace(weights=is_in if table.weights is None else table.weights * is_in)
+
+
+def groups_to_device(
+    table: Table, labels: Any, n_groups: int, center: bool, scaled: bool
+) -> Placed:
+    """As `to_device`, with an origin for each group: one of its own rows."""
+    x, weights, _ = table
+    is_precise = table.on_host and is_concrete(labels) and loses_digits(x.dtype)
+    if not center or not (is_precise or (not on_host(x) and is_wide_integer(x.dtype))):
+        return to_device(table, center, scaled)
+    xp = namespace(x)
+    labels = xp.asarray(labels)
+    counts = (labels >= 0) & (True if weights is None else xp.asarray(weights) != 0)
+    members = xp.where(counts, labels, n_groups)  # the last place takes the rows that do not count
+    if is_precise:
+        origin = np.zeros((n_groups + 1, x.shape[1]), np.result_type(x.dtype, float))
+        origin[members] = x
+        with np.errstate(all="ignore"):
+            table = table._replace(x=subtract(x, origin[members]))
+        return Placed(to_device(table, False, scaled).rows, origin[:-1])
+    peaks = jax.ops.segment_max(x, members, n_groups).astype(table.dtype)
+    deviations = integer_deviations(x[:, None], jnp.take(peaks, labels, 0, mode="clip"))[:, 0]
+    return Placed(to_device(table._replace(x=deviations), False).rows, peaks)
