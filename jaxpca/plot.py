@@ -37,7 +37,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 def _is_estimator(model: Any) -> bool:
     """Return True for a fitted PCA estimator and False for a result, and refuse anything else."""
-    if isinstance(model, jaxpca.PCAResult | jaxpca.AscentResult):
+    if isinstance(model, jaxpca.PCAResult | jaxpca.KernelPCAResult | jaxpca.AscentResult):
         return False
     kind = type(model).__name__
     if isinstance(model, type) or not (hasattr(model, "fit") and hasattr(model, "transform")):
@@ -177,7 +177,7 @@ def scree(
 
     Parameters
     ----------
-    model : PCAResult or fitted estimator
+    model : PCAResult, KernelPCAResult or fitted estimator
         One model or a batch. The estimator may be `jaxpca.sklearn.PCA` or scikit-learn's own.
     cumulative : bool
         Whether to draw the running total too.
@@ -270,6 +270,20 @@ def _arrows(ax: Axes, loadings: np.ndarray, names: Sequence[str], points: np.nda
     label_arrows(ax, tips, [names[i] for i in longest], colour)
 
 
+def _features(model: Any, x: Any, given: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
+    """The real parts of a model's components, and a name for each of their columns."""
+    if isinstance(model, jaxpca.KernelPCAResult):
+        raise ValueError("A kernel model has no loadings to draw. Leave out loadings=True.")
+    directions = np.asarray(model.components_ if _is_estimator(model) else model.components).real
+    d = directions.shape[1]
+    own = names_of(x) or range(d)
+    known = getattr(model, "feature_names", None) or getattr(model, "feature_names_in_", own)
+    names = known if given is None else given
+    if len(names) != d:
+        raise ValueError(f"feature_names must name all {d} features, but it has {len(names)}.")
+    return directions, [str(name) for name in names]
+
+
 def scores(
     model: Any,
     x: Any,
@@ -285,11 +299,11 @@ def scores(
 
     Parameters
     ----------
-    model : PCAResult or fitted estimator
+    model : PCAResult, KernelPCAResult or fitted estimator
         One model, whose `transform` gives the scores. The estimator may be `jaxpca.sklearn.PCA` or
         scikit-learn's own.
     x : (n, d) array
-        The samples.
+        The samples. For a model from `fit_kernel`, pass their kernel with the training rows.
     labels : (n,) array, optional
         What colours the samples. Classes get a legend, and numbers with over 20 values get a
         colour bar.
@@ -318,24 +332,15 @@ def scores(
         raise ValueError(
             f"components must be two indices from 0 to {len(shares) - 1}, got {components}."
         )
-    if _is_estimator(model):
-        directions, projected = model.components_, model.transform(x)
-    else:
-        directions, projected = model.components, jaxpca.transform(model, x)
-    d = directions.shape[1]
-    own = names_of(x) or range(d)
-    known = getattr(model, "feature_names", None) or getattr(model, "feature_names_in_", own)
-    names = known if feature_names is None else feature_names
-    if len(names) != d:
-        raise ValueError(
-            f"feature_names must name all {d} features, but it has {len(names)} names."
-        )
+    projected = model.transform(x) if _is_estimator(model) else jaxpca.transform(model, x)
     points = np.asarray(projected).real.reshape(-1, len(shares))[:, pair]
+    # A bad argument is refused before a figure is opened.
+    features = _features(model, x, feature_names) if loadings else None
     ax = _axes(ax)
     _scatter(ax, points, labels)
-    if loadings:
-        weights = np.asarray(directions).real[pair].T
-        _arrows(ax, weights, [str(name) for name in names], points)
+    if features is not None:
+        directions, names = features
+        _arrows(ax, directions[pair].T, names, points)
     ax.set(xlabel=_name(pair[0], shares), ylabel=_name(pair[1], shares))
     return ax
 

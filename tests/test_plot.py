@@ -143,6 +143,22 @@ def test_scree_of_a_large_batch():
     np.testing.assert_allclose(band, np.quantile(shares[1:, 1], [0.05, 0.95]))
 
 
+def test_scree_keeps_the_order_of_an_aligned_model():
+    model = jaxpca.fit(X, 2)
+    ax = plot.scree(jaxpca.align(model, model.components[::-1]))
+    assert [text.get_text() for text in ax.texts] == ["5.3%", "92.5%"]
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.053, 0.978], atol=1e-3)
+
+
+def test_a_kernel_model():
+    model = jaxpca.fit_kernel(X @ X.T, 2)
+    assert [text.get_text() for text in plot.scree(model).texts] == ["92.5%", "5.3%"]
+    points = plot.scores(model, X @ X.T).collections[0].get_offsets()
+    np.testing.assert_allclose(points, model.scores, atol=1e-3)
+    with pytest.raises(ValueError, match="no loadings"):
+        plot.scores(model, X @ X.T, loadings=True)
+
+
 def test_arrows_show_along_a_dominant_component():
     x = dominated(1e12)
     ax = plot.scores(jaxpca.fit(x), x, loadings=True)
