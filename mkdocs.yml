@@ -2,23 +2,35 @@ site_name: jaxpca
 site_description: Principal component analysis for JAX
 theme: readthedocs
 nav:
-  - index.md
-  - fitting.md
-  - input.md
-  - models.md
-  - matrices.md
-  - solvers.md
-  - compiling.md
-  - variance.md
-  - derivatives.md
-  - large-data.md
-  - fused.md
-  - accelerators.md
-  - migrating.md
-  - limits.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - Start:
+      - Quick start: index.md
+      - migrating.md
+  - Guides:
+      - fitting.md
+      - models.md
+      - plots.md
+      - input.md
+      - missing.md
+      - matrices.md
+      - derivatives.md
+      - large-data.md
+      - saving.md
+      - accelerators.md
+      - recipes.md
+  - Explanations:
+      - variance.md
+      - accuracy.md
+      - solvers.md
+      - compiling.md
+  - Reference:
+      - api.md
+      - conventions.md
+      - limits.md
+      - benchmarks.md
+  - Contributing:
+      - contributing.md
+      - architecture.md
+      - fused.md
 markdown_extensions:
   - tables
   - fenced_code
@@ -34,6 +46,7 @@ plugins:
           options:
             docstring_style: numpy
             show_root_heading: true
+            heading_level: 3
             show_signature_annotations: true
             show_source: false
             members_order: source

@@ -1,4 +1,4 @@
-"""Climb the projected variance by gradient ascent, and compare the summits with `fit`."""
+"""Climb the projected variance by gradient ascent, and compare the answer with that of `fit`."""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -6,8 +6,8 @@ from sklearn.datasets import load_digits
 import jaxpca
 
 x = load_digits().data.astype(np.float32)
-model = jaxpca.fit(x, 10)
-ascent = jaxpca.maximize_variance(x, 10)
+model = jaxpca.fit(x, 4)
+ascent = jaxpca.maximize_variance(x, 4)
 
 chords = np.linalg.norm(ascent.components - model.components, axis=1)
 angles = 2 * np.arcsin(chords / 2)

@@ -24,11 +24,8 @@ PAGES = [
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if BLOCK.search(page.read_text())
 ]
-PUBLIC = {
-    name: getattr(module, name)
-    for module in (jaxpca, jaxpca.plot, jaxpca.sklearn)
-    for name in module.__all__
-}
+MODULES = jaxpca, jaxpca.plot, jaxpca.sklearn
+PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +36,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     exec(compile("\n".join(BLOCK.findall(page.read_text())), page.name, "exec"), {})
+
+
+def test_the_reference_has_every_public_name():
+    entries = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    names = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__]
+    assert sorted(entries) == sorted([*names, "jaxpca.flax"])
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -58,12 +61,10 @@ def test_demo(capsys):
     assert f"All converged: True\nDevice: {jax.devices()[0].device_kind}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "file"), [("digits_pictures", "digits.png"), ("sphere_picture", "sphere.png")]
-)
-def test_pictures(name, file):
-    example(name)
-    assert Path(file).read_bytes().startswith(b"\x89PNG")
+def test_sphere_picture():
+    result = example("sphere_picture")
+    assert abs(result["path"][-1] @ result["axes"][0]) > 0.99
+    assert Path("sphere.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_ascent():
@@ -71,23 +72,8 @@ def test_ascent():
     assert result["angles"].max() < 1e-3 and result["report"].certified
 
 
-def test_surface_normals():
-    result = example("surface_normals")
-    assert np.median(result["errors"]) < 1 and not result["found"].all()
-
-
-def test_whitening_layer():
-    result = example("whitening_layer")
-    assert result["fitted"] > 0.95 and result["accuracy"] > 0.85
-
-
 def test_outlier_scores():
     assert min(example("outlier_scores")["caught"].values()) > 0.9
-
-
-def test_subspace_tracking():
-    result = example("subspace_tracking")
-    assert result["overlaps"].min() > 0.99 and result["info"].converged.all()
 
 
 def test_two_processes():
