@@ -26,9 +26,15 @@ def main() -> None:
         "first_call",
         "first_use",
         "eigenpairs",
+        "hessian",
+        "groups",
         "transform",
         "untidy",
-        *(["from_numpy", "host_memory", "gradients", "ascent", "missing"] if on_cpu() else []),
+        *(
+            ["from_numpy", "host_memory", "gradients", "ascent", "missing", "kernels"]
+            if on_cpu()
+            else []
+        ),
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(

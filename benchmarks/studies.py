@@ -15,7 +15,10 @@ from benchmarks.first_call import first_call, first_use
 from benchmarks.fits import contest, fitter
 from benchmarks.from_numpy import from_numpy, host_memory, transform
 from benchmarks.given import eigenpairs
+from benchmarks.groups import groups
+from benchmarks.hessian import hessian
 from benchmarks.inputs import missing, sparse
+from benchmarks.kernels import kernels
 from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
@@ -276,6 +279,9 @@ STUDIES = {
         untidy,
         gradients,
         eigenpairs,
+        hessian,
+        groups,
+        kernels,
         ascent,
         noise,
         warm,

@@ -33,7 +33,7 @@ def principal_angles(a: Any, b: Any, /) -> Array:
     --------
     >>> angles = jaxpca.principal_angles(jaxpca.fit(x, 2), np.eye(4)[:2])
     >>> [round(angle) for angle in np.degrees(angles).tolist()]
-    [10, 69]
+    [0, 71]
     """
     a, b = as_bases(("a", a), ("b", b))
     require_independent("a", a)

@@ -5,7 +5,6 @@ from typing import Any
 from jax import Array
 
 from jaxpca._base.results import PCAResult
-from jaxpca._engine.problem import ANSWER
 from jaxpca._impl.groups import fit_by_labels
 from jaxpca._impl.options import as_hints, as_options
 from jaxpca._input import arguments as check
@@ -82,5 +81,5 @@ def fit_groups(
     if not isinstance(labels, Array):
         table.require_finite()
     rows, origin = groups_to_device(table, labels, n_groups, options.center, options.scale)
-    model = fit_by_labels(rows, labels, hints, n_groups=n_groups, options=options, needs=ANSWER)
+    model = fit_by_labels(rows, labels, n_groups, hints, options)
     return named(with_origin(model, origin), names)

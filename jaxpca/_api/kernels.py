@@ -37,7 +37,8 @@ def fit_kernel(
     Parameters
     ----------
     kernel : (..., n, n) array or data frame
-        The kernel of the training rows, not centred. It is symmetrised, and it may be indefinite.
+        The kernel of the training rows, not centred. It must be symmetric, or Hermitian, and it
+        may be indefinite.
     n_components : int
         A component whose eigenvalue is not positive gets a variance and scores of 0.
     solver : {"auto", "eigh", "svd", "jacobi", "topk"}
@@ -53,7 +54,8 @@ def fit_kernel(
     Returns
     -------
     KernelPCAResult
-        For a JAX array that holds bad values, it is NaN and `info.converged` is false.
+        For a JAX array that holds bad values or is not symmetric, it is NaN and `info.converged`
+        is false.
 
     Examples
     --------

@@ -18,6 +18,7 @@ from jaxpca._base.numerics import abs2, add_up, matmul
 # loop. Its own reductions would store every product first, and take several kernels if longer,
 SHORT = 32
 _LIBRARY_SIZE = 4096  # unless the array is so large that a library takes over
+_HUGE = 2**20  # entries; that library is ten times as slow if their last axis has the length 1
 
 
 def unrolls(a: Array) -> bool:
@@ -69,6 +70,8 @@ def fold(term: Callable[..., Array], *arrays: Array) -> Array:
     """The sum over the first axis of the elementwise `term(*arrays)`."""
     if unrolls(arrays[0]):
         return stored(add_up(term(*entries) for entries in zip(*arrays, strict=True)))
+    if arrays[0].size >= _HUGE and all(a.ndim == 3 and a.shape[-1] == 1 for a in arrays):
+        return summed(term(*(a[..., 0] for a in arrays)))[..., None]
     return summed(term(*arrays))
 
 

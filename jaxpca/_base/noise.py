@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._base import batch_last
-from jaxpca._base.floats import epsilon, power_near_root
+from jaxpca._base.floats import epsilon, power_near_root, working_dtype
 from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
 
 # An iteration has resolved a pair when its residual is under this share of its own variance.
@@ -76,9 +76,10 @@ def is_negative(values: Array, top: Array) -> Array:
     return values < -residual_level(values.dtype) * top
 
 
-def is_asymmetric(difference: Array, norm: Array, tol: Array | float) -> Array:
+def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
     """Whether the `difference` of a matrix from its adjoint is more than rounding."""
-    return difference > jnp.maximum(resolution_level(norm.dtype), 4 * tol) * norm
+    level = resolution_level(working_dtype(norm.dtype))
+    return (difference > level * norm) & (difference > 4 * tol * norm)
 
 
 def is_flat(spread: Array, mean: Array) -> Array:

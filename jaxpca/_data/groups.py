@@ -3,7 +3,6 @@
 All is plain JAX, and so differentiable. Arrays of the groups have those on their first axis.
 """
 
-import math
 from typing import NamedTuple, Self
 
 import jax
@@ -11,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpca._base.floats import power_of_two
+from jaxpca._base.floats import power_of_two, reciprocal
 from jaxpca._base.noise import is_flat, stray_distance
 from jaxpca._base.numerics import abs2, diagonal, divide, root, sum_of_outer
 from jaxpca._data.blocks import Rows
 
 _UNSORTED_UP_TO = 4  # columns; adding up so few products costs less than sorting the rows
-_LONGEST_BLOCK = 256
+_LONGEST_BLOCK = _SHORT_SUM = 256  # terms
 _GOLDEN = np.uint32(2654435769)  # 2³² over the golden ratio, whose multiples spread evenly
 
 
@@ -27,6 +26,15 @@ class Blocks(NamedTuple):
     x: Array  # (blocks, length, d)
     weights: Array  # (blocks, length)
     groups: Array  # (blocks,)
+
+
+def _owners(counts: Array, length: int) -> Array:
+    """The group of each of `length` places, if they take so many in turn and the last the rest."""
+    return jnp.repeat(lax.iota("int32", len(counts)), counts, total_repeat_length=length)
+
+
+def _of_each(table: Array, groups: Array) -> Array:
+    return table.at[groups].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def in_blocks(rows: Rows, labels: Array, n_groups: int) -> Blocks:
@@ -44,7 +52,7 @@ def in_blocks(rows: Rows, labels: Array, n_groups: int) -> Blocks:
     sizes = jax.ops.segment_sum(jnp.ones_like(labels), labels, n_groups)
     counts = -(-sizes // length)  # of blocks
     index = lax.iota("int32", n // length + n_groups)
-    groups = jnp.minimum(jnp.searchsorted(counts.cumsum(), index, "right"), n_groups - 1)
+    groups = _owners(counts, len(index))
     first_block, first_row = (counts.cumsum() - counts)[groups], (sizes.cumsum() - sizes)[groups]
     places = (index - first_block)[:, None] * length + lax.iota("int32", length)
     taken = order.at[first_row[:, None] + places].get(mode="clip")
@@ -54,7 +62,7 @@ def in_blocks(rows: Rows, labels: Array, n_groups: int) -> Blocks:
 class Adder(NamedTuple):
     """Adds up a term for each block, by groups.
 
-    One running sum would lose digits in a large group, so a group of m blocks has √m of them.
+    One running sum would lose digits in a large group, so a group of m blocks has up to √m.
     """
 
     slots: Array  # (blocks,), the running sum that each block goes to
@@ -64,14 +72,11 @@ class Adder(NamedTuple):
     @classmethod
     def of(cls, groups: Array, n_groups: int) -> Self:
         sizes = jax.ops.segment_sum(jnp.ones_like(groups), groups, n_groups)
-        counts = 1 + jnp.sqrt(sizes // _LONGEST_BLOCK * _LONGEST_BLOCK).astype("int32")
-        total = n_groups + len(groups) // math.isqrt(_LONGEST_BLOCK) + 1
-        total = min(total, n_groups + math.isqrt(n_groups * len(groups)) + 1)
-        first, count = jnp.stack([counts.cumsum() - counts, counts], 1)[groups].T
-        spread = (lax.iota("uint32", len(groups)) * _GOLDEN) >> 16
-        slots = first + (spread * count.astype("uint32") >> 16).astype("int32")
-        owners = jnp.searchsorted(counts.cumsum(), lax.iota("int32", total), "right")
-        return cls(slots, owners, n_groups)
+        counts = 1 + jnp.minimum(sizes // _SHORT_SUM, jnp.sqrt(sizes).astype("int32"))
+        first, count = _of_each(jnp.stack([counts.cumsum() - counts, counts], 1), groups).T
+        fractions = (lax.iota("uint32", len(groups)) * _GOLDEN) >> 16  # of 2¹⁶
+        slots = first + (fractions * count.astype("uint32") >> 16).astype("int32")
+        return cls(slots, _owners(counts, n_groups + len(groups) // _SHORT_SUM), n_groups)
 
     def __call__(self, terms: Array) -> Array:
         running = jax.ops.segment_sum(terms, self.slots, len(self.groups))
@@ -96,7 +101,9 @@ def weighted_products(y: Array, weights: Array) -> Array:
     return sum_of_outer(weighted, y)
 
 
-def _origin_and_unit(blocks: Blocks, add: Adder, center: bool) -> tuple[Array, Array]:
+def _origin_and_unit(
+    blocks: Blocks, add: Adder, n_samples: Array, center: bool
+) -> tuple[Array, Array]:
     """Near each group's mean and its columns' sizes. The first is exact in a constant column."""
     x, weights, groups = blocks
     counts = (weights != 0)[..., None]
@@ -105,28 +112,25 @@ def _origin_and_unit(blocks: Blocks, add: Adder, center: bool) -> tuple[Array, A
         places = jnp.where(weights != 0, lax.iota("int32", weights.size).reshape(weights.shape), 0)
         last = jnp.zeros(add.n_groups, "int32").at[groups].max(places.max(1))
         pivot = x.reshape(weights.size, -1)[last]
-    y = jnp.where(counts, (x - pivot[groups, None]) * weights[..., None], 0)
-    sums = add(jnp.concatenate([y, abs(y), weights[..., None]], -1).sum(1))
-    offset, size = jnp.split(divide(sums[:, :-1], sums[:, -1:].real), 2, 1)
-    return pivot + offset * center, power_of_two(size.real)
+    y = jnp.where(counts, (x - _of_each(pivot, groups)[:, None]) * weights[..., None], 0)
+    offset, size = (divide(add(a.sum(1)), n_samples[:, None]) for a in (y, abs(y)))
+    return pivot + offset * center, power_of_two(size)
 
 
 def measure(blocks: Blocks, add: Adder, center: bool) -> Spread:
     x, weights, groups = blocks
-    origin, unit = _origin_and_unit(lax.stop_gradient(blocks), add, center)
-    y = (x - origin[groups, None]) * (1 / unit)[groups, None]
+    rough_count = add(lax.stop_gradient(weights).sum(1))
+    origin, unit = _origin_and_unit(lax.stop_gradient(blocks), add, rough_count, center)
+    y = (x - _of_each(origin, groups)[:, None]) * _of_each(reciprocal(unit), groups)[:, None]
     # A row of weight 0 is kept if it is tame, for the sake of its weight's gradient.
     usable = (weights != 0) | (abs2(y) < jnp.finfo(y.dtype).max / 2**20).all(-1)
     y, weights = jnp.where(usable[..., None], y, 0), jnp.where(usable, weights, 0)
 
-    # With a column of ones, the products also hold the count and the sums.
-    with_ones = jnp.pad(y, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-    sums = add(weighted_products(with_ones, weights))
-    n_samples = sums[:, -1, -1].real
-    moments = divide(sums, n_samples[:, None, None])
-    offset = moments[:, -1, :-1] * center
-    matrix = moments[:, :-1, :-1] - offset.conj()[:, :, None] * offset[:, None]
-    centred = Blocks(y - offset[groups, None], weights, groups)
+    n_samples = add(weights.sum(1))
+    offset = divide(add((y * weights[..., None]).sum(1)), n_samples[:, None]) * center
+    matrix = divide(add(weighted_products(y, weights)), n_samples[:, None, None])
+    matrix -= offset.conj()[:, :, None] * offset[:, None]
+    centred = Blocks(y - _of_each(offset, groups)[:, None], weights, groups)
     return Spread(n_samples, origin + offset * unit, unit, matrix, centred)
 
 

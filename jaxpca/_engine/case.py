@@ -118,12 +118,7 @@ class Case:
         k, size, max_steps = self.options.k, self.size, self.options.max_steps or MAX_STEPS
         if self.shape.operator and not (self.shape.warm and self.asked == "topk"):
             # An operator takes as long for each vector of a block, so narrow blocks are quickest.
-            import os
-
-            w = int(os.environ.get("W", 2))
-            keep = int(os.environ.get("KEEP", k + max(k // 2, 2)))
-            depth = int(os.environ.get("DEPTH", k // 2 + 2))
-            return Lanczos(w, keep, depth, max_steps, self.wanted)
+            return Lanczos(2, k + max(k // 2, 2), k // 2 + 2, max_steps, self.wanted)
         oversampling = max(8 - k % 8, 4, k // 8)
         width = k + max(min(oversampling, size // 4 - k), 2)
         if width > 24 and size >= VECTOR * width:  # 48 vectors multiply faster than 40

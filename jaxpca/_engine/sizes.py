@@ -57,10 +57,15 @@ class Shape(NamedTuple):
     def element_bytes(self) -> int:
         return (self.n or self.d) * self.d * self.dtype.itemsize
 
+    @property
+    def work(self) -> int:
+        """As bytes of data. In a batch, solving the matrices counts too."""
+        solving = 64 * min(self.n or self.d, self.d) ** 2 if self.elements > 1 else 0
+        return self.elements * (self.element_bytes + solving)
+
     def is_unblocked(self, platform: Platform) -> bool:
         """Whether there is so little to do that compiling matters more than running."""
-        solving = 64 * min(self.n or self.d, self.d) ** 2 if self.elements > 1 else 0  # as bytes
-        return self.elements * (self.element_bytes + solving) <= TUNING[platform].unblocked_bytes
+        return self.work <= TUNING[platform].unblocked_bytes
 
     def size(self, options: Options) -> int:
         """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxpca._base.results import PCAResult
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.problem import Needs, Options
-from jaxpca._engine.sizes import VECTOR, even_size
+from jaxpca._engine.sizes import VECTOR, Shape
 from jaxpca._engine.tuning import TUNING
 from jaxpca._fused.xla import MAX_COLUMNS
 from jaxpca._impl.options import Hints
@@ -39,13 +39,14 @@ def _most_shares(arrays: tuple) -> int:
     # A fused fit is so quick that joining its results would cost what the split gains.
     if x.shape[2] <= MAX_COLUMNS or jax.tree.leaves(hints):
         return 1
-    return min(x.nbytes // max(TUNING["cpu"].unblocked_bytes, 1), len(x) // VECTOR)
+    work = Shape.of_source(arrays[0]).work
+    return min(work // max(TUNING["cpu"].unblocked_bytes, 1), len(x) // VECTOR)
 
 
 def _in_shares(program: Any, rows: RowSource, hints: Hints, count: int, **static: Any) -> PCAResult:
     """A share of the batch for each core. The last may overlap, so that one program serves all."""
     elements, device = len(rows.x), rows.x.device if rows.x.committed else None
-    size = even_size(elements, -(-elements // count))
+    size = -(-elements // count)
     starts = [min(start, elements - size) for start in range(0, elements, size)]
 
     def share(start: int) -> RowSource:

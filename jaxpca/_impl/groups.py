@@ -1,23 +1,34 @@
-"""The program that fits each group of rows, as a batch."""
+"""Fitting each group of rows, as an element of a batch.
+
+Groups of about one size are padded to it. Others are each reduced to d rows with their covariance.
+"""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.noise import count_slack
 from jaxpca._base.numerics import divide, root
+from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
 from jaxpca._data import groups
 from jaxpca._data.covariance import CovarianceSource
 from jaxpca._data.dense import RowSource
 from jaxpca._data.triangles import triangles
-from jaxpca._engine.problem import Needs, Options
-from jaxpca._impl.fitting import as_result, pose_batch, voided
+from jaxpca._engine.problem import Options
+from jaxpca._impl.fitting import as_result, fit_dense, pose_batch, voided
+from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import Hints
+from jaxpca._input.placement import round_up
+
+_MOST_PADDED = 3  # times the rows
 
 
 def _checked_weights(rows: RowSource) -> Array:
@@ -29,8 +40,8 @@ def _checked_weights(rows: RowSource) -> Array:
 
 
 @program
-def fit_by_labels(
-    rows: RowSource, labels: Array, hints: Hints, *, n_groups: int, options: Options, needs: Needs
+def _fit_reduced(
+    rows: RowSource, labels: Array, hints: Hints, *, n_groups: int, options: Options
 ) -> PCAResult:
     d, given = rows.x.shape[1], rows.dtype if rows.weights is None else rows.weights.dtype
     has_stray_label = (labels >= n_groups).any()
@@ -60,7 +71,51 @@ def fit_by_labels(
     # where a group is singular, and give the derivatives.
     problem = pose_batch(RowSource(factors, None), hints)
     problem = problem._replace(smooth=CovarianceSource(matrix, spread.unit, 0 * spread.mean, count))
-    answer = leading_pairs(problem, options._replace(center=False, ddof=0), needs)
+    answer = leading_pairs(problem, options._replace(center=False, ddof=0))
     info = dataclasses.replace(answer.info, converged=answer.info.converged & is_found)
     answer = answer._replace(mean=spread.mean, n_samples=count, info=info)
     return voided(as_result(answer, problem, options), is_valid)
+
+
+@program
+def _padded(rows: RowSource, places: Array, *, ddof: float) -> tuple[RowSource, Array]:
+    """The groups as a batch, and their counts."""
+    x = rows.x.at[places].get(mode="clip")
+    if rows.weights is None:
+        weights = places < len(rows.x)
+    else:
+        weights = rows.weights.at[places].get(mode="fill", fill_value=0)
+    # The NaN of a group with too few rows must not reach the gradient, nor any through its padding.
+    count = weights.sum(-1, dtype=real_dtype(rows.dtype))
+    is_smooth = (count[:, None] > ddof) & (places < len(rows.x))
+    x = jnp.where(is_smooth[..., None], x, lax.stop_gradient(x))
+    return RowSource(x, jnp.where(is_smooth, weights, lax.stop_gradient(weights))), count
+
+
+def _padded_places(labels: np.ndarray, n_groups: int, d: int, k: int) -> np.ndarray | None:
+    """The rows of each group, and then places past the end. None if that is too much padding."""
+    if labels.max() >= n_groups:
+        return None
+    keys = np.maximum(labels.astype(np.int64), -1) + 1
+    sizes = np.bincount(keys, minlength=n_groups + 1)  # first, of the rows that are left out
+    n, length = len(labels), round_up(max(int(sizes[1:].max()), k), fine=True)
+    if n_groups * length > max(_MOST_PADDED * n, n_groups * d):
+        return None
+    # Sorting the labels with their places in the low bits is twice as fast as `argsort`.
+    order = np.sort(keys << 32 | np.arange(n)).astype(np.int32)
+    places = np.full((n_groups, length), n, np.int32)
+    places[np.arange(length) < sizes[1:, None]] = order[sizes[0] :]
+    return places
+
+
+def fit_by_labels(
+    rows: RowSource, labels: Any, n_groups: int, hints: Hints, options: Options
+) -> PCAResult:
+    places = None
+    if is_concrete(labels):
+        places = _padded_places(np.asarray(labels), n_groups, rows.x.shape[1], options.k)
+    if places is None:
+        return _fit_reduced(rows, labels, hints, n_groups=n_groups, options=options)
+    batch, count = _padded(rows, jax.device_put(places), ddof=options.ddof)
+    models = fit_on_demand(fit_dense, batch, hints, options=options)
+    return dataclasses.replace(models, n_samples=count)

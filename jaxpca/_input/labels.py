@@ -12,7 +12,9 @@ from jaxpca._base.numerics import namespace
 from jaxpca._base.printing import is_concrete
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import in_row_order
+from jaxpca._input.containers import as_array
 from jaxpca._input.device import Placed, integer_deviations, is_wide_integer, to_device
+from jaxpca._input.frames import index_of
 from jaxpca._input.table import Table
 
 _ENCODE = "Encode other labels first, as with np.unique(labels, return_inverse=True)[1]."
@@ -21,12 +23,12 @@ _ENCODE = "Encode other labels first, as with np.unique(labels, return_inverse=T
 def as_labels(labels: Any, n_groups: Any, n: int, rows: Any) -> tuple[Any, int]:
     """A label for each of `n` rows, and the number of groups. `rows` is the caller's data."""
     try:
-        labels = in_row_order("labels", labels, rows)
+        numbers = as_array("labels", labels)
     except ValueError as error:
-        error.add_note(_ENCODE)
-        raise
-    if labels.dtype.kind not in "iub":
-        raise TypeError(f"labels must be integers, got {labels.dtype}. {_ENCODE}")
+        raise ValueError(f"labels must be one integer for each row. {_ENCODE}") from error
+    if numbers.dtype.kind not in "iub":
+        raise TypeError(f"labels must be integers, got {numbers.dtype}. {_ENCODE}")
+    labels = numbers if index_of(labels) is None else in_row_order("labels", labels, rows)
     check.shape("labels, one for each row,", labels, (n,))
     if n_groups is None:
         if not is_concrete(labels):

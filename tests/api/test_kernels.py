@@ -124,6 +124,9 @@ def test_bad_input():
     for bad, k, words in (X, 2, "square"), (kernel, 61, "60"), (np.triu(kernel), 2, "triangle"):
         with pytest.raises(ValueError, match=words):
             jaxpca.fit_kernel(bad, k)
+    with pytest.raises(ValueError, match="not symmetric"):
+        jaxpca.fit_kernel(linear(X, X[::-1]), 5)
+    assert not jaxpca.fit_kernel(jnp.asarray(linear(X, X[::-1])), 5).info.converged
     with pytest.raises(ValueError, match="NaN in row 0"):
         jaxpca.fit_kernel(kernel * np.nan, 2)
     with pytest.raises(ValueError, match="60 training rows"):

@@ -8,6 +8,7 @@ from jax import Array
 from jaxpca._base import batch_last
 from jaxpca._base.control import cond, repeat
 from jaxpca._base.noise import mixed, resolution_level
+from jaxpca._base.numerics import abs2
 from jaxpca._data import blocks
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.routes.route import (
@@ -54,7 +55,7 @@ class CovarianceRoute(Route):
         matrix = jnp.where(self.columns.idle, 0, self.matrix)
         if self.source.signs != "any":
             return Dense(matrix)
-        return Dense(matrix, norm=jnp.sqrt(batch_last.largest(batch_last.squared_norms(matrix))))
+        return Dense(matrix, norm=jnp.sqrt(batch_last.largest(batch_last.fold(abs2, matrix))))
 
     def _from_matrix(self, remainder: Remainder) -> Array:
         return _projected(self.matrix, remainder.directions) * remainder.magnification**2
