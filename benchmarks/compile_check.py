@@ -35,6 +35,13 @@ from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, Workload
 
 MB = 1e6
+# CI compiles these: one for each kind of limit, and a gradient.
+QUICK = {
+    "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "grad tall", "svd thin"}
+    | {"sharded eigh many", "operator diagonal", "sparse 2,000,000×8,000 entries"},
+    "mosaic": {"fit batch16", "sharded normals"},
+    "tpu": {"fit normals", "fit images"},
+}
 
 
 # From jaxpca's program and the plain one to whether a limit holds.
@@ -73,6 +80,14 @@ def _fit_entries(shape: tuple[int, int], entries: jax.Array) -> jaxpca.PCAResult
     return jaxpca.fit(x, 10)
 
 
+def _fit_kernel(kernel: jax.Array) -> jaxpca.KernelPCAResult:
+    return jaxpca.fit_kernel(kernel, 10)
+
+
+def _top_of_diagonal(diagonal: jax.Array) -> jaxpca.Eigenpairs:
+    return jaxpca.eigenpairs(lambda v: diagonal * v, 10, like=diagonal)
+
+
 def h100_cases() -> Iterator[Case]:
     workloads = {name: workload.for_accelerator() for name, workload in WORKLOADS.items()}
     limits = {
@@ -105,6 +120,11 @@ def h100_cases() -> Iterator[Case]:
     yield Case("ascent", tall, ascent, {})
     yield Case("grad ascent", tall, gradient(ascent), {})
     yield Case("eigenpairs", Workload("given", (2_000_000, 3, 3), 3), jaxpca.eigenpairs, {})
+    labels = np.arange(tall.shape[0]) % 100 // 10 * 10  # which leaves most groups empty
+    yield Case("fit_groups", tall, lambda x: jaxpca.fit_groups(x, labels, 8), {})
+    yield Case("fit_kernel", Workload("kernel", (8000, 8000), 10), _fit_kernel, {})
+    # A vector has as many entries as the input.
+    yield Case("operator", Workload("diagonal", (10**5, 100), 10), _top_of_diagonal, under(6000))
     holed = Workload("holed", (20_000, 256), 8)
     yield Case("fit_missing", holed, lambda x: jaxpca.impute(jaxpca.fit_missing(x, 8), x), {})
     entries = Workload("entries", (2_000_000, 3), 1)
@@ -161,7 +181,9 @@ def main() -> None:
     cases = {"h100": h100_cases, "mosaic": mosaic_cases, "tpu": tpu_cases}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=cases)
-    target = parser.parse_args().target
+    parser.add_argument("--quick", action="store_true", help="only the programs that CI compiles")
+    arguments = parser.parse_args()
+    target = arguments.target
     devices = absent_devices(target)
     sharding = jax.sharding.make_single_device_sharding(devices[0])
     mesh = jax.sharding.Mesh(devices, ("elements",), (jax.sharding.AxisType.Explicit,))
@@ -182,6 +204,8 @@ def main() -> None:
 
     rows, breaches = [], []
     for name, workload, function, limits, sharded in cases[target]():
+        if arguments.quick and f"{name} {workload.name}" not in QUICK[target]:
+            continue
         progress(f"{name} {workload.name}")
         ours, plain = (
             compile_for(function, workload, spread if sharded else sharding),
@@ -209,6 +233,8 @@ def main() -> None:
                 "limits": ", ".join(limits),
             }
         )
+    if arguments.quick and len(rows) != len(QUICK[target]):
+        breaches.append("each of the quick programs is compiled")
     if refuses_float64(sharding) != (target == "tpu"):
         breaches.append("float64 is refused on a TPU, and compiles elsewhere")
     print_table(f"Compiled for {target} with JAX {jax.__version__}, not run", rows)

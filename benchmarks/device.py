@@ -20,6 +20,7 @@ TESTS = [
     *(f"tests/{folder}" for folder in ("fused", "engine", "solvers", "autodiff", "host")),
     *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
     *(f"tests/api/test_{name}.py" for name in ("ascent", "verify", "missing", "sparse")),
+    *(f"tests/api/test_{name}.py" for name in ("operators", "groups", "kernels", "compare")),
     "tests/test_properties.py",
     "tests/test_default_flags.py",
 ]
@@ -61,7 +62,9 @@ def parts(backend: str, folder: Path, options: list[str]) -> dict[str, list[Step
         "mosaic": [kernel] if gpu else [],
         "tests": [Step("tests", [*pytest, *TESTS])],
         "fits": benchmarks(*WORKLOADS),
-        "studies": benchmarks("untidy", "eigenpairs", "first_call", "transform", "from_numpy"),
+        "studies": benchmarks(
+            "untidy", "eigenpairs", "hessian", "groups", "first_call", "transform", "from_numpy"
+        ),
     }
 
 

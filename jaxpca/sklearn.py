@@ -150,13 +150,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     n_components : int, float or "mle", optional
         A count, a share of the variance to exceed, or Minka's estimate. The default is all.
     whiten : bool
-        Scale the scores to unit variance. Along a component of zero variance they are 0.
+        Whether to scale the scores to unit variance. Along a component of no variance they are 0.
     svd_solver : str
-        One of `jaxpca.fit`'s, or of scikit-learn's, which all mean "auto". All are exact.
+        A solver of `jaxpca.fit`. scikit-learn's names are taken too, and all mean "auto".
     random_state : int or RandomState, optional
-        Seeds the top-k solver. The answer does not depend on it beyond rounding.
+        It seeds the top-k solver. The answer does not depend on it beyond rounding.
     copy, tol, iterated_power, n_oversamples, power_iteration_normalizer
-        Accepted and unused: the data is never changed, and nothing is approximated.
+        These have no effect, because the data is never changed and nothing is approximated.
 
     Attributes
     ----------
@@ -168,7 +168,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         The mean of the `min(n, d) - k` discarded variances.
     n_components_, n_samples_, n_features_in_ : int
     feature_names_in_ : (d,) array
-        If the data had column names.
+        It is set only if the data had column names.
 
     Examples
     --------
@@ -178,7 +178,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """
 
     _moments: Any  # what partial_fit continues from, or None
-    # With metadata routing, weights for a later step pass by, as they do scikit-learn's PCA.
+    # With metadata routing, we ignore weights for a later step, as scikit-learn's PCA does.
     __metadata_request__fit: ClassVar = {"sample_weight": False}
     __metadata_request__partial_fit: ClassVar = {"sample_weight": False}
 

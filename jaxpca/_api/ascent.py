@@ -45,23 +45,25 @@ def maximize_variance(
     x : (n, d) array
     n_components : int
     method : {"conjugate", "gradient"}
-        Conjugate directions with an exact line search, or plain steepest ascent.
+        "conjugate" takes conjugate directions with an exact line search, and "gradient" is plain
+        steepest ascent.
     step_size : float, optional
-        For "gradient": multiplies the gradient divided by the variance that the earlier components
-        leave. The default adapts to the objective and never lowers it.
+        With "gradient", a step is `step_size * gradient / rest`, where `rest` is the variance that
+        the earlier components leave. By default the size adapts, so that no step lowers the
+        objective.
     init : (k, d) array, optional
-        Where to start. A random direction is mixed in, so that a start on a lesser eigenvector is
-        not taken for the maximum. Each component points the way its row does.
+        The directions to start from. A random direction is mixed in, so that a start on a lesser
+        eigenvector is not taken for the maximum. Each component points the way that its row does.
     key : JAX key, optional
-        For the random directions. The default is one fixed key.
+        It seeds the random directions. The default is one fixed key.
     tol : float, optional
         The bound on `info.residual`. The default is 1e-5 in float32 and 1e-10 in float64, and
         `info.converged` then also means that each variance is within 1% of itself, wherever `fit`
         promises that.
     max_steps : int, optional
-        For each component. The default is 5000.
+        The most steps for each component. The default is 5000.
     history : bool
-        Record the objective and the residual at every step.
+        Whether to record the objective and the residual at every step.
     center, scale, weights, ddof
         As for `fit`.
 
@@ -103,18 +105,18 @@ def ascent_step(
     Parameters
     ----------
     directions : (d,) or (k, d) array
-        Linearly independent, such as random ones. They are made orthonormal first.
+        They must be linearly independent, as random ones are. They are first made orthonormal.
     x : (n, d) array
     step_size : float
-        Multiplies each direction's gradient, divided by the variance of `x` that the earlier
-        directions leave. For the first, that is the total variance. It may be traced.
+        A direction moves by `step_size * gradient / rest`, where `rest` is the variance of `x` that
+        the earlier directions leave. For the first, that is the total variance. It may be traced.
     center, weights, ddof
         As for `fit`. The mean is that of these rows.
 
     Returns
     -------
     array of the shape of `directions`
-        Orthonormal rows, or all NaN if a JAX array held bad values.
+        The rows are orthonormal. They are all NaN if a JAX array held bad values.
 
     Examples
     --------

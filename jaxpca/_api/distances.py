@@ -71,14 +71,14 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     ----------
     model : PCAResult
     x : (..., d) array
-        As for `transform`. Usually the rows that were fitted.
+        As for `transform`. These are usually the rows that were fitted.
     weights : (...) array, optional
         As for `fit`.
 
     Returns
     -------
     float array
-        One for each element of a batch of models.
+        A batch of models gets one for each element.
 
     Examples
     --------
@@ -104,12 +104,13 @@ def log_likelihood(model: PCAResult, x: Any, noise_variance: float | Array, /) -
     x : (d,) or (..., d) array
         As for `transform`.
     noise_variance : float, or one for each element of a batch
-        Usually from `jaxpca.noise_variance`. A component's variance that is lower is raised to it.
+        It usually comes from `jaxpca.noise_variance`. If a component's variance is lower, that is
+        raised to it.
 
     Returns
     -------
     (...) array
-        NaN if some direction is left with no variance.
+        It is NaN if some direction is left with no variance.
 
     Examples
     --------

@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], model_or_moments: Saved, /) -> None:
     Parameters
     ----------
     path : str or path
-        Used as it is: no suffix is added. A file that is there keeps its permissions.
+        No suffix is added. If the file exists, it is replaced and keeps its permissions.
     model_or_moments : PCAResult, KernelPCAResult or Moments
         It may be a batch.
 

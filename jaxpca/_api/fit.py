@@ -42,35 +42,36 @@ def fit(
     Parameters
     ----------
     x : (n, d) array, data frame or sparse matrix
-        Samples as rows, real or complex. For missing entries, see `fit_missing`.
+        Each row is a sample, real or complex. If entries are missing, use `fit_missing`.
     n_components : int, optional
-        How many components, `k`. The default is all `min(n, d)`.
+        The number of components, `k`. The default is all `min(n, d)`.
     solver : {"auto", "eigh", "svd", "jacobi", "topk", "ascent"}
-        "auto" chooses by shape, dtype and platform, and weighs compile time. See `explain`.
-        "ascent" is the climb of `maximize_variance`, and uses gradients alone.
+        "auto" chooses by the shape, the dtype and the platform, and `explain` shows its choice.
+        "ascent" is the gradient ascent of `maximize_variance`.
     center : bool
-        Subtract the mean.
+        Whether to subtract the mean of each column.
     scale : bool or (d,) array
-        Divide each column by its standard deviation, or by its root mean square without centring.
-        An array holds positive numbers to divide them by, and may be traced. A Series is
-        aligned with a frame's columns by name.
+        True divides each column by its standard deviation, or with `center=False` by its root mean
+        square. An array holds positive numbers to divide the columns by, and may be traced. A
+        Series is aligned with a frame's columns by name.
     weights : (n,) array, optional
-        Frequencies, or a boolean mask. A row of weight 0 is ignored, even if it holds NaN. A
-        Series is aligned with a frame's rows by its index.
+        They say how many times each row counts, and may be a boolean mask. A row of weight 0 is
+        ignored, even if it holds NaN. A Series is aligned with a frame's rows by its index.
     ddof : number
-        Variances are divided by `n - ddof`, where `n` is the sum of the weights. Probability,
-        kernel and decayed weights want `ddof=0`.
+        Variances are divided by `n - ddof`, where `n` is the sum of the weights. Pass `ddof=0` if
+        the weights are not counts, as with probabilities, kernel weights and exponential decay.
     init : PCAResult or (k, d) array, optional
-        A warm start for "topk" or "ascent". After one, "auto" proves its answer. With any solver,
-        each component points the way that its counterpart here does.
+        With any solver, each component gets the sign that makes it point like its counterpart
+        here. "topk" and "ascent" also start from it. If "auto" does so, it then proves that the
+        start has hidden no larger variance.
     key : JAX key, optional
-        For the random directions of "topk" and "ascent". The default is one fixed key.
+        It seeds the random directions of "topk" and "ascent". The default is one fixed key.
     tol : float, optional
         The `info.residual` at which "topk" stops. The default is 64 machine epsilons. For
         "ascent", see `maximize_variance`.
     max_steps : int, optional
-        The most steps that "topk" takes in a round of deflation, by default 1000, or "ascent" for
-        each component, 5000.
+        The most steps of an iterative solver. By default "topk" takes up to 1000 in each round of
+        deflation, and "ascent" up to 5000 for each component.
     implementation : {"auto", "xla", "mosaic"}
         With "auto" and the default solver, host data on a CPU is fitted by BLAS and LAPACK, and
         nothing is compiled. "xla" sends it through the compiled program, as a JAX array goes.
@@ -80,12 +81,13 @@ def fit(
     Returns
     -------
     PCAResult
-        With NaN components and `info.converged` false if a JAX array held bad values.
+        If a JAX array held NaN, inf or faulty weights, it is NaN and `info.converged` is false.
 
     Raises
     ------
     ValueError, TypeError
-        For bad shapes and options, for bad values in host data, and where "mosaic" cannot serve.
+        If a shape or an option is wrong, if host data holds bad values, or if "mosaic" does not
+        support the problem.
 
     Examples
     --------

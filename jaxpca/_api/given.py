@@ -39,11 +39,11 @@ def fit_covariance(
     Parameters
     ----------
     cov : (..., d, d) array or data frame
-        As from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised. It may have negative
-        eigenvalues down to a tenth of the largest. One that is among the first `k` is returned as
-        0, with its eigenvector, and with `info.converged` false.
+        It may come from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised. It may
+        have negative eigenvalues down to a tenth of the largest. If one is among the first `k`, it
+        is returned as 0 with its eigenvector, and `info.converged` is false.
     mean : (..., d) or (d,) array, optional
-        What `transform` will subtract. The default is zeros.
+        The mean that `transform` will subtract. The default is zeros.
     n_samples : number or (...) array, optional
         With `ddof`, it sets `singular_values`. Without it those are the roots of the variances,
         and the model's `n_samples` is 0.

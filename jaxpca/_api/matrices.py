@@ -48,7 +48,7 @@ def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: flo
     ----------
     x : (n, d) array or Moments
     center, weights, ddof
-        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+        As for `fit`. Pass `ddof=0` if the weights are not counts.
 
     Returns
     -------
@@ -91,7 +91,7 @@ def projector(
     Returns
     -------
     (d, d) array
-        All NaN where `fit` would report `info.converged` false.
+        It is all NaN if `fit` would report `info.converged` false.
 
     Examples
     --------
@@ -134,7 +134,7 @@ def whitening_matrix(
     Returns
     -------
     (d, d) array
-        All NaN where `fit` would report `info.converged` false.
+        It is all NaN if `fit` would report `info.converged` false.
 
     Examples
     --------

@@ -78,14 +78,14 @@ def impute(model: PCAResult, x: Any, /) -> Array:
     Parameters
     ----------
     model : PCAResult
-        From `fit_missing`, or from any other fit.
+        It may come from `fit_missing`, or from any other fit.
     x : (d,) or (..., d) array or data frame
         As for `transform`. NaN, a null or a mask marks a missing entry.
 
     Returns
     -------
     array
-        Like `x`, and with a frame's columns in their own order. Only the missing entries change.
+        It is `x` with the missing entries filled in. A frame's columns stay in their own order.
         A row with no value gets the mean, and a column in which the fit found none stays NaN.
 
     Examples

@@ -12,18 +12,18 @@ from jaxpca._input.names import named, names_of
 
 
 def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
-    """The fewest components that explain `fraction` of the total variance.
+    """The fewest leading components that explain `fraction` of the total variance.
 
     Parameters
     ----------
     model : PCAResult
     fraction : float
-        From 0 to 1.
+        A share of the total variance, from 0 to 1.
 
     Returns
     -------
     int array
-        One for each element of a batch. It is `k + 1` if the model's `k` components fall short.
+        A batch gets one for each element. It is `k + 1` if the model's `k` components fall short.
 
     Examples
     --------
@@ -42,7 +42,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     Parameters
     ----------
     model : PCAResult
-        One model or a batch. Its `info` is kept, and so still speaks of all that were fitted.
+        One model or a batch. Its `info` is kept, and still describes all fitted components.
     n_components : int
         It sets shapes, so it cannot be traced.
 
@@ -61,7 +61,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
 
 
 def summary(model: PCAResult, /) -> Summary:
-    """The figures by which a model is read. Printed, they make a table.
+    """A model's standard deviations, shares of variance and loadings, which print as a table.
 
     Parameters
     ----------

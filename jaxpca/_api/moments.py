@@ -27,14 +27,14 @@ from jaxpca._input.names import joined, named, names_of
 
 
 def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
-    """The moments of no data, which every merge leaves unchanged.
+    """Make the moments of no rows, to which `update_moments` adds.
 
     Parameters
     ----------
     n_features : int
-        `d`. The state holds two d×d arrays.
+        The number of columns, `d`. The moments hold two d×d arrays.
     dtype : dtype, optional
-        That of the state. The default is JAX's default float.
+        The dtype of the moments. The default is JAX's default float.
 
     Examples
     --------
@@ -53,7 +53,7 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     Parameters
     ----------
     a, b : Moments
-        Of the same `d` features.
+        They must have the same `d` features.
 
     Examples
     --------
@@ -77,12 +77,12 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     ----------
     moments : Moments
     axis_name : name or tuple of names
-        Of `jax.shard_map` or `jax.vmap`, as for `jax.lax.psum`.
+        An axis of `jax.shard_map` or `jax.vmap`, as for `jax.lax.psum`.
 
     Returns
     -------
     Moments
-        The same everywhere along the axis.
+        They are the same everywhere along the axis.
 
     Examples
     --------
@@ -117,12 +117,12 @@ def fit_moments(
     n_components : int, optional
         The default is all `d`.
     solver, center, scale, ddof, init, key, tol, max_steps
-        As for `fit`. Probability, kernel and decayed weights want `ddof=0`.
+        As for `fit`. Pass `ddof=0` if the weights are not counts, as after a decay.
 
     Returns
     -------
     PCAResult
-        NaN, with `info.converged` false, if the count is not above `ddof`.
+        It is NaN, with `info.converged` false, if the count is not above `ddof`.
 
     Examples
     --------

@@ -20,7 +20,7 @@ def projection_variance(
     Parameters
     ----------
     directions : (d,) or (k, d) array
-        Used as they are, without normalising.
+        They are used as they are, and are not normalised.
     x : (n, d) array
     center, weights, ddof
         As for `fit`.
@@ -47,7 +47,7 @@ def reconstruction_error(
     Parameters
     ----------
     directions : (d,) or (k, d) array
-        Used as they are, without normalising.
+        They are used as they are, and are not normalised.
     x : (n, d) array
     center, weights, ddof
         As for `fit`.

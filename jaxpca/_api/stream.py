@@ -42,24 +42,25 @@ def fit_stream(
     Parameters
     ----------
     source : iterable of (m, ..., d) chunks, or an (n, ..., d) object with row slices
-        Such as a generator, `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix. Every
-        leading axis counts rows. A chunk may be a pair `(x, mask)`, with a boolean for each row.
+        It may be a generator, an `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix.
+        All axes but the last are pooled as rows. A chunk may be a pair `(x, mask)`, with a boolean
+        for each row.
     n_components : int, optional
         The default is all `min(n, d)`.
     chunk_rows : int, optional
-        Rows that are taken at a time. The default is about 32 MB.
+        The number of rows that are taken at a time. The default makes about 32 MB.
     progress : bool
-        Show a bar. Needs the extra `progress`.
+        Whether to show a progress bar, which needs the extra `progress`.
     weights : (n, ...) array, optional
-        One for each row of the whole source.
+        There must be one for each row of the whole source.
     solver, center, scale, ddof, init, key, tol, max_steps
         As for `fit`.
 
     Raises
     ------
     ValueError
-        For a bad chunk, with its position; an empty source; a variance that overflows; or a `d`
-        too large for d×d arrays.
+        If a chunk is bad, in which case the message gives its position. It is also raised if the
+        source is empty, if a variance overflows, or if d×d arrays would not fit in memory.
 
     Examples
     --------

@@ -33,7 +33,7 @@ def transform(
         For a model from `fit_kernel`, `x` is the kernel of the new rows with the `n` training
         rows, of shape `(..., m, n)` and not centred.
     whiten : bool
-        Scale the scores to unit variance. Along a component of zero variance they are 0.
+        Whether to scale the scores to unit variance. Along a component of no variance they are 0.
     weights : (...) array, optional
         A row of weight 0 gives zeros, even if it holds NaN. Other weights have no effect.
 

@@ -23,17 +23,18 @@ def update_moments(
     ----------
     moments : Moments
     x : (..., d) array, data frame or `scipy.sparse` matrix
-        Every leading axis counts rows, as in `(batch, time, d)`. It may be empty or fully masked.
+        All axes but the last are rows, as in `(batch, time, d)`. It may be empty or fully masked.
         The moments keep their own dtype.
     weights : (...) array, optional
         As for `fit`.
     decay : float, optional
-        From 0 to 1. Multiplies the weight of all that came before. Decayed weights want `ddof=0`.
+        A factor from 0 to 1, which multiplies the weights of all earlier rows. Those are then no
+        counts, so read the moments with `ddof=0`.
 
     Returns
     -------
     Moments
-        NaN from here on, if a JAX array held bad values.
+        If a JAX array held bad values, they are NaN, and later updates leave them so.
 
     Examples
     --------

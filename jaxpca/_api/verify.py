@@ -43,13 +43,13 @@ def verify(
         the directions are in single precision, and otherwise 1e-9. By default each component must
         also be right beside its own variance, wherever `fit` promises that variance.
     key : JAX key, optional
-        For the random probes that are used when `min(n, d)` is above 4096.
+        It seeds the random probes that are used when `min(n, d)` is above 4096.
     center, ddof : optional
         The defaults are a `PCAResult`'s own, and otherwise True and 1.
     weights : (n,) array, optional
     subspace : bool
-        Judge only the span of the directions, which need only be linearly independent. The
-        report's figures are then those of the principal axes within that span.
+        Whether to judge only the span of the directions, which then need only be linearly
+        independent. The report's figures are those of the principal axes within that span.
 
     Returns
     -------

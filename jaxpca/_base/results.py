@@ -94,14 +94,15 @@ class Batched:
 
 @record("converged", "steps", "residual")
 class Info(Batched):
-    """How a solver fared.
+    """Whether a solver succeeded, and how accurate its answer is.
 
     Attributes
     ----------
     converged : bool array
-        False after bad input, or when an iterative solver ran out of steps.
+        It is false after bad input, and whenever the answer falls short of the promised accuracy,
+        as when an iterative solver ran out of steps.
     steps : int array
-        Steps of an iterative solver, Jacobi sweeps, or 0 for a direct solver.
+        The number of steps of an iterative solver, or of Jacobi sweeps. A direct solver has 0.
     residual : float array
         The largest `‖Cv - λv‖ / λ₁` over the components, and 0 for constant data. For wide data
         solved through the Gram matrix, it is measured on that matrix.
@@ -131,25 +132,26 @@ class PCAResult(Batched):
     explained_variance : (k,) array
         The variance along each component. One that is only rounding noise is exactly 0.
     explained_variance_ratio : (k,) array
-        The same as a share of `total_variance`.
+        Each variance as a share of `total_variance`.
     singular_values : (k,) array
-        Of the centred, scaled and weighted data.
+        The singular values of the centred, scaled and weighted data.
     mean : (d,) array
-        Zeros with `center=False`. For float64 or integer host data whose mean needs more digits
-        than float32 has, such as timestamps, it is a NumPy array of float64.
+        The mean of each column, or zeros with `center=False`. It is a NumPy array of float64 if
+        the data was float64 or integers on the host, and float32 would lose digits that matter.
     scale : (d,) array
-        What the columns were divided by: ones with `scale=False`.
+        The numbers that the columns were divided by. They are ones with `scale=False`.
     total_variance : float array
-        Of all `d` columns, after scaling.
+        The sum of the variances of all `d` columns, after scaling.
     n_samples : float array
         The number of rows, or the sum of their weights.
     ddof : number
-        The divisor was `n_samples - ddof`. Static.
+        The variances were divided by `n_samples - ddof`.
     centered : bool
-        Whether the mean was subtracted. Static.
+        Whether the mean was subtracted.
     allows_missing : bool
         Whether `transform` and the per-row scores take NaN as a missing entry, as they do for a
-        model from `fit_missing`. Otherwise it is bad input. Static.
+        model from `fit_missing`. Otherwise it is bad input. This field and the two before it are
+        static: they are part of the pytree's structure, and are no arrays.
     info : Info
     feature_names : tuple or None
         The column names, if the data was a frame that had some. They are no part of the tree, so
@@ -262,13 +264,13 @@ class Summary(Batched):
     Attributes
     ----------
     standard_deviations : (k,) array
-        Of the scores.
+        The standard deviation of the scores along each component.
     shares, cumulative_shares : (k,) array
-        Of the total variance.
+        Each component's share of the total variance, and the running sum of those.
     loadings : (k, d) array
         The components.
     feature_names : tuple or None
-        The model's.
+        The names of the model's columns.
 
     Examples
     --------
@@ -291,7 +293,7 @@ class Summary(Batched):
 
 @record("objective", "residual")
 class History(Batched):
-    """The course of an ascent. After a component has stopped, its last value is repeated.
+    """The record of an ascent's steps. After a component has stopped, its last value is repeated.
 
     Attributes
     ----------
@@ -444,7 +446,7 @@ class Explanation:
     implementation : str
         "numpy" for BLAS and LAPACK, or what compiles the first round's kernels: "xla" or "mosaic".
     repair : str
-        What happens if one round does not resolve all the variances.
+        The fallback: how the smaller variances are found if the solver's first answer lacks them.
     reasons : tuple of str
 
     Examples

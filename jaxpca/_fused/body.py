@@ -128,14 +128,14 @@ def _denoised(
     if columns.factors:
         pairs = zip(own, columns.squared_means, strict=True)
         floors = [noise.floors_of_rows(variance, mean, 1, dtype) for variance, mean in pairs]
-    items, limits, doubts = [], [], []
+    items, limits, unresolved = [], [], []
     for value, share in zip(values, shares, strict=True):
         mixed = _mixed(backend, share, own)
         floor = noise.floors_of_matrix(mixed, dtype)
         if columns.factors:
             floor = _mixed(backend, share, floors)
             # Just above the floor, a value may be no more than the error of its vector.
-            doubts.append((value > floor) & (value < 256 * noise.rows_level(dtype) * mixed))
+            unresolved.append((value > floor) & (value < 256 * noise.rows_level(dtype) * mixed))
         items.append([backend.once(jnp.where(value > floor, value, 0)), mixed, *share])
         limits.append(jnp.where(value < level * mixed, level * mixed, 0))
     resolution = largest(limits)
@@ -144,8 +144,8 @@ def _denoised(
 
     # The value of a constant column is exactly 0, and mixes with no other.
     lost = [(value < resolution) & (item[1] > 0) for value, item in zip(values, items, strict=True)]
-    doubts.append(add_up(mark.astype(dtype) for mark in lost) > 1)
-    return items, jnp.where(any_of(doubts), resolution, 0)
+    unresolved.append(add_up(mark.astype(dtype) for mark in lost) > 1)
+    return items, jnp.where(any_of(unresolved), resolution, 0)
 
 
 def _falling(items: Matrix, count: int) -> Matrix:
@@ -188,7 +188,7 @@ def _conclude(
     else:
         values = [rotated.matrix[j, j] * (1 / lift_for(total.dtype, 4 * d)) for j in range(d)]
 
-    if task.signed:  # every value errs by roundings of the largest, and none is noise
+    if task.signed:  # every value errs by a few ε of the largest, and none is noise
         total = backend.total(add_up(abs(a) for row in rows for a in row))
         top = largest(map(abs, values))
         items = [
@@ -201,9 +201,9 @@ def _conclude(
     shares = [item[2:] for item in items]
 
     valid = total * columns.unit * columns.unit < jnp.inf
-    components, squares, doubts = [], [], [rotated.unsettled > 0, columns.uneven > 0]
+    components, squares, unresolved = [], [], [rotated.unsettled > 0, columns.uneven > 0]
     if not task.signed:
-        doubts.append((resolution > 0) & (values[k - 1] < resolution))
+        unresolved.append((resolution > 0) & (values[k - 1] < resolution))
     for value, share in zip(values[:k], shares, strict=False):
         vector = backend.whole(share)
         sign = backend.once(jnp.where(valid, _sign(vector), jnp.nan))
@@ -231,7 +231,7 @@ def _conclude(
         basis_values=backend.share(values) if task.basis else None,
         basis_vectors=jax.tree.leaves(shares) if task.basis else None,
         tie_widths=backend.share(list(ties)) if task.tie_widths else None,
-        unresolved=[any_of(doubts)],
+        unresolved=[any_of(unresolved)],
     )
 
 

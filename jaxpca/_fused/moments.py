@@ -51,7 +51,7 @@ class Covariance(NamedTuple):
     mean: Vector
     unit: Vector
     matrix: Upper
-    uneven: Array  # 1 where the matrix is in doubt, as with very uneven weights
+    uneven: Array  # 1 where the matrix may be inaccurate, as with very uneven weights
     factors: Elimination | None = None  # of the matrix, from the rows
 
 
@@ -148,14 +148,14 @@ def measure(backend: Backend, d: int, center: bool, scale: bool, ddof: float) ->
             steps | {(j, j): jnp.ones_like(count) for j in range(d)}, scatter(steps)[1]
         )
     mean = [o + off * size for o, off, size in zip(origin, offset, unit, strict=True)]
-    doubts = []
+    inaccurate = []
     for j in range(d):
         variance = matrix[j, j] * ((count - ddof) * inverse(count))  # with ddof=0
-        doubts.append(offset[j] * offset[j] > GUESS_TOLERANCE * variance)
-        doubts.append((variance < 1 / safe_range(count.dtype)) & (reach[j] > 0))
+        inaccurate.append(offset[j] * offset[j] > GUESS_TOLERANCE * variance)
+        inaccurate.append((variance < 1 / safe_range(count.dtype)) & (reach[j] > 0))
         if scale:  # which would blow up a column that varies by rounding alone
             flat = noise.is_flat(unit[j] * square_root(variance), mean[j])
             flat &= reach[j] <= noise.stray_distance(mean[j])
             matrix[j, j] = jnp.where(flat, 0, matrix[j, j])
-    uneven = jnp.where(any_of(doubts), jnp.ones_like(count), 0)
+    uneven = jnp.where(any_of(inaccurate), jnp.ones_like(count), 0)
     return Covariance(count, mean, unit, matrix, uneven, factors)

@@ -10,7 +10,7 @@ from jaxpca._base import linalg
 from jaxpca._base.control import repeat
 from jaxpca._base.directions import are_independent, outside
 from jaxpca._base.floats import power_of_two, working_dtype
-from jaxpca._base.numerics import adjoint, matmul
+from jaxpca._base.numerics import adjoint, matmul, norms
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PER_COMPONENT, PCAResult
 from jaxpca._data.dense import RowSource
@@ -66,7 +66,7 @@ def _partners(overlaps: Array) -> Array:
 def _matched(fields: dict[str, Array], reference: Array) -> tuple[dict[str, Array], Array]:
     components = fields["components"]
     reference = reference / power_of_two(abs(lax.stop_gradient(reference)).max(-1, keepdims=True))
-    cosines = matmul(components, adjoint(reference)) / jnp.linalg.norm(reference, axis=-1)
+    cosines = matmul(components, adjoint(reference)) / norms(reference)
     partners = _partners(abs(lax.stop_gradient(cosines)))
     turned = align(components, reference.at[partners].get(mode="fill", fill_value=0))
     is_valid = jnp.isfinite(reference).all()

@@ -89,10 +89,10 @@ def _survey(cov: Array) -> tuple[Array, Array]:
 def require_covariance(cov: Any) -> None:
     cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
     deficits, top = _deficits(cov, np), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
-    doubtful = deficits.max((-2, -1)) > _SLACK * top
-    if not doubtful.any():
+    needs_top = deficits.max((-2, -1)) > _SLACK * top
+    if not needs_top.any():
         return
-    top[doubtful] = np.linalg.eigvalsh(cov[doubtful])[:, -1]
+    top[needs_top] = np.linalg.eigvalsh(cov[needs_top])[:, -1]
     faults = np.argwhere(deficits > _SLACK * top[..., None, None]).tolist()
     for *element, row, column in sorted(faults, key=lambda at: at[-2] != at[-1])[:1]:
         whose = (
@@ -102,7 +102,8 @@ def require_covariance(cov: Any) -> None:
         )
         raise ValueError(
             f"cov is not positive semidefinite: the entry in row {row}, column {column}{whose} is "
-            "impossible beside its diagonal. Use fit for data, and eigenpairs for any signs."
+            "too large for the variances on its diagonal, or is a negative variance. Use fit for "
+            "rows of data, and eigenpairs for a matrix with negative eigenvalues."
         )
 
 

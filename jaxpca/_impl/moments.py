@@ -60,7 +60,7 @@ def require_moments(value: Any, weights: Any = None) -> None:
     if value.mean.ndim != 1:
         raise ValueError(f"This is a batch of Moments of shape {value.count.shape}. Use jax.vmap.")
     if weights is not None:
-        raise ValueError("Moments have no rows to weigh. Give the weights to update_moments.")
+        raise ValueError("Moments hold no rows to weight. Give the weights to update_moments.")
 
 
 def in_order_of(moments: Moments, wanted: Names | None) -> Moments:

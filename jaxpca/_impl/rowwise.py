@@ -28,7 +28,7 @@ from jaxpca._numpy.scores import map_rows
 
 # Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
 _CUT_ON_THE_HOST = 2**23
-_HINT = " A model from fit_missing takes NaN as a missing entry, and impute fills those for any."
+_HINT = " If NaN marks a missing entry, fill it in with impute, or use a model from fit_missing."
 
 
 def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | None = None) -> Array:

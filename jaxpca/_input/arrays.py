@@ -71,10 +71,10 @@ def require_enough(counts: np.ndarray, ddof: float, rounding: float, what: str) 
     if counts.size and (counts * (1 - rounding) <= ddof).all():
         count = counts.max()
         whose = " at most, in any batch element" if counts.ndim else ""
-        fix = "Probability, kernel and decayed weights want ddof=0. " if ddof and count else ""
+        fix = "Pass ddof=0 if the weights are not counts. " if ddof and count else ""
         raise ValueError(
             f"{what} is {count:.7g}{whose}, which must be above ddof={ddof}. {fix}"
-            "Otherwise pass more rows that count."
+            "A variance needs more rows, or more weight, than ddof."
         )
 
 

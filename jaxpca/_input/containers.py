@@ -41,8 +41,9 @@ def _refusal(name: str, value: Any) -> TypeError:
     advice = "Pass the array that it holds, such as the .X of an AnnData."
     if is_sparse(value):
         return TypeError(
-            f"{name} is sparse, which fit, transform and the per-row scores take. Here, densify "
-            "it with .todense(), or give scipy.sparse to fit_stream."
+            f"{name} is a sparse matrix, which this function does not take. Densify it with "
+            ".todense(). fit, transform and the per-row scores do take one, and fit_stream takes "
+            "those of scipy.sparse."
         )
     if hasattr(type(value), "todense"):
         advice = "Convert it to scipy.sparse, or densify it with .todense()."

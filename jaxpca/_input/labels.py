@@ -68,13 +68,13 @@ def groups_to_device(
     xp = namespace(x)
     labels = xp.asarray(labels)
     counts = (labels >= 0) & (True if weights is None else xp.asarray(weights) != 0)
-    members = xp.where(counts, labels, n_groups)  # the last place takes the rows that do not count
+    places = xp.where(counts, labels, n_groups)  # the last place takes the rows that do not count
     if is_precise:
         origin = np.zeros((n_groups + 1, x.shape[1]), np.result_type(x.dtype, float))
-        origin[members] = x
+        origin[places] = x
         with np.errstate(all="ignore"):
-            table = table._replace(x=subtract(x, origin[members]))
+            table = table._replace(x=subtract(x, origin[places]))
         return Placed(to_device(table, False, scaled).rows, origin[:-1])
-    peaks = jax.ops.segment_max(x, members, n_groups).astype(table.dtype)
+    peaks = jax.ops.segment_max(x, places, n_groups).astype(table.dtype)
     deviations = integer_deviations(x[:, None], jnp.take(peaks, labels, 0, mode="clip"))[:, 0]
     return Placed(to_device(table._replace(x=deviations), False).rows, peaks)

@@ -108,10 +108,10 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
 
         # Only its entries show whether such a column is constant, or out of range, or holds NaN.
         in_range = (squares > least) & (squares < 1 / least)
-        doubtful = ~in_range | (unit * np.sqrt(squares) <= 4 * eps * abs(mean))
-        if doubtful.any():
+        needs_peak = ~in_range | (unit * np.sqrt(squares) <= 4 * eps * abs(mean))
+        if needs_peak.any():
             plain = dataclasses.replace(rows, roots=counted, scale_factor=None)
-            peaks[doubtful] = plain.peaks(np.flatnonzero(doubtful))
+            peaks[needs_peak] = plain.peaks(np.flatnonzero(needs_peak))
         better_unit = np.where(in_range | (peaks == 0), unit, power_of_two(peaks))
         off_centre = in_range & (abs2(offset) > _SHIFT_TOLERANCE * variances)
         if not np.isfinite(peaks).all() or not (off_centre | (better_unit != unit)).any():

@@ -1,6 +1,6 @@
 """The leading variances of standardised rows, each accurate relative to itself.
 
-A solver errs by roundings of the largest variance, so it resolves only those within some decades
+A solver errs by a few ε of the largest variance, so it resolves only those within some decades
 of that. Deflation keeps those pairs, takes their directions out of the rows, and runs the same
 solver on what is left. Tidy data needs one round.
 """
@@ -194,7 +194,7 @@ def by_deflation(rows: Rows, count: int, effort: Effort, sizes: np.ndarray, floo
 def factor_of(matrix: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, float]:
     """Rows `F` with `FᴴF` a covariance that was formed in `dtype`, and its reciprocal condition.
 
-    The entries err by roundings of their own columns. So `F` comes from the correlations, where
+    The entries err by a few ε of their own columns. So `F` comes from the correlations, where
     that noise is the same in every direction, and can be told from the smallest variances.
     """
     deviations = np.sqrt(np.maximum(matrix.diagonal().real, 0))

@@ -2,8 +2,8 @@
 
 A component that is found is reflected onto the axis of its largest entry, and that axis is dropped
 (Householder deflation). The next is then the top of a problem in which no larger variance is left,
-so its gradient errs by roundings of its own variance. Projecting the earlier components out of
-each gradient instead would leave roundings of theirs.
+so its gradient errs by a few ε of its own variance. Projecting the earlier components out of
+each gradient instead would leave a few ε of theirs.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class _Matrix(NamedTuple):
     def deflated(self, reflector: Array, live: Array, variances: Array) -> tuple[Self, Array]:
         """On the `live` axes after the reflection, and the total variance that is left.
 
-        An axis that holds only roundings of the columns' `variances` is cleared, or its noise
+        An axis that holds only a few ε of the columns' `variances` is cleared, or its noise
         would hide the smaller columns.
         """
         s = _reflect(adjoint(_reflect(self.s, reflector)), reflector)
