@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
 from jax.tree_util import Partial
 
 from jaxpca._base.batches import as_batch, from_batch, split_axes
@@ -62,7 +61,9 @@ def _sharded_like(vectors: Array, example: Array | None) -> Array:
     """Under automatic partitioning, only the compiler knows how the example is split."""
     if example is None or not split_axes(example):
         return vectors
-    return shard_alike(vectors, jnp.broadcast_to(example, vectors.shape))[0]
+    # It splits the operands of an elementwise operation alike.
+    never = lax.optimization_barrier(jnp.array(False))
+    return jnp.where(never, example.astype(vectors.dtype), vectors)
 
 
 @functools.lru_cache(maxsize=8)  # a program that is dropped frees what was compiled for it

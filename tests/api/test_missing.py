@@ -4,7 +4,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.stats import multivariate_normal
 
@@ -183,7 +182,7 @@ def test_derivatives(x64):
 
 def test_frames_and_faults_on_the_host():
     data = holed(dataset("iris"), 0.2)
-    frame = pd.DataFrame(data, columns=list("abcd")).astype("Float32")
+    frame = pytest.importorskip("pandas").DataFrame(data, columns=list("abcd")).astype("Float32")
     model = jaxpca.fit_missing(frame, 2)
     assert model.feature_names == tuple("abcd")
     filled = jaxpca.impute(jaxpca.fit_missing(np.ma.masked_invalid(data), 2), data)
