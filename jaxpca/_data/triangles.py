@@ -80,17 +80,21 @@ def triangles(spread: Spread, add: Adder, is_valid: Array) -> tuple[Array, Array
             jnp.where(has_failed[:, None, None], identity, a) for a in (upper, inverse)
         )
 
+        factor = upper * sizes[:, None]
         bias = jnp.where(has_failed, state.bias, state.bias * state.shift)
         is_found = ~has_failed & ((state.shift * precision < _BIAS) | (bias <= 32 * eps**2))
         is_unfinished = is_valid & ~is_found
 
         def whitened() -> tuple[Array, Array]:
-            y = _block_product(state.y, (inverse_sizes[..., None] * inverse)[groups])
+            whitening = (inverse_sizes[..., None] * inverse)[groups]
+            y = _block_product(state.y, whitening)
+            # An inverse is less exact than a triangular solve. One step of refinement mends that.
+            y += _block_product(state.y - _block_product(y, factor[groups]), whitening)
             sums = add(weighted_products(y, weights))
             return y, divide(sums, spread.n_samples[:, None, None])
 
         y, matrix = cond(is_unfinished.any(), whitened, (state.y, state.matrix))
-        triangle = _product(upper * sizes[:, None], state.triangle)
+        triangle = _product(factor, state.triangle)
         shift = jnp.where(has_failed, 16 * state.shift, state.shift)
         return _Pass(y, matrix, triangle, shift, bias, is_unfinished, state.passes + 1)
 

@@ -73,7 +73,10 @@ def _fit_reduced(
     problem = problem._replace(smooth=CovarianceSource(matrix, spread.unit, 0 * spread.mean, count))
     answer = leading_pairs(problem, options._replace(center=False, ddof=0))
     info = dataclasses.replace(answer.info, converged=answer.info.converged & is_found)
-    answer = answer._replace(mean=spread.mean, n_samples=count, info=info)
+    # A triangle has d rows however few its group has, so the engine cannot bound its rank.
+    rank = add((blocks.weights != 0).sum(1)) - options.center
+    variances = jnp.where(jnp.arange(options.k) < rank[:, None], answer.variances, 0)
+    answer = answer._replace(variances=variances, mean=spread.mean, n_samples=count, info=info)
     return voided(as_result(answer, problem, options), is_valid)
 
 

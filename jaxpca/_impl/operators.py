@@ -61,9 +61,9 @@ def _sharded_like(vectors: Array, example: Array | None) -> Array:
     """Under automatic partitioning, only the compiler knows how the example is split."""
     if example is None or not split_axes(example):
         return vectors
-    # It splits the operands of an elementwise operation alike.
+    # It splits the operands of an elementwise operation alike, if they have the same shape.
     never = lax.optimization_barrier(jnp.array(False))
-    return jnp.where(never, example.astype(vectors.dtype), vectors)
+    return lax.map(lambda vector: jnp.where(never, example.astype(vector.dtype), vector), vectors)
 
 
 @functools.lru_cache(maxsize=8)  # a program that is dropped frees what was compiled for it

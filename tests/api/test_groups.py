@@ -22,7 +22,7 @@ from tests.reference import (
     precision_for,
 )
 
-SEEDS = int(os.environ.get("JAXPCA_SEEDS", 4))
+SEEDS = int(os.environ.get("JAXPCA_SEEDS", 12))
 
 
 def shuffled(tables, seed=0):

@@ -175,9 +175,9 @@ def test_sharded_vectors_stay_sharded(kind):
 
     def top(params):
         def times(v):
-            if kind == "Explicit" and jax.typeof(v["a"]).sharding.mesh.explicit_axes:
-                v = v | {"a": jax.sharding.reshard(v["a"], jax.NamedSharding(mesh, specs["a"]))}
-            return jax.tree.map(jnp.multiply, params, v)
+            split = {"in_specs": (specs, specs), "out_specs": specs}
+            multiply = functools.partial(jax.tree.map, jnp.multiply)
+            return jax.shard_map(multiply, mesh=mesh, **split)(params, v)
 
         return jaxpca.eigenpairs(times, 4, like=params)
 
@@ -188,8 +188,8 @@ def test_sharded_vectors_stay_sharded(kind):
         for name, spec in specs.items():
             wanted = jax.NamedSharding(mesh, jax.P(None, *spec))
             assert found.vectors[name].sharding.is_equivalent_to(wanted, 1 + len(sizes[name]))
-    alone = jax.jit(top).lower(host).compile().memory_analysis().temp_size_in_bytes
-    assert compiled.memory_analysis().temp_size_in_bytes < alone / 2
+    # One device alone would hold 60 whole vectors.
+    assert compiled.memory_analysis().temp_size_in_bytes < 30 * flat.nbytes
 
 
 def test_memory_is_a_small_multiple_of_k_vectors():
