@@ -1,4 +1,7 @@
-"""Steer small data to a chosen plan, and check that it gets there."""
+"""Steer small data to the plans of large data, and check that it gets there.
+
+The package's thresholds are private, so tests change them only through this module.
+"""
 
 import contextlib
 import dataclasses
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxpca
+from jaxpca._base.platforms import force_platform as force_platform
 from jaxpca._engine.tuning import TUNING
 from jaxpca._impl import on_demand
 from jaxpca._input import placement
@@ -58,6 +62,28 @@ def in_small_blocks():
         mock.patch("jaxpca._numpy.sparse.cores", lambda: 2),
     ):
         yield
+
+
+@contextlib.contextmanager
+def in_small_parcels():
+    """Send host rows to the device about a thousand at a time, and keep their scores there."""
+    with (
+        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
+        mock.patch("jaxpca._impl.rowwise._CUT_ON_THE_HOST", 1000),
+    ):
+        yield
+
+
+def with_device_memory(nbytes):
+    return mock.patch.object(placement, "memory_bytes", return_value=nbytes)
+
+
+def with_library_batches_of(matrices):
+    return mock.patch("jaxpca._base.linalg.MOST_MATRICES", matrices)
+
+
+def certifying_up_to(size):
+    return mock.patch("jaxpca._api.verify.CERTIFIED_SIZE", size)
 
 
 IMPLEMENTATIONS = {

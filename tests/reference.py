@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -211,6 +213,30 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def new_threads():
+    """The threads that Python starts meanwhile."""
+    started = set()
+    threading.setprofile(lambda *_: started.add(threading.get_ident()))
+    try:
+        yield started
+    finally:
+        threading.setprofile(None)
+
+
+@contextlib.contextmanager
+def arrays_sent():
+    """What `jax.device_put` is given meanwhile."""
+    sent, put = [], jax.device_put
+
+    def noting(tree, *args, **options):
+        sent.extend(jax.tree.leaves(tree))
+        return put(tree, *args, **options)
+
+    with mock.patch.object(jax, "device_put", noting):
+        yield sent
 
 
 def lowered(function, *args, platform=None):

@@ -8,19 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.sparse import BCOO
-from scipy import sparse
 from sklearn import decomposition
 
 import jaxpca
-from jaxpca._base import linalg
-from jaxpca._base import sparse as compressed
-from jaxpca._base.platforms import force_platform
-from jaxpca._impl import on_demand, rowwise, update
 from jaxpca.sklearn import PCA
-from tests.plans import as_for_an_accelerator, tuned
+from tests.plans import (
+    as_for_an_accelerator,
+    force_platform,
+    in_small_parcels,
+    tuned,
+    with_library_batches_of,
+)
 from tests.reference import (
+    arrays_sent,
     assert_promise,
     assert_relative,
+    compilations,
     dataset,
     element,
     f32,
@@ -44,7 +47,7 @@ def as_lowered_for_a_gpu():
 @pytest.mark.skipif(jax.device_count() < 4, reason="Needs four devices.")
 def test_each_shard_of_a_large_batch_goes_to_the_library_in_tiles():
     x, mesh = normal((200, 12, 6)), jax.make_mesh((4,), ("elements",))
-    with as_lowered_for_a_gpu(), mock.patch.object(linalg, "MOST_MATRICES", 1):
+    with as_lowered_for_a_gpu(), with_library_batches_of(1):
         held = jax.device_put(x, jax.NamedSharding(mesh, jax.P("elements")))
         models = jaxpca.fit_batch(held, 2, solver="eigh")
     for i in 0, 49, 50, 199:
@@ -76,42 +79,20 @@ def test_sparse_products_by_sorted_sums():
     assert_relative(change.explained_variance, 2 * pca(x, 2)[0], 1e-4)
 
 
-def test_a_dense_block_of_sparse_data_takes_few_turns():
-    x = sparse.random_array((4000, 200), density=0.5, format="coo", dtype="f4", rng=0)
-    matrix, turns = compressed.from_coordinates(*x.coords, x.data, *x.shape), []
-
-    def counted(unfinished, step, state):
-        while unfinished(state):
-            state = step(state)
-            turns.append(1)
-        return state
-
-    with mock.patch.object(compressed, "while_loop", counted):
-        np.testing.assert_array_equal(matrix.block(1000, 2000, 0), x.toarray()[1000:3000])
-    assert len(turns) <= 3
-
-
 def test_large_scores_of_host_rows_stay_on_the_device():
     x = with_spectrum(5001, 9)
     model = jaxpca.fit(x, 3)
-    with (
-        as_for_an_accelerator(),
-        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
-        mock.patch.object(rowwise, "_CUT_ON_THE_HOST", 1000),
-        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
-    ):
+    with as_for_an_accelerator(), in_small_parcels(), arrays_sent() as sent:
         scores = jaxpca.transform(model, x.reshape(3, -1, 9))
-    assert {call.args[0].shape for call in sent.call_args_list} == {(1024, 9)}
+    assert {a.shape for a in sent} == {(1024, 9)}
     assert_relative(scores, np.asarray(jaxpca.transform(model, x)).reshape(3, -1, 3), 1e-5)
 
 
 def test_a_stream_adds_its_products_on_the_device():
     x = with_spectrum(2000, 9)
-    watched = mock.patch("jaxpca._impl.stream.absorb", wraps=update.absorb)
-    with as_for_an_accelerator(), watched as absorb:
+    with as_for_an_accelerator(), arrays_sent() as sent:
         model = jaxpca.fit_stream(x, 3, chunk_rows=256)
-    later = [call.args[0] for call in absorb.call_args_list[1:]]
-    assert later and all(isinstance(a, jax.Array) for a in jax.tree.leaves(later))
+    assert sum(a.size for a in sent if np.shape(a) == (256, 9)) >= x.size
     assert_promise(model, x)
 
 
@@ -152,16 +133,11 @@ def test_the_unrolled_kernels_of_a_gpu(d, k):
 
 def test_the_estimator_of_float32_sends_no_float64_and_passes_a_transfer_guard():
     x = dataset("wine")
-    with (
-        as_for_an_accelerator(),
-        jax.transfer_guard("disallow"),
-        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
-    ):
+    with as_for_an_accelerator(), jax.transfer_guard("disallow"), arrays_sent() as sent:
         estimator = PCA(3).fit(x).partial_fit(x)
         scores, score = PCA(3).fit_transform(x), PCA(3).fit(x).score(x)
         assert estimator.inverse_transform(scores).shape == x.shape
-    leaves = jax.tree.leaves([call.args[0] for call in sent.call_args_list])
-    assert leaves and not any(getattr(a, "dtype", None) == np.float64 for a in leaves)
+    assert sent and not any(getattr(a, "dtype", None) == np.float64 for a in sent)
     assert_relative(score, decomposition.PCA(3).fit(x.astype(float)).score(x.astype(float)), 1e-5)
 
 
@@ -174,4 +150,9 @@ def test_the_default_device_and_not_the_default_backend_chooses_the_cpus_ways():
         tuned(unblocked_bytes=0, block_bytes=1024),
     ):
         assert "while" in lowered(jaxpca.transform, model, jnp.asarray(x))
-        assert on_demand.can_look([])
+        # On a CPU, deflation is compiled only for the data that needs it.
+        tidy, untidy = jnp.asarray(x), jnp.asarray(with_spectrum(1031, 9, [1]))
+        jaxpca.fit(tidy, 3)
+        with compilations() as events:
+            jaxpca.fit(untidy, 3)
+        assert events

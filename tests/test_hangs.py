@@ -1,7 +1,6 @@
 """Programs that could deadlock or crawl, each in a new process on two cores, with a time limit."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -65,11 +64,3 @@ def test_finishes(name):
     command = [sys.executable, "-c", START + PROGRAMS[name]]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=120)
-
-
-def test_one_module_calls_lapack():
-    sources = (ROOT / "jaxpca").rglob("*.py")
-    callers = [
-        f.name for f in sources if re.search(r"(jnp|lax)\.linalg\.[a-z]", f.read_text("utf-8"))
-    ]
-    assert callers == ["linalg.py"]

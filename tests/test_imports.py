@@ -55,7 +55,3 @@ def test_no_folder_imports_from_one_above():
         assert not [other for other in imported(source, SOURCES) if depth(other) < depth(name)], (
             name
         )
-
-
-def test_only_jaxs_public_api_is_used():
-    assert not [name for name, source in SOURCES.items() if re.search(r"\b_src\b", source)]

@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
-from tests.plans import fit_in_a_batch, in_small_blocks, tuned
+from tests.plans import fit_in_a_batch, force_platform, in_small_blocks, tuned
 from tests.reference import (
     assert_promise_or_underflow,
     assert_relative,

@@ -11,7 +11,7 @@ from jaxpca._solvers.solver import Solver, Spectrum, Start, direct
 
 def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
     """The `count` largest eigenpairs of `(..., d, d)`, in falling order."""
-    method = lax.linalg.EighImplementation.QR if by_qr else None
+    method = lax.linalg.EighImplementation.QR if by_qr else None  # noqa: TID251
     # The library reads by columns, so it takes the transpose without a copy.
     columns, values = linalg.eigh(matrix.mT, implementation=method)
     return values[..., ::-1][..., :count], columns.mT[..., ::-1, :][..., :count, :]
@@ -41,6 +41,6 @@ class Svd(Solver):
     by_qr: bool = False  # a GPU's default, by rotations, suits only batches of small matrices
 
     def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:
-        algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None
+        algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None  # noqa: TID251
         _, singular, vectors = linalg.svd(batch_last.to_first(operator.factor), algorithm=algorithm)
         return _leading(batch_last.from_first(singular**2), batch_last.from_first(vectors), count)

@@ -73,8 +73,8 @@ def test_the_platform_need_not_be_present():
 
 
 def test_it_says_why_a_solver_is_replaced():
-    plan = jaxpca.explain(shaped(150, 4), 2, solver="topk")
-    assert plan.solver == "eigh" and "whole space" in str(plan)
+    plan, usual = (jaxpca.explain(shaped(150, 4), 2, solver=name) for name in ("topk", "eigh"))
+    assert plan.solver == "eigh" and set(plan.reasons) - set(usual.reasons)
 
 
 @pytest.mark.parametrize(

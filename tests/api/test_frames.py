@@ -2,6 +2,7 @@
 
 import decimal
 import pickle
+import tracemalloc
 
 import jax
 import numpy as np
@@ -223,11 +224,15 @@ def test_the_dtypes_of_pandas(dtype):
             jaxpca.fit(data)
 
 
-def test_columns_of_numbers_are_never_read_entry_by_entry(monkeypatch):
-    monkeypatch.delattr("jaxpca._input.containers._from_objects")
-    nullable = pd.DataFrame(WIDE).astype("Float64")
-    for data in nullable, nullable.assign(flag=True, count=pd.array([1] * 40, "Int8")):
-        assert jaxpca.fit(data).info.converged
+def test_columns_of_numbers_are_never_read_entry_by_entry():
+    """A Python object for each entry would take 32 bytes."""
+    nullable = pd.DataFrame(normal((50_000, 8), float)).astype("Float64")
+    for data in nullable, nullable.assign(flag=True, count=pd.array([1] * 50_000, "Int8")):
+        tracemalloc.start()
+        model = jaxpca.fit(data)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert model.info.converged and peak < 28 * data.size
 
 
 def test_repeated_names_and_empty_frames():

@@ -9,13 +9,13 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxpca
-from jaxpca._impl import cores
 from tests.plans import tuned
 from tests.reference import (
     assert_promise,
     compilations,
     element,
     f32,
+    new_threads,
     normal,
     pca,
     precision_for,
@@ -65,11 +65,11 @@ def test_the_cores_share_a_large_batch(dtype):
     weights = np.random.default_rng(0).integers(0, 3, x.shape[:2])
     x[40], x[74, :, 0] = with_spectrum(20, 6, [1]), 1e6 * x[74, :, 0]
     x[3, 0, 0], weights[3, 0] = np.nan, 1
-    pool = mock.patch.object(cores, "ThreadPoolExecutor", wraps=cores.ThreadPoolExecutor)
-    with precision_for(dtype), tuned(unblocked_bytes=0), threadpool_limits(2, "blas"), pool as made:
+    with precision_for(dtype), tuned(unblocked_bytes=0), threadpool_limits(2, "blas"):
         held = jax.device_put(x, device)
-        models = jaxpca.fit_batch(held, 3, weights=weights)
-        assert made.call_args.args == (2,)
+        with new_threads() as workers:
+            models = jaxpca.fit_batch(held, 3, weights=weights)
+        assert workers
         traced = jax.jit(lambda: jaxpca.fit_batch(held, 3, weights=weights))()
     assert models.components.devices() == {device} and models.components.dtype == dtype
     assert np.flatnonzero(~np.asarray(models.info.converged)).tolist() == [3]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
-from tests.plans import assert_plan, tuned
+from tests.plans import assert_plan, force_platform, tuned
 from tests.reference import (
     assert_promise,
     assert_relative,

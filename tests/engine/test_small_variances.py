@@ -12,7 +12,6 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
 from jaxpca.sklearn import PCA
 from tests.hard_tables import (
     assert_no_variance_is_lost,
@@ -20,7 +19,7 @@ from tests.hard_tables import (
     exact_spectrum,
     hard_table,
 )
-from tests.plans import MATRIX_FREE, by, tuned
+from tests.plans import MATRIX_FREE, by, force_platform, tuned
 from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
 
 SEEDS = int(os.environ.get("JAXPCA_SEEDS", 60))

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
-from tests.plans import assert_plan, fit_by, tuned
+from tests.plans import assert_plan, fit_by, force_platform, tuned
 from tests.reference import assert_promise, element, f32, lowered, normal, pca, with_spectrum
 
 N, D, K = 260, 200, 4

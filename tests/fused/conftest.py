@@ -10,10 +10,9 @@ import jax
 import pytest
 
 from benchmarks.absent import absent_devices, mosaic_kernels
-from jaxpca._base.platforms import force_platform
 from jaxpca._fused import mosaic
 from tests.fused import ptx
-from tests.plans import tuned
+from tests.plans import force_platform, tuned
 
 # PTX lets an inverse root err by 2^-22.9, and a result is rounded after this.
 BIASES = itertools.cycle([2**-23, -(2**-23)])

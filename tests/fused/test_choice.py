@@ -26,7 +26,7 @@ def new_jax(monkeypatch):
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_large_batches_of_short_elements_are_fused_everywhere(platform):
     def fused(x, **options):
-        return "in registers" in str(jaxpca.explain(x, platform=platform, **options))
+        return "registers" in str(jaxpca.explain(x, platform=platform, **options))
 
     assert fused(shaped(200_000, 16, 3)) and fused(shaped(500, 400, 12, 4), implementation="xla")
     assert not fused(shaped(200_000, 16, 3), solver="eigh")

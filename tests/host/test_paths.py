@@ -1,9 +1,7 @@
 """Which way host data goes, what that compiles, and how much memory it takes."""
 
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +11,16 @@ from scipy import sparse
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxpca
-from jaxpca._base.platforms import force_platform
-from jaxpca._numpy.rows import Rows
 from jaxpca.sklearn import PCA
-from tests.plans import by, in_small_blocks
+from tests.plans import by, force_platform, in_small_blocks, in_small_parcels, with_device_memory
 from tests.reference import (
+    arrays_sent,
     assert_promise,
     assert_relative,
     awkward,
     compilations,
     f32,
+    new_threads,
     normal,
     pca,
     with_spectrum,
@@ -93,23 +91,19 @@ def test_padded_rows_by_the_plans_of_an_accelerator(platform):
 def test_streaming_loses_no_small_variance():
     x = normal((5000, 4)) * f32([1e6, 1, 1, 1])
     x[:, 1] = x[:, 0] + 1e3 * x[:, 1]
-    with mock.patch("jaxpca._input.placement.memory_bytes", return_value=x.nbytes):
-        assert "streamed" in str(jaxpca.explain(x, platform="gpu"))
+    with with_device_memory(x.nbytes), in_small_parcels(), arrays_sent() as sent:
         np.testing.assert_allclose(jaxpca.fit(x).explained_variance, pca(x)[0], rtol=1e-4)
+    assert max(map(np.size, sent)) < x.size / 2
 
 
 @by("padded")
 def test_data_that_would_not_fit_is_streamed():
     x, weights = awkward((5000, 9))
-    with (
-        mock.patch("jaxpca._input.placement.memory_bytes", return_value=x.nbytes),
-        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
-        mock.patch.object(jax, "device_put", wraps=jax.device_put) as sent,
-    ):
-        assert "streamed" in str(jaxpca.explain(x, 3, platform="gpu"))
+    with with_device_memory(x.nbytes), in_small_parcels(), arrays_sent() as sent:
+        assert "stream" in str(jaxpca.explain(x, 3, platform="gpu"))
         model = jaxpca.fit(x, 3, weights=weights, scale=True)
         scores = jaxpca.transform(model, x, weights=weights)
-    assert max(np.size(call.args[0]) for call in sent.call_args_list) < x.size / 2
+    assert max(map(np.size, sent)) < x.size / 2
     assert_promise(model, x, weights=weights, scale=True)
     expected = np.nan_to_num((x - np.asarray(model.mean)) / model.scale @ model.components.T)
     assert_relative(scores, expected, 1e-5)
@@ -176,19 +170,14 @@ def test_the_estimator_reads_a_narrow_memory_map_in_blocks(dtype, tmp_path):
 
 @on_a_cpu
 def test_blocks_share_the_cores_and_blas_gets_its_threads_back():
-    x, threads, block = with_spectrum(2000, 9), set(), Rows.block
-
-    def noted(*arguments):
-        threads.add(threading.get_ident())
-        return block(*arguments)
-
-    with mock.patch("jaxpca._numpy.rows.BLOCK_BYTES", 1024), threadpool_limits(2, "blas"):
+    x = with_spectrum(2000, 9)
+    with in_small_blocks(), threadpool_limits(2, "blas"):
         before = threadpool_info()
-        with mock.patch.object(Rows, "block", noted):
+        with new_threads() as workers:
             expected = jaxpca.fit(x, 3)
         with ThreadPoolExecutor(4) as pool:
             models = list(pool.map(lambda _: jaxpca.fit(x, 3), range(16)))
-        assert len(threads) > 1 and threadpool_info() == before
+        assert workers and threadpool_info() == before
     for model in models:
         jax.tree.map(np.testing.assert_array_equal, model, expected)
 
