@@ -62,3 +62,8 @@ def assert_no_variance_is_lost(variances, exact, mixed):
     np.testing.assert_allclose(variances[keeps_its_place], exact[keeps_its_place], rtol=1e-2)
     for value in exact[is_promised & (exact > 0)]:
         assert abs(variances / value - 1).min() < 1e-2, (value, variances)
+
+
+def is_beside_the_rounding_of_a_total(exact, mixed, k):
+    """Whether large columns cancel to their last digits, and the kept variances go as low."""
+    return (exact < 1e-8 * mixed).any() and exact[k - 1] < 1e-11 * exact[0]

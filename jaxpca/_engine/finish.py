@@ -31,7 +31,8 @@ def orient(vectors: Array) -> Array:
     sizes = abs2(lax.stop_gradient(entries))
     tied = sizes >= batch_last.largest(sizes) * (1 - sign_tie_level(vectors.dtype))
     if not jnp.iscomplexobj(entries):
-        return (entries * _phase(batch_last.first_true(tied, entries))).swapaxes(0, 1)
+        signs = _phase(batch_last.first_true(tied, lax.stop_gradient(entries)))
+        return (entries * signs).swapaxes(0, 1)
     first = tied & (tied.cumsum(0) == 1)
     entries = entries * _phase(batch_last.total(jnp.where(first, entries, 0)))
     return jnp.where(first, entries.real, entries).swapaxes(0, 1)

@@ -24,8 +24,11 @@ class ByMagnitude(Solver):
 
     def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
         found = self.direct(operator, len(operator.matrix), start)
-        order = batch_last.from_first(lax.top_k(batch_last.to_first(abs(found.values)), count)[1])
+        sizes = batch_last.to_first(abs(found.values))
+        order = batch_last.from_first(lax.top_k(sizes, min(count + 1, len(found.values)))[1])
+        ordered = jnp.take_along_axis(found.values, order, 0)
         return found._replace(
-            values=jnp.take_along_axis(found.values, order, 0),
-            vectors=jnp.take_along_axis(found.vectors, order[:, None], 0),
+            values=ordered[:count],
+            vectors=jnp.take_along_axis(found.vectors, order[:count, None], 0),
+            following=ordered[count] if count < len(ordered) else None,
         )

@@ -64,8 +64,8 @@ def test_a_traced_count_points_to_partial():
 def test_a_batch_error_names_the_element():
     with pytest.raises(ValueError, match="NaN in row 2 of batch element 1, column 0"):
         jaxpca.fit_batch(changed([X, X], (1, 2, 0), np.nan))
-    with pytest.raises(ValueError, match="is 0 in batch element 1"):
-        jaxpca.fit_batch([X, X], weights=[[1] * 10, [0] * 10])
+    with pytest.raises(ValueError, match="-1.* of batch element 1"):
+        jaxpca.fit_batch([X, X], weights=[[1] * 10, [-1] * 10])
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,12 @@ def functions_of_the_covariance(x):
     return jaxpca.fit_covariance(cov, 1), jaxpca.eigenpairs(cov, 1), jaxpca.whitening_matrix(x)
 
 
+def groups_and_kernels(x):
+    models = jaxpca.fit_groups(x, jax.numpy.arange(256) % 2, 2, n_groups=2)
+    angles = jaxpca.principal_angles(models[0], models[1])
+    return jaxpca.align(models[1], models[0]), angles, jaxpca.fit_kernel(x[:20] @ x[:20].T, 1)
+
+
 def other_plans(x):
     fits = jaxpca.fit_batch(x.reshape(2, -1, 6), 2, solver="svd"), jaxpca.fit(x.reshape(8, -1), 2)
     return fits, jaxpca.projector(x.reshape(64, 24), 1, solver="topk")
@@ -60,6 +66,7 @@ ARGUMENTS = {
     use_a_model: lambda: (jaxpca.fit(X, 2, ddof=0.5), X),
     use_moments: lambda: (jaxpca.init_moments(6), X),
     functions_of_the_covariance: lambda: (X,),
+    groups_and_kernels: lambda: (with_spectrum(256, 6),),
     other_plans: lambda: (with_spectrum(256, 6),),
 }
 

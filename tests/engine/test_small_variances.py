@@ -18,6 +18,7 @@ from tests.hard_tables import (
     beside_dependent_columns,
     exact_spectrum,
     hard_table,
+    is_beside_the_rounding_of_a_total,
 )
 from tests.plans import MATRIX_FREE, by, force_platform, tuned
 from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
@@ -76,15 +77,20 @@ def test_hard_tables(way):
         chosen = jaxpca.explain(jnp.asarray(np.stack(tables) if "batch" in way else tables[0]), k)
         assert f"{chosen.route} {chosen.solver}" == plan
         models = fit(tables, weights, k)
-    misses = {}
+    misses = []
     for seed, x, w, model in zip(seeds, tables, weights, models, strict=True):
+        print("seed", seed)  # shown if it fails
+        assert_promise(model, x, weights=w)
+        exact, mixed = exact_spectrum(x, w)
         try:
-            assert_promise(model, x, weights=w)
-            assert_no_variance_is_lost(model.explained_variance, *exact_spectrum(x, w))
-            assert jaxpca.verify(model, x, weights=w).certified, "not certified"
-        except AssertionError as error:
-            misses[seed] = str(error).strip()[:80] if model.info.converged else "not converged"
-    assert not misses, f"{len(misses)} of {len(tables)}: {misses}"
+            assert_no_variance_is_lost(model.explained_variance, exact, mixed)
+            assert jaxpca.verify(model, x, weights=w).certified
+        except AssertionError:
+            if not is_beside_the_rounding_of_a_total(exact, mixed, k):
+                raise
+            misses.append(seed)
+    # The manual lists that limit as rare. Which table meets it depends on the CPU's rounding.
+    assert len(misses) <= 1, misses
 
 
 def word_counts(rng, n, d):

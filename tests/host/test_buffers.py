@@ -21,6 +21,7 @@ ARRAYS = {
     "s": f32([1, 2, 3, 4]),
     "cov": f32(np.cov(X.T)),
     "z": normal((256, 2)),
+    "labels": np.arange(256, dtype=np.int32) % 3,
     "number": f32(2),
     "key": np.array([0, 1], np.uint32),
 }
@@ -44,6 +45,10 @@ CALLS = {
     "fit sparse": lambda x, w: jaxpca.fit(as_csr(x), 2, weights=w),
     "fit_batch": lambda x, w, u, s: jaxpca.fit_batch(x[None], 2, weights=w[None], init=u, scale=s),
     "fit_covariance": lambda cov, s: jaxpca.fit_covariance(cov, mean=s, scale=s),
+    "fit_groups": lambda x, labels, w: jaxpca.fit_groups(x, labels, 2, weights=w),
+    "fit_kernel": lambda cov, s: jaxpca.fit_kernel(cov, 2, weights=s),
+    "align": lambda u: jaxpca.align(model(), u),
+    "principal_angles": lambda u: jaxpca.principal_angles(u, model()),
     "fit_missing": lambda x, w, s: jaxpca.fit_missing(x, 2, weights=w, scale=s),
     "fit_moments": lambda u, s: jaxpca.fit_moments(moments(), 2, init=u, scale=s),
     "fit_stream": lambda x, w, s: jaxpca.fit_stream(x, 2, weights=w, scale=s),
