@@ -1,34 +1,46 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# Extra requirements for $(VENV), such as jax==0.10.2.
+PIN ?=
+# Arguments for pytest. Without this one, every case of every test runs.
+ARGS ?= --sample
+
 # The oldest JAX that jaxpca supports, and that its Mosaic kernel does.
 OLDEST := 0.10.2
 OLDEST_MOSAIC := 0.11.2
-# Extra requirements for $(VENV), such as jax==0.10.2.
-PIN ?=
+ON_OLDEST := VENV=.venv-oldest PYTHON=3.11 PIN="jax==$(OLDEST) jaxlib==$(OLDEST)"
+ON_NEWEST := VENV=.venv-newest PYTHON=3.12
+
+UV := .venv-uv/bin/uv
+# uv looks for each Python on the PATH, and pyenv's are not there.
+export PATH := $(PATH)$(subst $() ,,$(addprefix :,$(wildcard $(HOME)/.pyenv/versions/*/bin)))
+# uv compiles no bytecode, and without it each process takes ten seconds to import JAX.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+# What a new release of JAX is most likely to break.
+COMPILER_TESTS := tests/engine/test_plans.py tests/api/test_sharding.py tests/api/test_operators.py
+COMPILER_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_docs.py
+# The other tests that take long to compile.
+LONG_TESTS := tests/engine tests/autodiff tests/base tests/fused/test_conformance.py
+LONG_TESTS += $(foreach name,ascent export missing scale sparse values verify,tests/api/test_$(name).py)
+LONG_TESTS += tests/test_accelerators.py
 
 COMPILE_CHECKS := compile-check-h100 compile-check-mosaic compile-check-mosaic-oldest compile-check-tpu
-PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-LONG_TESTS := tests/engine tests/autodiff tests/fused/test_conformance.py
-LONG_TESTS += tests/api/test_values.py tests/api/test_sharding.py
-LONG_TESTS += tests/api/test_sparse.py tests/api/test_missing.py
-LONG_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_accelerators.py
-# Those of them that a new release of JAX is most likely to break.
-COMPILER_TESTS := tests/engine/test_plans.py tests/engine/test_small_variances.py
-COMPILER_TESTS += tests/autodiff/test_mixed_units.py tests/fused/test_conformance.py
-COMPILER_TESTS += tests/api/test_sharding.py tests/api/test_missing.py
-COMPILER_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_accelerators.py
 
-.PHONY: demo test test-long test-compiler test-interpret test-ptx lint docs benchmark compile-check $(COMPILE_CHECKS) wheel-check clean
+.PHONY: demo test test-long test-compiler test-interpret test-ptx test-all ci lint docs benchmark
+.PHONY: compile-check $(COMPILE_CHECKS) wheel-check clean
+.PRECIOUS: .venv-%/.compiler
 
 demo: $(VENV)/.sklearn
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.test
-	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS:%=--ignore=%)
+	$(VENV)/bin/python $(PYTEST) $(addprefix --ignore=,$(LONG_TESTS) $(COMPILER_TESTS))
 
 test-long: $(VENV)/.test
-	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS)
+	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS) $(addprefix --deselect=,$(COMPILER_TESTS))
 
 test-compiler: $(VENV)/.test
 	$(VENV)/bin/python $(PYTEST) $(COMPILER_TESTS)
@@ -36,6 +48,22 @@ test-compiler: $(VENV)/.test
 # The flags that shorten compilation change the interpreter's rounding.
 test-interpret: $(VENV)/.test
 	JAXPCA_DEFAULT_FLAGS=1 $(VENV)/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=interpret
+
+test-ptx: .venv-mosaic/.compiler
+	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx
+
+# Each test once, with a sample of its cases, on one of the two versions of JAX.
+ci: $(UV)
+	$(MAKE) --jobs=2 --output-sync compile-check-h100 compile-check-mosaic test-ptx lint docs \
+		wheel-check $(ON_OLDEST) QUICK=--quick ARGS="-n 0 -k bad_elements"
+	$(MAKE) demo test test-long $(ON_OLDEST)
+	$(MAKE) test-compiler $(ON_NEWEST)
+
+# Every case of every test, on both.
+test-all:
+	$(MAKE) test test-long test-compiler $(ON_OLDEST) ARGS=
+	$(MAKE) test test-long test-compiler test-interpret test-ptx $(ON_NEWEST) ARGS=
+	$(MAKE) compile-check
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -52,32 +80,33 @@ benchmark: $(VENV)/.benchmark
 OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
 h100_PACKAGES := jax==$(OLDEST) jax-cuda12-plugin==$(OLDEST) nvidia-cuda-nvcc-cu12
 # The extra holds JAX back to the newest release whose CUDA plug-in installs.
-mosaic_PACKAGES := --upgrade 'jax[cuda13-local]' 'nvidia-cuda-nvcc==13.5.*' pytest-xdist scikit-learn
+mosaic_PACKAGES := 'jax[cuda13-local]' 'nvidia-cuda-nvcc==13.5.*' pytest-xdist scikit-learn
 mosaic-oldest_PACKAGES := 'jax[cuda13-local]==$(OLDEST_MOSAIC)' 'nvidia-cuda-nvcc==13.5.*'
 tpu_PACKAGES := jax==$(OLDEST) 'libtpu==0.0.42.*'
 
 compile-check: $(COMPILE_CHECKS)
 
 $(COMPILE_CHECKS): compile-check-%: .venv-%/.compiler
-	$(OFFLINE) .venv-$*/bin/python -m benchmarks.compile_check $(*:-oldest=)
+	$(OFFLINE) .venv-$*/bin/python -m benchmarks.compile_check $(*:-oldest=) $(QUICK)
 
-test-ptx: .venv-mosaic/.compiler
-	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx
-
-wheel-check:
-	PYTHON=$(PYTHON) bash .ci/wheel-check
+wheel-check: $(UV)
+	UV=$(abspath $(UV)) UV_PYTHON=$(PYTHON) bash .ci/wheel-check
 
 clean:
 	rm -rf .venv .venv-* site dist
 
-.venv-%/.compiler: Makefile
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q $($*_PACKAGES)
+$(UV):
+	python3 -m venv .venv-uv
+	.venv-uv/bin/python -m pip install -q uv
+
+.venv-%/.compiler: Makefile | $(UV)
+	$(UV) venv -q --clear --python 3.12 $(@D)
+	$(UV) pip install -q --python $(@D) $($*_PACKAGES)
 	touch $@
 
-$(VENV)/pyvenv.cfg:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/pyvenv.cfg: | $(UV)
+	$(UV) venv -q --python $(PYTHON) $(VENV)
 
-$(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -m pip install -q -e ".[$*]" $(PIN)
+$(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg $(UV)
+	$(UV) pip install -q --python $(VENV) -e ".[$*]" $(PIN)
 	touch $@

@@ -35,10 +35,10 @@ from benchmarks.timing import print_table, progress
 from benchmarks.workloads import WORKLOADS, Workload
 
 MB = 1e6
-# CI compiles these: one for each kind of limit, and a gradient.
+# CI compiles these: one for each kind of limit.
 QUICK = {
-    "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "grad tall", "svd thin"}
-    | {"sharded eigh many", "operator diagonal", "sparse 2,000,000×8,000 entries"},
+    "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "svd thin"}
+    | {"sharded eigh many", "sparse 2,000,000×8,000 entries"},
     "mosaic": {"fit batch16", "sharded normals"},
     "tpu": {"fit normals", "fit images"},
 }

@@ -1,6 +1,9 @@
+import collections
 import contextlib
 import functools
 import gc
+import hashlib
+import math
 import os
 import tempfile
 from importlib.metadata import version
@@ -41,15 +44,40 @@ from tests.reference import SOLVERS
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
+_ONE_CASE_IN = 8
 _MOST_MAPS = 30_000  # Linux allows 65,530 by default
 
 
 def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run a few cases of each sampled test")
     parser.addoption(
         "--mosaic",
         choices=["interpret", "ptx", "device"],
         help="run tests/fused on the Mosaic kernel, in this way, and not on plain XLA",
     )
+
+
+def _is_by_numpy(case):
+    given = case.callspec.params
+    return given.get("implementation") == "numpy" or given.get("fit") in ("auto", "blocks")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--sample`, keep the same few cases of each sampled test in every run."""
+    if not config.getoption("sample"):
+        return
+    compiling, left_out = collections.defaultdict(list), set()
+    for item in items:
+        if item.get_closest_marker("sampled") and not _is_by_numpy(item):
+            compiling[item.function].append(item)
+    for cases in compiling.values():
+        options = cases[0].get_closest_marker("sampled").kwargs
+        count = options.get("cases", math.ceil(len(cases) / _ONE_CASE_IN))
+        # Shuffled by name, so that the tests of one fixture take different ways.
+        cases.sort(key=lambda case: hashlib.sha256(case.name.encode()).digest())
+        left_out.update(cases[count:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):

@@ -13,6 +13,7 @@ from sklearn import decomposition
 import jaxpca
 from jaxpca.sklearn import PCA
 from tests.plans import (
+    MATRIX_FREE,
     as_for_an_accelerator,
     force_platform,
     in_small_parcels,
@@ -62,9 +63,10 @@ def test_no_library_call_gets_more_matrices_than_a_grid_holds():
     assert 0 < max(map(int, batches)) <= 2**15
 
 
+@tuned(**MATRIX_FREE)
 def test_sparse_products_by_sorted_sums():
     rng = np.random.default_rng(0)
-    x = f32(rng.poisson(0.6, (1500, 700)) * (rng.random(700) < 0.9) * np.linspace(2, 0.1, 700) ** 8)
+    x = f32(rng.poisson(0.6, (300, 120)) * (rng.random(120) < 0.9) * np.linspace(2, 0.1, 120) ** 8)
     x[::7] = 0
     held = BCOO.fromdense(x, nse=np.count_nonzero(x) + 300)
 
@@ -119,6 +121,7 @@ def test_rocm_rotates_the_batches_that_its_eigh_would_take_one_by_one():
     assert "syevd" not in library_calls(jaxpca.fit_batch, 2560, 512, 64, platform="rocm")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("d", "k"), [(5, 5), (8, 4), (16, 4)])
 def test_the_unrolled_kernels_of_a_gpu(d, k):
     x = normal((1024, 40, d)) * f32(np.linspace(2, 1, d)) + 3

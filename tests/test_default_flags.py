@@ -37,24 +37,30 @@ def run():
         yield lambda function, *args, **options: pool.submit(function, *args, **options).result()
 
 
+def on_the_device(fit, x, *args, **options):
+    return fit(jax.device_put(x), *args, **options)
+
+
+@pytest.mark.sampled(cases=2)
 @pytest.mark.parametrize(
     ("shape", "k"), [((150, 4), 2), ((140_003, 33), 8), ((6001, 785), 20), ((130, 33_001), 16)]
 )
 def test_fits_with_and_without_deflation(run, shape, k):
-    for rank in k - 1, min(shape) // 2:
+    """Of a JAX array, the first compiles one round and the second the program that `jit` does."""
+    for rank in min(shape) // 2, k - 1:
         x = with_spectrum(*shape, 1 / np.arange(1, rank + 1), offset=30)
-        for implementation in "auto", "xla":
-            model = run(jaxpca.fit, x, k, implementation=implementation)
+        for model in run(jaxpca.fit, x, k), run(on_the_device, jaxpca.fit, x, k):
             assert_promise(model, x)
             assert np.count_nonzero(model.explained_variance) == min(k, rank)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(30_001, 16, 3), (500, 40, 8), (5001, 64, 8)])
 def test_untidy_batches(run, shape):
     x, (_, n, d) = normal(shape), shape
     x[1], x[2], x[3] = with_spectrum(n, d, [1]), x[2] * f32(np.logspace(4, -4, d)), x[3] + 1e5
     x[4], x[-1] = 0.1, x[-1] * 1e15
-    model = run(jaxpca.fit_batch, x)
+    model = run(on_the_device, jaxpca.fit_batch, x)
     for i in (0, 1, 2, 3, 4, -1):
         assert_promise(element(model, i), x[i])
     assert not model.explained_variance[1, 1:].any()
@@ -71,17 +77,14 @@ def test_a_sparse_matrix_with_few_columns_in_use(run):
     np.testing.assert_allclose(model.explained_variance, pca(x[:, columns].toarray(), 6)[0], 1e-4)
 
 
-def converged_on_the_device(x, **options):
-    return jaxpca.fit_batch(jax.numpy.asarray(x), 2, **options).info.converged
-
-
+@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "solver"), [((48, 300, 130), "svd"), ((64, 20, 200), "auto")])
 def test_one_nan_in_a_large_batch_is_seen(run, shape, solver):
     """XLA hands large arrays to a library, whose maximum drops NaN."""
     x = normal(shape)
     x[0, 0, 0] = np.nan
-    converged = run(converged_on_the_device, x, solver=solver, center=False)
-    assert converged.tolist() == [False] + [True] * (len(x) - 1)
+    models = run(on_the_device, jaxpca.fit_batch, x, 2, solver=solver, center=False)
+    assert models.info.converged.tolist() == [False] + [True] * (len(x) - 1)
 
 
 def test_mixed_units_in_a_stream(run):

@@ -59,6 +59,7 @@ for data, advice in [(sparse, "todense"), (Annotated(), r"Annotated.*\\.X")] * 3
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_finishes(name):
     command = [sys.executable, "-c", START + PROGRAMS[name]]

@@ -255,6 +255,7 @@ def test_what_is_no_fitted_pca_is_refused(draw):
     assert not plt.get_fignums()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("standardise", [False, True])
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
 def test_names_are_tidy_at_any_size(name, standardise):

@@ -137,6 +137,7 @@ LONG = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("way", "n", "d", "size"), LONG if "JAXPCA_SEEDS" in os.environ else QUICK)
 def test_values_and_gradients(way, n, d, size):
     fit = WAYS.get(way) or functools.partial(jaxpca.fit, solver=way)
@@ -163,6 +164,7 @@ def test_values_and_gradients(way, n, d, size):
     assert checked > SEEDS / 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d", "cut"), [(300, 20, False), (700, 40, True), (25, 200, False)])
 def test_values_from_numpy(n, d, cut):
     """With any number of rows and of components."""

@@ -195,6 +195,7 @@ def test_cut_components():
         pca.set_params(whiten=True).transform(X)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{"svd_solver": "svd"}, {"random_state": 0}])
 @by("xla", "padded")
 def test_by_the_compiled_kernels(options):
@@ -205,6 +206,7 @@ def test_by_the_compiled_kernels(options):
         assert_same(ours.partial_fit(x), decomposition.PCA(3).fit(np.r_[X, X]))
 
 
+@pytest.mark.sampled
 @by("numpy", "padded")
 def test_row_counts_and_component_counts_share_programs(implementation):
     x = normal((400, 11), float)

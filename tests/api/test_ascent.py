@@ -33,6 +33,7 @@ def keys(count):
     return jax.random.split(jax.random.key(0), count)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "angle"), [(np.float32, 1e-3), (np.float64, 1e-6)])
 @pytest.mark.parametrize("method", METHODS)
 def test_digits_from_random_starts_at_any_scale(method, dtype, angle):
@@ -60,6 +61,7 @@ def test_conjugate_directions_cross_a_small_gap(x64):
     assert not jaxpca.maximize_variance(x, max_steps=5).info.converged
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 def test_a_start_on_a_lesser_eigenvector_is_left(method):
     ascend = jax.vmap(
@@ -73,6 +75,7 @@ def test_a_start_on_a_lesser_eigenvector_is_left(method):
         np.testing.assert_allclose(result.explained_variance, 1.1, rtol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 def test_ties_zero_variance_and_low_rank_under_vmap(method):
     x = f32(
@@ -109,6 +112,7 @@ MIXED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", MIXED)
 def test_small_variances_are_resolved(name, method):
@@ -118,6 +122,7 @@ def test_small_variances_are_resolved(name, method):
     np.testing.assert_allclose(result.explained_variance, pca(x, k)[0], rtol=1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 def test_converged_means_within_one_percent(method):
     x = np.stack([in_mixed_units(seed, 60, 12) for seed in range(40)])
@@ -141,6 +146,7 @@ def test_a_given_tol_is_a_share_of_the_largest_variance():
     assert given.info.converged and not default.info.converged
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 def test_noise_is_not_climbed(method):
     result = jaxpca.maximize_variance(with_spectrum(400, 200, [4, 2, 1]), 30, method=method)
@@ -183,6 +189,7 @@ def test_wide_complex_weighted_data_is_matrix_free():
     assert "301x301" not in lowered(ascend, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", METHODS)
 def test_the_objective_never_falls(method):
     result = jaxpca.maximize_variance(
@@ -220,6 +227,7 @@ def test_bad_options(options):
         jaxpca.maximize_variance(dataset("iris"), **options)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_a_step_follows_the_update_rule(x64, dtype):
     x, weights = normal((30, 6), dtype) + 5, np.arange(30.0) % 3
@@ -250,6 +258,7 @@ def beside_a_dominant_direction(kind):
     return x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["activations", "timestamp"])
 @pytest.mark.parametrize(
     "options", [{}, {"method": "gradient"}, {"method": "gradient", "step_size": 0.5}], ids=str
@@ -261,6 +270,7 @@ def test_the_whole_ascent_passes_a_dominant_direction(kind, options):
     assert angles(result.components, pca(x, 4)[1]).max() < 5e-3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["digits", "activations", "timestamp"])
 def test_minibatches_lead_to_the_components_in_order(kind):
     x = dataset("digits") if kind == "digits" else beside_a_dominant_direction(kind)
@@ -297,6 +307,7 @@ def test_a_step_with_bad_input():
     np.testing.assert_array_equal(jaxpca.ascent_step(u, np.ones_like(x), 1.0), u)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_the_objectives_and_their_identities(x64, dtype):
     x, weights = normal((30, 6), dtype) + 5, np.arange(30.0) % 3

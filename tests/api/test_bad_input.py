@@ -90,6 +90,7 @@ def test_a_bad_covariance_on_the_device_is_not_converged():
         assert not jaxpca.fit_covariance(jnp.asarray(f32(cov))).info.converged
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("solver", "n", "d"),
     [*((s, 30, 20) for s in SOLVERS), ("auto", 30, 3), ("auto", 12, 40), ("svd", 12, 40)],

@@ -20,6 +20,7 @@ def at_angles(angles, dtype):
     return (mixing[:3, :3] @ turned).astype(dtype), (1e6 * mixing @ axes[:4]).astype(dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_angles_near_both_ends(dtype):
     right = np.pi / 2

@@ -12,6 +12,7 @@ def shaped(*shape):
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "k", "route", "solver"),
     [
@@ -45,6 +46,7 @@ def test_any_form_of_data_gives_one_plan_and_compiles_nothing():
     assert [repr(plan) for plan in plans] == [on_host] * 5 + [on_device] * 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "options", "implementation", "solver"),
     [

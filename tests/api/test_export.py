@@ -78,6 +78,7 @@ def test_every_array_function_is_covered():
     assert missing == {"explain", "fit_stream", "load", "save"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", ARGUMENTS)
 def test_the_same_answer_after_loading(function):
     args = ARGUMENTS[function]()

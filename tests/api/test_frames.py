@@ -47,6 +47,7 @@ def test_mixed_columns_are_cast_in_silence(frame):
     assert_promise(jaxpca.fit(frame([[decimal.Decimal(i) for i in (1, 2, 3, 4)], X[:, 1]])), X)
 
 
+@pytest.mark.sampled
 def test_reordered_columns_are_aligned(frame):
     scores = jaxpca.transform(jaxpca.fit(frame(X)), frame(X, shown="ba"))
     np.testing.assert_allclose(scores[0], [-20.05, -0.498], atol=5e-3)
@@ -102,6 +103,7 @@ NAMED = pd.DataFrame(WIDE, columns=list("abc"), index=[f"row {i}" for i in range
 TURNED = NAMED[list("cab")]
 
 
+@pytest.mark.sampled
 def test_a_labelled_row_is_aligned(implementation):
     model, row = jaxpca.fit(NAMED, 2), TURNED.iloc[0]
     for function in jaxpca.transform, jaxpca.hotelling_t2, jaxpca.q_residual:
@@ -116,6 +118,7 @@ def test_a_labelled_row_is_aligned(implementation):
         jaxpca.transform(model, row.rename({"a": "z"}))
 
 
+@pytest.mark.sampled
 def test_labelled_options_are_aligned(implementation):
     scale, exact = TURNED.std(), pca(WIDE, scale=True)
     moments = jaxpca.update_moments(jaxpca.init_moments(3), NAMED)

@@ -88,6 +88,7 @@ def orientations(spectrum, count):
     return f32(a)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("spectra", "k", "solver", "large"),
     [

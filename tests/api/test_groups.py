@@ -37,6 +37,7 @@ def traced(x, labels, weights=None, *, n_groups, k=None):
     return jaxpca.fit_groups(x, labels, k, n_groups=n_groups, weights=weights)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("d", [4, 12, 40])
 def test_hard_tables_of_very_different_sizes(d):
     sizes = [2, 3, 7, 30, 30, 64, 100, 300, 300, 5000]
@@ -62,6 +63,7 @@ def test_a_huge_group_of_few_values_beside_many_small_ones():
         assert_promise(models[group], x[labels == group])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
@@ -115,6 +117,7 @@ def test_timestamps_keep_their_digits_in_each_group(hold):
         np.testing.assert_allclose(models[group].mean, rows.mean(0), rtol=1e-7, atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("d", "dtype"), [(3, "complex128"), (6, "float64")])
 def test_derivatives_to_second_order_under_vmap(x64, d, dtype):
     labels = np.r_[np.arange(60) % 2, 2, 2, 2, 3, -1]  # the third is singular, and the last short

@@ -60,6 +60,7 @@ def conditioned(model, data):
     return rows, np.array(doubts)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(4))
 def test_a_dominant_component_does_not_hide_the_small_ones(seed):
     x = low_rank(seed)
@@ -79,6 +80,7 @@ def test_digits():
     assert model.info.converged and error(model, data, dataset("digits")) < 3.05
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "k", "options"),
     [(float, 2, {}), (float, 6, {"scale": True}), (complex, 2, {"center": False})],
@@ -113,6 +115,7 @@ def test_with_nothing_missing_it_is_fit():
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("share", [0, 0.3])
 def test_empty_rows_and_columns(share):
     sea = holed(low_rank(), share)
@@ -221,6 +224,7 @@ def test_raw_mixed_units_converge_as_in_float64():
     assert error_in_deviations(jaxpca.impute(model, data), data, x) < 0.75
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["complete", "timestamp", "twice", "start and end", "total"])
 def test_small_variances_beside_large_columns(kind):
     rng, x = np.random.default_rng(0), dataset("breast_cancer")
@@ -255,6 +259,7 @@ def few_rows(seed, n, d, sizes, noise, share):
     return x, data
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("k", "noise", "share", "most"),
     [(2, 1.5, 0.3, 0.9), (2, 1.5, 0.5, 0.95), (2, 5, 0.3, 1), (5, 1.5, 0.3, 0.9)],
@@ -294,6 +299,7 @@ def test_host_tables_of_many_lengths_share_programs():
     assert not events
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "k"), [(float, 2), (complex, 2), (float, 6)])
 def test_incomplete_rows_get_what_the_model_expects_of_them(x64, dtype, k):
     x = with_spectrum(40, 6, [9, 5, 2, 1, 0.8, 0.6], dtype)

@@ -51,6 +51,7 @@ def assert_all(actual, desired, rtol):
         np.testing.assert_allclose(a, b, rtol=rtol)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "k", "options"),
     [
@@ -77,6 +78,7 @@ def test_raw_breast_cancer_in_float32():
         assert (abs(density - exact[3]) < 1e-2 * np.maximum(abs(exact[3]), 1)).all()
 
 
+@pytest.mark.sampled
 def test_batches_and_other_shapes():
     x = np.stack([X, X[::-1] ** 2])
     models = jaxpca.fit_batch(x, 2)

@@ -56,6 +56,7 @@ def test_large_counts():
         assert_promise(jaxpca.fit_moments(moments), data, weights=weights)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_any_chunking_order_and_merge_tree(dtype):
     rng = np.random.default_rng(0)
@@ -118,6 +119,7 @@ def test_faults():
         jaxpca.fit_moments(x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "options"), [("float64", {}), ("complex128", {"center": False, "ddof": 0})]
 )

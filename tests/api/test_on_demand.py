@@ -25,6 +25,7 @@ from tests.reference import (
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Others compile it at once.")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(53, 7), (11, 47), (17, 29, 5)])
 def test_untidy_data_compiles_the_second_program_and_then_shares_it(shape):
     tidy = normal(shape)
@@ -59,6 +60,7 @@ def test_a_large_fit_holds_blas_to_one_thread_and_gives_the_others_back():
         assert seen == [{1}] and blas() == {2}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
 def test_the_cores_share_a_large_batch(dtype):
     x, device = normal((75, 20, 6), dtype), jax.devices()[-1]

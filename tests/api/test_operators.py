@@ -42,6 +42,7 @@ def with_ties(dtype):
     return np.concatenate([with_eigenvalues([*spectra, *-spectra], dtype), [diagonal]])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("which", "dtype"),
     [("largest", "float32"), ("smallest", "complex128"), ("magnitude", "float32")],
@@ -163,6 +164,7 @@ def test_products_in_bfloat16_converge_to_their_own_precision():
     np.testing.assert_allclose(found.values, LINE[:2] ** 16, atol=1e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_vectors_stay_sharded(kind):
     mesh = jax.make_mesh((2, 2), ("rows", "columns"), (getattr(jax.sharding.AxisType, kind),) * 2)

@@ -51,6 +51,7 @@ def test_wide_data(implementation):
     assert_scaled(jaxpca.fit(x, 2, scale=scale), x, scale)
 
 
+@pytest.mark.sampled
 def test_every_other_function(implementation):
     moments, (values, rows) = moments_of(X), pca(wide_dtype(X) / SCALE)
     cov, mean = jaxpca.covariance(moments), moments.mean
@@ -64,6 +65,7 @@ def test_every_other_function(implementation):
     assert jaxpca.explain(X, scale=SCALE).route == "covariance"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("d", [3, 5])
 def test_a_scale_for_each_element_of_a_large_batch(d):
     x, scales = X[:16, :d], SCALE[:d] * f32(np.exp(normal((40, d))))
@@ -78,6 +80,7 @@ def test_a_scale_for_each_element_of_a_large_batch(d):
             assert_scaled(element(models, index), x, scales[index])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(30, 4), (6, 12)])
 def test_derivatives_in_the_data_and_the_scale(x64, shape):
     x, dx = normal((2, *shape), float)

@@ -45,6 +45,7 @@ def run_without_gathering(function, *args):
     return compiled(*args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", ["auto", "topk"])
 def test_fit_and_its_gradient(mesh, solver):
     def loss(x, weights):
@@ -69,6 +70,7 @@ def single_device_gradient():
     return jax.jit(jax.grad(loss))(X)
 
 
+@pytest.mark.sampled
 def test_eager_calls(mesh):
     (x,) = split(mesh, X)
     model = jaxpca.fit(x, 3, solver="eigh")
@@ -82,6 +84,7 @@ def test_eager_calls(mesh):
     )
 
 
+@pytest.mark.sampled
 def test_given_matrices_and_per_row_scores(mesh):
     host = with_eigenvalues(normal((N, 3)))
     a, x = split(mesh, host, X)
@@ -99,6 +102,7 @@ def test_given_matrices_and_per_row_scores(mesh):
     assert_relative(density, jaxpca.log_likelihood(jax.device_get(model), X, float(noise)), 1e-5)
 
 
+@pytest.mark.sampled
 def test_covariance_ascent_and_their_gradients(mesh):
     def loss(x):
         ascent, cov = jaxpca.maximize_variance(x, 2), jaxpca.covariance(x)
@@ -112,6 +116,7 @@ def test_covariance_ascent_and_their_gradients(mesh):
     assert_relative(sharded, jax.jit(gradient)(X)[0], 1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("d", "vmapped"), [(3, False), (6, False), (3, True)])
 def test_batches(mesh, d, vmapped):
     x = normal((68, 12, d))
@@ -123,6 +128,7 @@ def test_batches(mesh, d, vmapped):
         assert_promise(element(models, i), x[i])
 
 
+@pytest.mark.sampled
 def test_inside_shard_map(mesh):
     @jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=(P(), P("rows")))
     def fit(x, weights):

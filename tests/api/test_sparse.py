@@ -53,6 +53,7 @@ def large():
         yield
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "k", "solver", "route"),
     [
@@ -70,6 +71,7 @@ def test_every_route_keeps_the_promise(large, hold, shape, k, solver, route):
         assert_promise(jaxpca.fit(hold(x * f32(size)), k, solver=solver), x * f32(size))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [
@@ -86,6 +88,7 @@ def test_weights_and_options(large, hold, shape, dtype, options):
     assert_promise(model, x, weights=weights, **options)
 
 
+@pytest.mark.sampled
 @by("numpy", "padded")
 def test_formats_repeats_and_padding():
     x = np.round(8 * thinned(NARROW, density=0.3))
@@ -108,6 +111,7 @@ def test_formats_repeats_and_padding():
     assert_promise(jaxpca.fit(sparse.csr_array(x.shape), 3), 0 * x)
 
 
+@pytest.mark.sampled
 def test_nearly_full_columns_far_from_zero(large, hold):
     x = thinned(TALL)
     x[:, 4:8] += 1e3
@@ -117,6 +121,7 @@ def test_nearly_full_columns_far_from_zero(large, hold):
     np.testing.assert_allclose(model.explained_variance, pca(x, 4)[0], rtol=0.01)
 
 
+@pytest.mark.sampled
 @by("numpy", "padded")
 def test_more_full_columns_than_there_is_room_for(large):
     x, mask = 0 * thinned(TALL), np.arange(TALL[0]) < 20
@@ -138,6 +143,7 @@ def test_long_columns_of_equal_entries_and_ties():
         np.testing.assert_allclose(model.explained_variance, exact, rtol=1e-5)
 
 
+@pytest.mark.sampled
 def test_scores_are_those_of_the_dense_rows(large, hold):
     for x, k in (thinned(TALL), 5), (dataset("breast_cancer"), 10):
         model, mask = jaxpca.fit(x, k, scale=k == 5), np.arange(len(x)) % 3 > 0
@@ -154,6 +160,7 @@ def test_scores_are_those_of_the_dense_rows(large, hold):
     assert_relative(jaxpca.transform(model, row), jaxpca.transform(model, x[0]), 1e-6)
 
 
+@pytest.mark.sampled
 def test_faults(implementation):
     x = thinned(NARROW)
     model = jaxpca.fit(x, 3)
@@ -190,6 +197,7 @@ def test_vmap(large):
     assert_promise(element(models, 1), batch[1])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "scale"), [((60, 8), True), ((14, 40), False)])
 def test_gradients_are_those_of_dense_data(x64, shape, scale):
     held, weights = on_device(thinned(shape, float, 0.4)), jnp.arange(shape[0]) % 3 * 1.0
@@ -205,6 +213,7 @@ def test_gradients_are_those_of_dense_data(x64, shape, scale):
     jax.tree.map(lambda a, b: assert_relative(a, b, 1e-8), found, dense)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(200_003, 100_003), (200_003, 203), (203, 200_003)])
 def test_nothing_is_as_large_as_the_dense_matrix(shape):
     def loss(values, indices):

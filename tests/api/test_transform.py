@@ -50,6 +50,7 @@ def test_any_leading_axes_and_masks():
     np.testing.assert_allclose(jaxpca.transform(model, x, weights=5 * mask), expected, atol=1e-5)
 
 
+@pytest.mark.sampled
 def test_a_batch_of_models_transforms_element_by_element():
     x = X.reshape(3, 50, 4)
     models = jaxpca.fit_batch(x)

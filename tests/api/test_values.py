@@ -32,6 +32,7 @@ def whitened_variances(model, x):
     return np.asarray(jaxpca.transform(model, x, whiten=True), float).var(0, ddof=1)
 
 
+@pytest.mark.sampled
 def test_far_from_the_origin(fit):
     for offset in (1e4, 1e7):
         np.testing.assert_allclose(
@@ -48,12 +49,14 @@ def test_tiny_and_huge(fit):
         np.testing.assert_allclose(whitened_variances(model, f32(T * size)), 1, rtol=1e-5)
 
 
+@pytest.mark.sampled
 def test_inf(fit):
     model = fit(jnp.asarray(f32(T)).at[3, 1].set(jnp.inf))
     assert np.isnan(model.components).all() and np.isnan(model.explained_variance).all()
     assert not model.info.converged
 
 
+@pytest.mark.sampled
 def test_the_start_is_unlike_the_rest(fit):
     x = f32(np.random.default_rng(0).normal(size=(50_000, 3)) * [3, 2, 1] + 1e3)
     outlier, periodic = x.copy(), x.copy()
@@ -65,6 +68,7 @@ def test_the_start_is_unlike_the_rest(fit):
         np.testing.assert_allclose(model.explained_variance, pca(data)[0], rtol=1e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["wine", "breast_cancer"])
 def test_mixed_units_in_a_batch(name):
     """The contract suite has the single fits."""
@@ -74,6 +78,7 @@ def test_mixed_units_in_a_batch(name):
     np.testing.assert_allclose(whitened_variances(model, x), 1, rtol=1e-2)
 
 
+@pytest.mark.sampled
 def test_null_directions(fit):
     for units in ([1, 1, 1, 1], [1e3, 1, 1e-3, 1]):
         x = f32(np.c_[A, A @ [0.3, 0.7], A @ [1.1, -0.2]] * units)
@@ -82,12 +87,14 @@ def test_null_directions(fit):
         np.testing.assert_allclose(whitened_variances(model, x), [1, 1, 0, 0], rtol=1e-3)
 
 
+@pytest.mark.sampled
 def test_inexact_constant(fit):
     model = fit(f32(np.c_[A, np.full(60, 0.1)]), scale=True)
     assert model.scale[2] == 1 and model.explained_variance[2] == 0
     np.testing.assert_allclose(model.total_variance, 2, rtol=1e-6)
 
 
+@pytest.mark.sampled
 def test_weights_that_sum_to_one(fit):
     for seed in range(10):
         weights = np.asarray(jax.nn.softmax(f32(np.random.default_rng(seed).normal(size=4))))
@@ -101,6 +108,7 @@ def test_weights(fit):
     np.testing.assert_allclose(model.explained_variance, [18 / 19, 8 / 19], rtol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_flat_patch(solver):
     orders = list(itertools.permutations(range(3)))
@@ -111,12 +119,14 @@ def test_flat_patch(solver):
     np.testing.assert_allclose(model.components[:, 2], lengths * np.equal(orders, 1), atol=1e-6)
 
 
+@pytest.mark.sampled
 def test_constant(fit):
     model = fit(np.ones((5, 2), np.float32))
     assert_promise(model, np.ones((5, 2)))
     assert not model.explained_variance_ratio.any() and model.info.residual == 0
 
 
+@pytest.mark.sampled
 def test_wide(fit):
     x = f32(np.pad(axes(3, 2, 1), ((0, 0), (0, 200_000))))
     model = fit(x)
@@ -130,10 +140,12 @@ def test_wide_forms_no_square_array():
     assert "6x200003" in lowered(gradient, x) and "200003x200003" not in lowered(gradient, x)
 
 
+@pytest.mark.sampled
 def test_no_gap(fit):
     assert angles(fit(f32(G), 1).components, pca(f32(G), 1)[1]) < 1e-3
 
 
+@pytest.mark.sampled
 def test_sign(fit):
     for x in A, -A, A[::-1]:
         np.testing.assert_allclose(fit(f32(x)).components[0], [0.65089, 0.75917], atol=1e-5)
@@ -141,12 +153,14 @@ def test_sign(fit):
     np.testing.assert_allclose(tied, [0.5**0.5, -(0.5**0.5)], atol=1e-6)
 
 
+@pytest.mark.sampled
 def test_masked_nan(fit):
     x = f32(np.r_[np.full((1, 3), np.nan), axes(3, 2, 1)])
     model = fit(x, weights=np.arange(7) > 0)
     np.testing.assert_allclose(model.explained_variance, [3.6, 1.6, 0.4], rtol=1e-5)
 
 
+@pytest.mark.sampled
 def test_complex(fit):
     x = np.outer([1, -1, 1j, -1j], [1, 1j]).astype(np.complex64)
     model = fit(x, 1, tol=1e-6)  # by default "topk" may stop at 8e-6
@@ -160,6 +174,7 @@ def test_huge_batch():
     assert abs(np.asarray(model.explained_variance) - f32([3.6, 1.6, 0.4])).max() < 1e-5
 
 
+@pytest.mark.sampled
 def test_clusters_of_columns_in_very_different_units(fit):
     """Below a cluster of large singular values, a library's SVD loses the small ones."""
     for seed in range(0, 60, 3):

@@ -29,6 +29,7 @@ X = dataset("digits")
 VALUES, V = pca(X)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_accepts_each_solver(solver):
     report = jaxpca.verify(fit_by(solver, X, 10), X)
@@ -40,6 +41,7 @@ def test_accepts_scikit_learn_and_the_ascent():
     assert jaxpca.verify(jaxpca.maximize_variance(X, 2), X).certified
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("d", [3, 16])
 def test_millions_of_rows_lose_no_digits(d):
     x = normal((2_000_000, d)) * f32(np.linspace(2, 1, d))
@@ -136,6 +138,7 @@ def test_a_small_variance_must_be_stated_rightly_and_be_its_own():
     assert not jaxpca.verify(f32([v[0], borrowed]), x).ok
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d", "k"), [(60, 12, 12), (300, 40, 25)])
 def test_in_mixed_units_right_answers_pass_and_swaps_fail(n, d, k):
     for seed in range(40):
@@ -166,6 +169,7 @@ def test_a_subspace_is_judged_by_its_span_alone():
     assert not report.ok and re.search("Direction 2 .*linearly", str(report))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False, "ddof": 0}], ids=str)
 def test_a_streamed_fit_is_certified_against_its_moments(options):
     turn = np.exp(1j * np.arange(64)).astype("complex64")
@@ -194,6 +198,7 @@ def test_ties_constants_and_extreme_scales_under_vmap():
     assert report.certified.tolist() == [True] * 4 + [False]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(60, 12), (14, 40)])
 def test_the_angle_bound_is_valid_and_tight(x64, shape):
     rng = np.random.default_rng(0)
@@ -262,6 +267,7 @@ def test_variances_that_were_zeroed_or_dropped_beside_large_dependent_columns():
             assert not jaxpca.verify(wrong, x).ok
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d"), [(300, 12), (30, 200)])
 def test_on_hard_tables_a_swap_a_turn_and_a_skipped_variance_fail(n, d):
     """At every rank that is promised and clear of the next. The right answer passes."""

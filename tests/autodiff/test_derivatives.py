@@ -23,6 +23,7 @@ from tests.reference import (
 )
 
 
+@pytest.mark.sampled
 def test_discarded_ties_to_second_order_and_large_eigenvalues(fit):
     e = np.zeros((6, 3), np.float32)
     e[[0, 1, 1, 2, 2], [1, 0, 2, 0, 1]] = 1
@@ -34,6 +35,7 @@ def test_discarded_ties_to_second_order_and_large_eigenvalues(fit):
     np.testing.assert_allclose(both(f32(1e4 * axes(3, 2, 1)))[0][0, 1], 3e-5, rtol=1e-5)
 
 
+@pytest.mark.sampled
 def test_kept_tie_and_masked_nan(fit):
     def loss(x, weights):
         v = fit(x, 2, weights=weights).components
@@ -49,6 +51,7 @@ def test_kept_tie_and_masked_nan(fit):
         assert all(np.isfinite(a).all() for a in gradient(x, weights))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", [*SOLVERS, "batch"])
 def test_already_white(solver):
     def entry(x):
@@ -93,6 +96,7 @@ def assert_derivatives(function, point, direction=None):
     assert_relative(slope, differences[1], 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("solver", "shape", "rank", "dtype", "options"),
     [
@@ -207,6 +211,7 @@ def test_grad_of_vmap_is_vmap_of_grad_and_keeps_the_batch_kernel():
         assert "syev" not in lowered(gradient, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", ["auto", "topk"])
 def test_float32_gradients_at_any_scale(solver):
     x = with_spectrum(40, 18)
@@ -249,6 +254,7 @@ def test_a_zero_singular_value_has_derivative_zero():
     assert not gradient.any()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("solver", "sizes"), [("auto", [30, 100, 1e4]), ("jacobi", [100]), ("topk", [100, 1e4])]
 )

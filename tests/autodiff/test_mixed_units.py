@@ -42,6 +42,7 @@ def errors(derivatives, x, change, k, step=1e-3):
     return [abs(a.sum() - b) / max(abs(b), np.linalg.norm(a)) for a, b in pairs]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("solver", "n", "d", "k", "thresholds"),
     [
@@ -75,6 +76,7 @@ def test_hard_tables(solver, n, d, k, thresholds):
     assert not {seed: pair for seed, pair in found.items() if pair[0] > 1e-3 or pair[1] > 3e-3}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("solver", "n", "d", "k"), [("auto", 100, 12, 5), ("topk", 150, 60, 4)])
 def test_a_column_of_any_size_that_changes_by_as_much(solver, n, d, k):
     derivatives = derivatives_by(solver, k)

@@ -97,6 +97,7 @@ def test_the_check_sees_a_plain_product():
     assert faults(lowered(lambda x: x @ x, np.eye(3), platform="cuda"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CALLS)
 def test_full_precision_and_no_callback(name):
     function, shape = CALLS[name]

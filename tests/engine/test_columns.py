@@ -27,6 +27,7 @@ def misleading(n, d):
     yield f32(np.exp(logits) / np.exp(logits).sum(1, keepdims=True))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fit", "n", "d", "options"),
     [
@@ -51,6 +52,7 @@ def test_no_sample_spoils_a_covariance(unblocked_bytes):
             assert_relative(jaxpca.covariance(x), y.T @ y, 1e-5, floor=1e-37)  # entries underflow
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fit", [jaxpca.fit, jaxpca.fit_stream, fit_in_a_batch], ids=["fit", "stream", "batch"]
 )

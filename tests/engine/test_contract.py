@@ -55,6 +55,7 @@ def test_prescribed_spectra_by_numpy(dtype):
             assert_signs(model.components)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_prescribed_spectra_under_every_transformation(solver, dtype):
@@ -81,6 +82,7 @@ def test_prescribed_spectra_under_every_transformation(solver, dtype):
         np.testing.assert_allclose(np.asarray(models.components)[0], pca(x[0], 3)[1], atol=1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DATASETS)
 @by_numpy_and(SOLVERS)
 def test_real_data(solver, implementation, name):
@@ -98,6 +100,7 @@ def test_real_data(solver, implementation, name):
         np.testing.assert_allclose(white.var(0, ddof=1), 1, rtol=1e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d"), [(2, 1), (2, 13), (7, 7), (9, 1)])
 @by_numpy_and(["auto", "svd", "jacobi"])
 def test_smallest_shapes(solver, implementation, n, d):
@@ -108,6 +111,7 @@ def test_smallest_shapes(solver, implementation, n, d):
     assert n > d or model.explained_variance[-1] == 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [
@@ -131,6 +135,7 @@ def any_size(request):
         yield
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("d", [3, 8, 40])
 def test_hard_elements_among_easy_ones(any_size, d):
     """Ties, low rank, mixed units, extreme scales and constants, in one tile."""
@@ -148,6 +153,7 @@ def test_hard_elements_among_easy_ones(any_size, d):
     assert not model.explained_variance[2, 1:].any()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d"), [(3000, 2), (200, 3), (500, 12), (400, 60)])
 def test_small_variances_up_to_a_correlation_condition_of_1e5(any_size, n, d):
     rng = np.random.default_rng(d)
@@ -186,6 +192,7 @@ def test_a_second_call_does_not_compile():
         assert not events
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("d", [3, 8])
 def test_vmap_reaches_the_batch_kernel(d):
     x = normal((5, 10, 20, d))
@@ -197,6 +204,7 @@ def test_vmap_reaches_the_batch_kernel(d):
     assert_promise(element(models, (4, 7)), x[4, 7])
 
 
+@pytest.mark.sampled
 def test_wide_elements_of_low_rank_among_others(any_size):
     spectra = [None, [2, 1], np.logspace(0, -5, 8), [], np.ones(12)]
     x = np.stack([with_spectrum(20, 61, spectrum) for spectrum in spectra])
@@ -206,6 +214,7 @@ def test_wide_elements_of_low_rank_among_others(any_size):
     assert np.count_nonzero(model.explained_variance, axis=1).tolist() == [8, 2, 8, 0, 8]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("n", [2, 4, 9])
 def test_a_gram_matrix_with_large_entries(n):
     x = normal((16, n, 3000))
@@ -260,6 +269,7 @@ def test_init_sets_the_signs_for_a_direct_solver(implementation):
     np.testing.assert_allclose(jaxpca.fit(x, 2, init=init).components, init, atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("solver", ["auto", "jacobi", "topk"])
 def test_fit_covariance(solver):
     x = with_spectrum(90, 24, dtype=np.complex64)
@@ -280,6 +290,7 @@ def test_fit_covariance_without_a_count_and_scaled():
     assert model.n_samples == 0 and not model.mean.any()
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The limit is the CPU's.")
 @pytest.mark.parametrize(
     ("shape", "k", "share"),

@@ -36,6 +36,7 @@ def test_only_the_unresolved_are_redone_and_in_the_fewest_groups(elements, group
         assert len(calls) == -(-unresolved.sum() // group)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("unblocked_bytes", [0, 2**30])
 @pytest.mark.parametrize("d", [3, 8, 36])
 def test_no_element_depends_on_which_others_need_deflation(d, unblocked_bytes):
@@ -59,6 +60,7 @@ def test_no_element_depends_on_which_others_need_deflation(d, unblocked_bytes):
     np.testing.assert_allclose(hard.explained_variance[149], pca(untidy[149])[0], rtol=1e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("solver", "unblocked_bytes"), [("auto", 0), ("auto", 2**30), ("svd", 0)])
 @pytest.mark.parametrize("d", [130, 400])
 def test_a_large_null_space_settles(d, solver, unblocked_bytes):
@@ -70,6 +72,7 @@ def test_a_large_null_space_settles(d, solver, unblocked_bytes):
             assert np.count_nonzero(model.explained_variance) == 1 + seed // 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 @pytest.mark.parametrize("unblocked_bytes", [0, 2**30])
 @pytest.mark.parametrize("d", [6, 70])
@@ -87,6 +90,7 @@ def test_any_rank_in_any_units(d, unblocked_bytes, dtype):
             assert not values[rank:].any()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fit", "shape", "k", "unblocked_bytes", "sizes"),
     [

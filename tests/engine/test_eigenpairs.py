@@ -59,6 +59,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("solver", "d", "k", "dtype", "large", "runs"), PLANS)
 def test_hard_matrices(solver, d, k, dtype, large, runs):
     a = hard_matrices(d, dtype)
@@ -74,6 +75,7 @@ def test_hard_matrices(solver, d, k, dtype, large, runs):
             assert_eigenpairs(found, a, which)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("platform", "d", "dtype"),
     [("gpu", 3, "float32"), ("gpu", 6, "float32"), ("tpu", 6, "complex64")],
@@ -110,6 +112,7 @@ def by_numpy(a, k, which):
     return values[order], rows * (abs(pivots) / pivots)[:, None]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("solver", "d", "k", "which", "dtype"),
     [
@@ -141,6 +144,7 @@ def test_derivatives_to_second_order(x64, solver, d, k, which, dtype):
         assert_relative(second, (exact(1e-4) - 2 * exact(0) + exact(-1e-4)) / 1e-8, 1e-4, 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("d", "large"), [(5, False), (5, True), (4, True)])
 def test_ties_have_finite_gradients_that_are_right_where_one_exists(d, large):
     spectra = [[-1, -1, 0.5, 2, 2], [0, 0, 1, 1, 1], [-2, -2, 0, 0, 0], [1] * 5, [0] * 5] * 4

@@ -35,6 +35,7 @@ def platform(request):
         yield request.param
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "asked", "route", "on_a_cpu", "elsewhere"),
     [
@@ -68,6 +69,7 @@ def test_a_gpus_large_batches():
     assert model.explained_variance[5, 2] == 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((523, 131), np.float64), ((37, 305), np.complex64), ((41, 23, 7), np.complex128)],
@@ -85,6 +87,7 @@ def test_other_dtypes_with_low_rank(platform, shape, dtype):
     assert model.explained_variance[last][2] == 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "solver"), [((523, 131), "topk"), ((21, 305), "auto"), ((41, 23, 7), "auto")]
 )
@@ -106,6 +109,7 @@ def test_gradients(platform, shape, solver):
     assert_relative((np.asarray(gradients) * direction).sum((1, 2)), slopes, 1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_mixed_units_in_accelerator_plans(platform):
     x = np.stack([dataset("breast_cancer"), dataset("breast_cancer")[:, ::-1]])
@@ -114,6 +118,7 @@ def test_mixed_units_in_accelerator_plans(platform):
             np.testing.assert_allclose(values, pca(x[0])[0], rtol=1e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "platform"),
     [

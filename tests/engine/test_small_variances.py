@@ -64,6 +64,7 @@ WAYS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", WAYS)
 def test_hard_tables(way):
     fit, n, d, density, k, thresholds, plan = WAYS[way]
@@ -99,6 +100,7 @@ def word_counts(rng, n, d):
     return sparse.csr_array((np.ones(n * 20), places), shape=(n, d))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "d"), [(3000, 700), (600, 2000)])
 @by("padded")
 def test_a_price_beside_word_counts(n, d):
@@ -127,6 +129,7 @@ def test_a_timestamp_in_wide_data():
     np.testing.assert_allclose(jaxpca.fit(x, 10).explained_variance, pca(x, 10)[0], rtol=1e-4)
 
 
+@pytest.mark.sampled
 def test_copies_totals_and_near_copies_of_large_columns(fit):
     twice, started, incomes = beside_dependent_columns()
     for x, rank in (twice, 11), (started, 12), (incomes, 11):
@@ -156,6 +159,7 @@ def test_a_large_sparse_matrix_whose_rank_is_below_k():
     np.testing.assert_allclose(model.components @ model.components.T, np.eye(6), atol=1e-5)
 
 
+@pytest.mark.sampled
 def test_a_variance_that_underflows_is_flagged(fit):
     x = normal((30, 3))
     for units in [1e-21] * 3, [1e-33] * 3, [1, 1, 1e-21], [1e10, 1, 1e-12]:
@@ -163,6 +167,7 @@ def test_a_variance_that_underflows_is_flagged(fit):
     assert fit(jnp.asarray(x * f32([1, 1, 1e-21])), 2).info.converged
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The sizes are the CPU's.")
 @pytest.mark.parametrize("d", [100, 4000])
 def test_sparse_data_reserves_no_memory_by_its_dense_size(d):

@@ -21,6 +21,7 @@ def rows(request):
         yield N + (request.param == "matrix-free")  # which no block size divides
 
 
+@pytest.mark.sampled
 def test_breakdowns_offsets_and_scales(rows):
     spectra = [[], [1], [3, 2], np.ones(D), np.r_[np.ones(40), np.full(100, 0.5)], None]
     for spectrum in spectra:
@@ -52,6 +53,7 @@ def test_a_poor_start_still_gives_the_top(rows):
     assert_promise(topk(x, init=0 * init, key=jax.random.key(0)), x)
 
 
+@pytest.mark.sampled
 def test_auto_finishes_exactly_when_out_of_steps(rows):
     x = normal((rows + 300, 480))
     assert not topk(x, max_steps=1).info.converged
@@ -60,6 +62,7 @@ def test_auto_finishes_exactly_when_out_of_steps(rows):
     np.testing.assert_allclose(jaxpca.fit(x, K, max_steps=1).explained_variance, pca(x, K)[0], 1e-2)
 
 
+@pytest.mark.sampled
 def test_vmap_over_keys_alone(rows):
     x, keys = with_spectrum(rows + 300, 480), jax.random.split(jax.random.key(0), 2)
     assert_promise(element(jax.vmap(lambda key: jaxpca.fit(x, K, key=key))(keys), 1), x)
@@ -72,6 +75,7 @@ def test_wide_matrix_free_fits_and_their_fallback():
         assert_promise(jaxpca.fit(x, K, max_steps=1), x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_ties_that_outnumber_the_block_take_few_steps(platform):
     for top, middle, low in (40, 0.5, 0.5), (40, 0.7, 0.3), (90, 0.9, 0.1):
@@ -88,6 +92,7 @@ def test_matrix_free_forms_no_square_array():
     assert "5003x4001" in text and "4001x4001" not in text
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(N, D), (120, 500)])
 def test_a_warm_start_tracks_a_drift_without_sign_flips(shape):
     x = with_spectrum(*shape, 1 / np.arange(1, 101) ** 0.5)
@@ -120,6 +125,7 @@ def test_k_near_the_size(k, solver):
     assert_promise(jaxpca.fit(x, k, solver="topk"), x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("exact_up_to", [4096, 0])
 def test_a_warm_start_hides_no_rival_from_auto(exact_up_to):
     with tuned(exact_up_to=exact_up_to):

@@ -91,6 +91,7 @@ def assert_vouched(models, x, weights=None, **options):
         assert_signs(models.components[i])
 
 
+@pytest.mark.sampled
 def test_spectra_offsets_magnitudes_and_bad_elements(fit, shape):
     n, d = shape
     x = np.stack([with_spectrum(n, d, seed=seed) for seed in range(ELEMENTS)])
@@ -124,6 +125,7 @@ def test_spectra_offsets_magnitudes_and_bad_elements(fit, shape):
     jax.tree.map(np.testing.assert_array_equal, fit(x[order], k), element(models, order))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{"scale": True, "ddof": 0}, {"center": False}], ids=str)
 def test_weights_masks_and_options(fit, way, shape, options):
     if way == "interpret" and shape[1] > 4 and "center" in options:
@@ -139,6 +141,7 @@ def test_weights_masks_and_options(fit, way, shape, options):
     assert np.isnan(models.components[bad]).all() and not models.info.converged[bad].any()
 
 
+@pytest.mark.sampled
 def test_a_column_that_varies_by_rounding_alone_is_not_scaled(fit):
     x = normal((2, 7, 3))
     x[..., 1] = 1e6 + np.arange(7) % 2 / 16
@@ -159,6 +162,7 @@ def test_thin_planes_need_no_fallback(fit, way):
     assert angles(models.components[:, 2], components[:, 2]).max() < 2e-6
 
 
+@pytest.mark.sampled
 def test_a_element_is_right_or_marked(fit, way, shape):
     """On the seeded hard data of the property tests."""
     if way == "interpret" and shape[1] > 4:
@@ -175,6 +179,7 @@ def test_a_element_is_right_or_marked(fit, way, shape):
             np.testing.assert_allclose(found, exact.values[:k], rtol=1e-2, atol=1e-36)
 
 
+@pytest.mark.sampled
 def test_marked_elements_are_deflated(way):
     """One has weights so uneven that squares underflow. With 6 columns, another is too thin."""
     n, d = (7, 3) if implementation(way) == "xla" else (9, 6)
@@ -187,6 +192,7 @@ def test_marked_elements_are_deflated(way):
     np.testing.assert_allclose(models.explained_variance[-1], pca(x[-1])[0], rtol=1e-3)
 
 
+@pytest.mark.sampled
 def test_gradients_through_vmap(way):
     x = np.stack([with_spectrum(7, 3, seed=seed) for seed in range(5)])
     x[0], direction = with_spectrum(7, 3, [1, 1, 1]), normal(x.shape, float)
@@ -205,6 +211,7 @@ def test_gradients_through_vmap(way):
     assert abs(gradients[0]).max() < 100  # at a tie
 
 
+@pytest.mark.sampled
 def test_narrow_data_that_many_weightings_share(way):
     x = jnp.asarray(np.round(normal((7, 2)) * 20), jnp.int8)
     counts = f32(np.random.default_rng(0).poisson(2, (6, 7)))
@@ -212,6 +219,7 @@ def test_narrow_data_that_many_weightings_share(way):
     assert_vouched(jax.vmap(lambda w: fit(weights=w))(counts), np.stack([x] * 6), counts)
 
 
+@pytest.mark.sampled
 def test_float64(way, x64):
     if implementation(way) != "xla" or jax.default_backend() == "tpu":
         pytest.skip("It is refused.")
@@ -265,6 +273,7 @@ def test_a_given_scale(fit, way):
     np.testing.assert_allclose(models.explained_variance[-1], pca(x[-1] / scale)[0], rtol=1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(jax.device_count() < 2, reason="Needs two devices.")
 def test_a_sharded_batch(way):
     if way == "interpret":
@@ -277,6 +286,7 @@ def test_a_sharded_batch(way):
     assert_vouched(jax.device_get(models), x)
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(jax.device_count() < 2, reason="Needs two devices.")
 def test_inside_shard_map(way):
     if way == "interpret":

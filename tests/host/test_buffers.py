@@ -104,6 +104,7 @@ def is_unaffected(call):
     return all(jax.tree.leaves(jax.tree.map(np.array_equal, refilled_early(call), expected)))
 
 
+@pytest.mark.sampled
 @by("numpy", "xla")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_refilled_buffer_changes_nothing(name):

@@ -27,6 +27,7 @@ def far(dtype, start=1_700_000_000):
     return NEAR.astype(dtype) + np.array([start, 0, 0], dtype)
 
 
+@pytest.mark.sampled
 @EVERY_WAY
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, float, ">f8"])
 def test_variances_and_scores(dtype):
@@ -48,6 +49,7 @@ def test_variances_and_scores(dtype):
     np.testing.assert_allclose(jaxpca.transform(jaxpca.fit_moments(moments), x), SCORES, atol=2e-4)
 
 
+@pytest.mark.sampled
 @EVERY_WAY
 def test_every_function_of_rows():
     x, near = far(float), f32(NEAR)
@@ -88,6 +90,7 @@ def test_nanoseconds_weights_and_scaling():
         np.testing.assert_allclose(model.explained_variance, expected, rtol=1e-5)
 
 
+@pytest.mark.sampled
 @EVERY_WAY
 def test_moments_tell_a_timestamp_from_a_constant(tmp_path):
     x, expected = np.c_[far(float), np.full(256, 0.1)], np.r_[pca(NEAR, scale=True)[0], 0]
@@ -130,6 +133,7 @@ def test_inside_a_trace():
     np.testing.assert_allclose(models.mean[:, 0], 1.7e9, rtol=1e-7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32])
 def test_integers_on_the_device(dtype):
     x, mask = jnp.asarray(far(dtype)), jnp.arange(300) < 256
@@ -181,6 +185,7 @@ def test_an_entry_that_underflows_is_harmless(implementation):
     assert_promise(jaxpca.fit(x, 2), f32(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("values", [np.array([200, 100, 3, 7], np.uint8), np.ones(4, bool)])
 def test_repeated_sparse_entries_add_up_as_in_a_dense_copy(values, implementation):
     x = sparse.coo_array((values, ([0, 0, 1, 2], [0, 0, 1, 0])), shape=(4, 2))

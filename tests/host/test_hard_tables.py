@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy se
 SEEDS = int(os.environ.get("JAXPCA_SEEDS", 40))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("n", "d", "density", "route"),
     [

@@ -68,6 +68,7 @@ def test_xla_is_the_program_of_a_jax_array():
     jax.tree.map(np.testing.assert_array_equal, model, expected)
 
 
+@pytest.mark.sampled
 @by("padded")
 @pytest.mark.parametrize(("least", "d"), [(100, 13), (20, 301)])
 def test_an_accelerator_compiles_for_few_row_counts(least, d):
