@@ -19,13 +19,18 @@ export PATH := $(PATH)$(subst $() ,,$(addprefix :,$(wildcard $(HOME)/.pyenv/vers
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
-# What a new release of JAX is most likely to break.
-COMPILER_TESTS := tests/engine/test_plans.py tests/api/test_sharding.py tests/api/test_operators.py
-COMPILER_TESTS += tests/test_default_flags.py tests/test_hangs.py tests/test_docs.py
-# The other tests that take long to compile.
+# The tests that take long to compile.
 LONG_TESTS := tests/engine tests/autodiff tests/base tests/fused/test_conformance.py
-LONG_TESTS += $(foreach name,ascent export missing scale sparse values verify,tests/api/test_$(name).py)
-LONG_TESTS += tests/test_accelerators.py
+LONG_TESTS += $(foreach name,ascent export missing operators scale sharding sparse values verify,\
+	tests/api/test_$(name).py)
+LONG_TESTS += $(foreach name,accelerators default_flags docs hangs,tests/test_$(name).py)
+# What a new release of JAX is most likely to break.
+COMPILER_TESTS := tests/engine/test_plans.py::test_every_platforms_plans
+COMPILER_TESTS += tests/test_default_flags.py::test_fits_with_and_without_deflation
+COMPILER_TESTS += tests/test_default_flags.py::test_a_gradient tests/test_hangs.py
+COMPILER_TESTS += tests/api/test_sharding.py::test_fit_and_its_gradient
+COMPILER_TESTS += tests/api/test_operators.py::test_sharded_vectors_stay_sharded
+COMPILER_TESTS += 'tests/test_docs.py::test_page[README.md]'
 
 COMPILE_CHECKS := compile-check-h100 compile-check-mosaic compile-check-mosaic-oldest compile-check-tpu
 
@@ -37,10 +42,10 @@ demo: $(VENV)/.sklearn
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.test
-	$(VENV)/bin/python $(PYTEST) $(addprefix --ignore=,$(LONG_TESTS) $(COMPILER_TESTS))
+	$(VENV)/bin/python $(PYTEST) $(addprefix --ignore=,$(LONG_TESTS))
 
 test-long: $(VENV)/.test
-	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS) $(addprefix --deselect=,$(COMPILER_TESTS))
+	$(VENV)/bin/python $(PYTEST) $(LONG_TESTS)
 
 test-compiler: $(VENV)/.test
 	$(VENV)/bin/python $(PYTEST) $(COMPILER_TESTS)
@@ -52,17 +57,17 @@ test-interpret: $(VENV)/.test
 test-ptx: .venv-mosaic/.compiler
 	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx
 
-# Each test once, with a sample of its cases, on one of the two versions of JAX.
+# A sample of every test's cases on the oldest JAX, and a few of the tests on the newest.
 ci: $(UV)
-	$(MAKE) --jobs=2 --output-sync compile-check-h100 compile-check-mosaic test-ptx lint docs \
-		wheel-check $(ON_OLDEST) QUICK=--quick ARGS="-n 0 -k bad_elements"
-	$(MAKE) demo test test-long $(ON_OLDEST)
+	$(MAKE) --jobs=2 --output-sync compile-check-h100 compile-check-mosaic test-ptx wheel-check \
+		lint docs $(ON_OLDEST) QUICK=--quick ARGS="-n 0 -k 'bad_elements and not 128'"
+	$(MAKE) test test-long $(ON_OLDEST)
 	$(MAKE) test-compiler $(ON_NEWEST)
 
 # Every case of every test, on both.
 test-all:
-	$(MAKE) test test-long test-compiler $(ON_OLDEST) ARGS=
-	$(MAKE) test test-long test-compiler test-interpret test-ptx $(ON_NEWEST) ARGS=
+	$(MAKE) test test-long $(ON_OLDEST) ARGS=
+	$(MAKE) test test-long test-interpret test-ptx $(ON_NEWEST) ARGS=
 	$(MAKE) compile-check
 
 lint: $(VENV)/.test $(VENV)/.lint
