@@ -28,7 +28,7 @@ LONG_TESTS += $(foreach name,accelerators default_flags docs hangs,tests/test_$(
 COMPILER_TESTS := tests/engine/test_plans.py::test_every_platforms_plans
 COMPILER_TESTS += tests/test_default_flags.py::test_fits_with_and_without_deflation
 COMPILER_TESTS += tests/test_default_flags.py::test_a_gradient tests/test_hangs.py
-COMPILER_TESTS += tests/api/test_sharding.py::test_fit_and_its_gradient
+COMPILER_TESTS += tests/api/test_sharding.py::test_eager_calls
 COMPILER_TESTS += tests/api/test_operators.py::test_sharded_vectors_stay_sharded
 COMPILER_TESTS += 'tests/test_docs.py::test_page[README.md]'
 
@@ -57,12 +57,12 @@ test-interpret: $(VENV)/.test
 test-ptx: .venv-mosaic/.compiler
 	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx
 
-# A sample of every test's cases on the oldest JAX, and a few of the tests on the newest.
+# A sample of every test's cases on the oldest JAX, and all cases of a few tests on the newest.
 ci: $(UV)
 	$(MAKE) --jobs=2 --output-sync compile-check-h100 compile-check-mosaic test-ptx wheel-check \
 		lint docs $(ON_OLDEST) QUICK=--quick ARGS="-n 0 -k 'bad_elements and not 128'"
 	$(MAKE) test test-long $(ON_OLDEST)
-	$(MAKE) test-compiler $(ON_NEWEST)
+	$(MAKE) test-compiler $(ON_NEWEST) ARGS=
 
 # Every case of every test, on both.
 test-all:

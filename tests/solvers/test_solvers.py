@@ -46,7 +46,7 @@ def solve(solver, matrices, factors, count):
     return map(wide_dtype, batch_last.to_first(run(operator)[:3]))
 
 
-@pytest.mark.sampled
+# It is not sampled, because in a whole fit the fallback would hide a solver that is broken.
 @pytest.mark.parametrize(("solver", "size", "dtype"), CASES)
 def test_the_largest_eigenpairs(solver, size, dtype):
     count, index = min(size, 3), np.arange(size)
