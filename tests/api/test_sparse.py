@@ -197,7 +197,6 @@ def test_vmap(large):
     assert_promise(element(models, 1), batch[1])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "scale"), [((60, 8), True), ((14, 40), False)])
 def test_gradients_are_those_of_dense_data(x64, shape, scale):
     held, weights = on_device(thinned(shape, float, 0.4)), jnp.arange(shape[0]) % 3 * 1.0
