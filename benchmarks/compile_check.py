@@ -121,7 +121,8 @@ def h100_cases() -> Iterator[Case]:
     yield Case("grad ascent", tall, gradient(ascent), {})
     yield Case("eigenpairs", Workload("given", (2_000_000, 3, 3), 3), jaxpca.eigenpairs, {})
     labels = np.arange(tall.shape[0]) % 100 // 10 * 10  # which leaves most groups empty
-    yield Case("fit_groups", tall, lambda x: jaxpca.fit_groups(x, labels, 8), {})
+    unfolded = {"no folding of the labels": lambda ours, plain: ours.seconds <= 100 * plain.seconds}
+    yield Case("fit_groups", tall, lambda x: jaxpca.fit_groups(x, labels, 8), unfolded)
     yield Case("fit_kernel", Workload("kernel", (8000, 8000), 10), _fit_kernel, {})
     # A vector has as many entries as the input.
     yield Case("operator", Workload("diagonal", (10**5, 100), 10), _top_of_diagonal, under(6000))

@@ -44,6 +44,8 @@ def _fit_reduced(
     rows: RowSource, labels: Array, hints: Hints, *, n_groups: int, options: Options
 ) -> PCAResult:
     d, given = rows.x.shape[1], rows.dtype if rows.weights is None else rows.weights.dtype
+    # Labels are often constants of a user's `jit`, which XLA would sort for minutes as it compiles.
+    labels = lax.optimization_barrier(labels)
     has_stray_label = (labels >= n_groups).any()
     labels = jnp.where((labels < 0) | (labels >= n_groups), n_groups, labels.astype("int32"))
     rows = RowSource(rows.x.astype(rows.dtype), _checked_weights(rows))

@@ -16,6 +16,8 @@ from tests.plans import force_platform, tuned
 
 # PTX lets an inverse root err by 2^-22.9, and a result is rounded after this.
 BIASES = itertools.cycle([2**-23, -(2**-23)])
+# By the lowered program. Mosaic dumps a kernel only the first time that it compiles it.
+KERNELS = {}
 
 
 def through_ptx(kernel, body, *, out_type, grid, **options):
@@ -25,8 +27,10 @@ def through_ptx(kernel, body, *, out_type, grid, **options):
         card = jax.sharding.make_single_device_sharding(absent_devices("h100")[0])
         shaped = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card) for a in operands]
         with mosaic_kernels() as made:
-            jax.jit(kernel(body, out_type=out_type, grid=grid, **options)).lower(*shaped).compile()
-        (compiled,), shapes, bias = made, [result.shape for result in out_type], next(BIASES)
+            lowered = jax.jit(kernel(body, out_type=out_type, grid=grid, **options)).lower(*shaped)
+            lowered.compile()
+        (compiled,) = KERNELS.setdefault(lowered.as_text(), made)
+        shapes, bias = [result.shape for result in out_type], next(BIASES)
 
         def execute(*arrays):
             return ptx.run(compiled, *grid, arrays, shapes, bias)
