@@ -28,6 +28,24 @@ def hard_table(rng, n, d, density):
     return x
 
 
+def with_an_exact_total(rng, x):
+    """With whole numbers of very different sizes in three columns, and their sum in a fourth."""
+    sizes = 10 ** np.r_[rng.uniform(3, 6.2, 2), rng.uniform(0, 3)]
+    parts = np.round(abs(rng.normal(size=(len(x), 3))) * sizes) * (x[:, :3] != 0)
+    x = x.copy()
+    x[:, rng.choice(x.shape[1], 4, replace=False)] = np.c_[parts, parts.sum(1)]
+    return x
+
+
+def pay_roll(seed):
+    """Three parts, their exact total, and five small columns."""
+    rng, n = np.random.default_rng(seed), 100
+    parts = np.round(abs(rng.normal(size=(n, 3))) * [1e6, 1e6, 20])
+    age, flags = rng.integers(20, 65, n), rng.integers(0, 2, (n, 2))
+    rate, grade = rng.normal(0.05, 0.01, n), rng.normal(3, 0.3, n)
+    return f32(np.c_[parts, parts.sum(1), age, flags, rate, grade])
+
+
 def beside_dependent_columns():
     """Small columns beside a timestamp twice, start and end times, and incomes with their total."""
     rng = np.random.default_rng(0)
@@ -62,8 +80,3 @@ def assert_no_variance_is_lost(variances, exact, mixed):
     np.testing.assert_allclose(variances[keeps_its_place], exact[keeps_its_place], rtol=1e-2)
     for value in exact[is_promised & (exact > 0)]:
         assert abs(variances / value - 1).min() < 1e-2, (value, variances)
-
-
-def is_beside_the_rounding_of_a_total(exact, mixed, k):
-    """Whether large columns cancel to their last digits, and the kept variances go as low."""
-    return (exact < 1e-8 * mixed).any() and exact[k - 1] < 1e-11 * exact[0]

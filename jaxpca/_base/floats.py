@@ -99,6 +99,11 @@ def exact_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype("float32" if is_narrow else "float64")
 
 
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """float64, or complex128 for a complex dtype."""
+    return np.result_type(dtype, np.float64)
+
+
 def stored_rounding(dtype: np.dtype) -> float:
     """The relative error of a value that was computed and then kept in this dtype."""
     return 0.0 if dtype.kind in "biu" else epsilon(exact_dtype(dtype))

@@ -20,8 +20,12 @@ from jaxpca._base import batch_last
 from jaxpca._base.floats import epsilon, power_near_root, working_dtype
 from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
 
+PROMISED_ERROR = 0.01  # of each variance, as a share of itself
 # An iteration has resolved a pair when its residual is under this share of its own variance.
 OWN_RESIDUAL = 3e-3
+# Deflating 32-bit rows in 64 bits lowers their floors by this factor. The directions have only 32
+# bits, and under that their scores would be too close to dependent.
+SPARE_DIGITS = 1e-4
 
 
 def noise_level(dtype: DTypeLike) -> float:
@@ -119,6 +123,29 @@ def deflation_floors(variances: Array) -> Array:
     """
     large_columns = divide(batch_last.total(variances), batch_last.largest(variances))
     return rows_level(variances.dtype) * (1 + large_columns / 8) * variances
+
+
+def lowered_floors(floors: Array, variances: Array) -> Array:
+    """The `floors` of rows that are deflated with digits to spare, given the live `variances`.
+
+    What large columns leave under their floors is then no error of ours, and it may be shared with
+    the smallest column. So it is resolved for as long as it could matter to that one.
+    """
+    least = -batch_last.largest(-jnp.where(variances > 0, variances, jnp.inf))
+    return jnp.clip(3e-3 * least, SPARE_DIGITS * floors, floors)
+
+
+def is_beside_a_total(values: Array, vectors: Array, variances: Array) -> Array:
+    """Whether any of `values` `(m, batch)` is as small as the rounding of columns that cancel.
+
+    Without digits to spare, that rounding may pass for such a variance, or change one.
+    """
+    sizes = mixed(vectors, variances)
+    has_cancelled = values < resolution_level(values.dtype) * sizes
+    outside = 1 - batch_last.fold(abs2, vectors)
+    left_out = jnp.where(outside > noise_level(values.dtype), outside * variances, 0)
+    cancelled = batch_last.largest(jnp.concatenate([jnp.where(has_cancelled, sizes, 0), left_out]))
+    return ((values > 0) & (values < 4 * rows_level(values.dtype) * cancelled)).any(0)
 
 
 def is_noise(values: AnyArray, mixed_floors: AnyArray, mixed_precisions: AnyArray) -> AnyArray:

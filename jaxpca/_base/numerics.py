@@ -1,10 +1,12 @@
-"""Small numerical helpers, and the one matrix product with its precision."""
+"""Small numerical helpers, and the one matrix product with its precision and its order of sums."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +17,11 @@ from jaxpca._base.floats import working_dtype
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 _PRECISION = "highest"
 _NARROW = 7
+# A compiler may sum a narrow product from its first term to its last, which errs by up to ε/10 for
+# each term. It sums wider ones in runs, and their error takes longer to grow.
+SHORT_STRIP = 256
+_LONG_STRIP = 2**12
+_LONG_SUM = 2**17
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
@@ -24,26 +31,78 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(a, Array) for a in arrays) else np
 
 
+def _einsum(spec: str, a: Array, b: Array) -> Array:
+    dtype = working_dtype(a.dtype, b.dtype)
+    return jnp.einsum(spec, a, b, precision=_PRECISION, preferred_element_type=dtype)
+
+
+def _is_narrow(m: int, n: int) -> bool:
+    return min(m, n) == 1 or max(m, n) <= _NARROW
+
+
+def _safe_strip(m: Any, length: Any, n: Any) -> int | None:
+    """How many of its `length` terms an m×n product may sum at a time, or None for all."""
+    if jax.export.is_symbolic_dim(length):
+        return None
+    # An export may leave a number of rows open, and it is then taken to be large.
+    m, n = (_LONG_STRIP if jax.export.is_symbolic_dim(side) else side for side in (m, n))
+    if _is_narrow(m, n):
+        return SHORT_STRIP if length > 2 * SHORT_STRIP else None
+    # The strips' products must not outgrow the operands.
+    return max(_LONG_STRIP, 4 * min(m, n)) if length > _LONG_SUM else None
+
+
+def _in_strips(a: Array, axis: int, strip: int, shards: int) -> Array:
+    """With an axis, counted from the end, cut into strips. Each shard is padded on its own."""
+    before, length, after = a.shape[:axis], a.shape[axis] // shards, a.shape[axis:][1:]
+    strip = min(strip, length)
+    count = -(-length // strip)
+    padding = [(0, 0)] * (a.ndim + 1)
+    padding[axis] = (0, count * strip - length)
+    padded = jnp.pad(a.reshape(*before, shards, length, *after), padding)
+    return padded.reshape(*before, shards * count, strip, *after)
+
+
+def _product_by_strips(a: Array, b: Array, axis: int, strip: int) -> Array:
+    """The sum over this `axis` of `a` and the rows of `b`, as a sum of short products."""
+    devices = max(jax.typeof(operand).sharding.mesh.size for operand in (a, b))
+    shards = math.gcd(b.shape[-2], devices or 1)
+    spec = "...isn,...snj->...sij" if axis == -1 else "...sni,...snj->...sij"
+    a, b = _in_strips(a, axis, strip, shards), _in_strips(b, -2, strip, shards)
+    return _einsum(spec, a, b).sum(-3)
+
+
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` at full precision, whatever `jax_default_matmul_precision` says."""
+    """`a @ b` at full precision, whatever `jax_default_matmul_precision` says, for any length."""
     if namespace(a, b) is np:
         return a @ b
-    dtype = working_dtype(a.dtype, b.dtype)
-    return jnp.matmul(a, b, precision=_PRECISION, preferred_element_type=dtype)
+    m = a.shape[-2] if a.ndim > 1 else 1
+    n = b.shape[-1] if b.ndim > 1 else 1
+    strip = _safe_strip(m, a.shape[-1], n)
+    if strip is None:
+        dtype = working_dtype(a.dtype, b.dtype)
+        return jnp.matmul(a, b, precision=_PRECISION, preferred_element_type=dtype)
+    if a.ndim == 1:
+        return matmul(a[None], b).squeeze(-2 if b.ndim > 1 else -1)
+    if b.ndim == 1:
+        return matmul(a, b[:, None]).squeeze(-1)
+    return _product_by_strips(a, b, -1, strip)
 
 
-def sum_of_outer(a: Array, b: Array) -> Array:
+def sum_of_outer(a: Array, b: Array, strip: int | None = None) -> Array:
     """`aᴴ b`, with no transpose that XLA could fold into the product that made `a`.
 
-    A library sums a very narrow product from first row to last, and loses digits. Written out, it
-    is summed pairwise, and its derivative over a large batch is one elementwise pass.
+    Its sums are cut into strips of this length, or by default of one that is safe.
     """
-    narrow = a.shape[-1] == 1 or max(a.shape[-1], b.shape[-1]) <= _NARROW
-    if narrow and a.ndim == 2 and a.dtype.itemsize > 2:
+    (length, m), n = a.shape[-2:], b.shape[-1]
+    is_short = jax.export.is_symbolic_dim(length) or length <= _LONG_SUM
+    if strip is None and is_short and _is_narrow(m, n) and a.ndim == 2 and a.dtype.itemsize > 2:
+        # Written out, it is summed in runs, and its derivative over a batch is one fused pass.
         return jnp.stack([(column.conj()[:, None] * b).sum(0) for column in a.T])
-    dtype = working_dtype(a.dtype, b.dtype)
-    spec = "...ni,...nj->...ij"
-    return jnp.einsum(spec, a.conj(), b, precision=_PRECISION, preferred_element_type=dtype)
+    strip = strip or _safe_strip(m, length, n)
+    if strip is None:
+        return _einsum("...ni,...nj->...ij", a.conj(), b)
+    return _product_by_strips(a.conj(), b, -2, strip)
 
 
 def adjoint(a: AnyArray) -> AnyArray:
@@ -65,7 +124,9 @@ def abs2(a: AnyArray) -> AnyArray:
 
 
 def norms(rows: Array) -> Array:
-    return jnp.sqrt(abs2(rows).sum(-1))
+    if rows.shape[-1] <= _LONG_SUM:
+        return jnp.sqrt(abs2(rows).sum(-1))
+    return jnp.sqrt(sum_of_outer(rows[..., None], rows[..., None])[..., 0, 0].real)
 
 
 def add_up(terms: Iterable[Array]) -> Array:

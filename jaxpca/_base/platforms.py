@@ -34,6 +34,11 @@ def platform_of(backend: str) -> Platform:
     return cast(Platform, force_platform.value or (backend if backend in _BY_NAME else "gpu"))
 
 
+def has_float64(platform: Platform) -> bool:
+    """A TPU only emulates it."""
+    return platform != "tpu"
+
+
 def default_device() -> Any:
     """Where an array with no device of its own goes, which `jax.default_device` can change."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -51,7 +56,10 @@ def _run(backend: str | None, exported: bool, *leaves: Any, run: Callable, like:
 
 def _lower(backend: str, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
     exported = context.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(functools.partial(_run, backend, exported))(context, *leaves, **params)
+    lower = mlir.lower_fun(functools.partial(_run, backend, exported))
+    # A plan may enable 64 bits for some of its steps, and JAX needs them again to lower those.
+    with jax.enable_x64(True):
+        return lower(context, *leaves, **params)
 
 
 def _types(*inputs: Any, run: Callable, like: tuple[jax.ShapeDtypeStruct, ...]) -> list[Any]:

@@ -11,15 +11,12 @@ from jax import Array, lax
 from jaxpca._base import linalg
 from jaxpca._base.batch_last import fold, stored, summed, to_first, total
 from jaxpca._base.control import repeat, traced_once, zeros_for
-from jaxpca._base.directions import outside
 from jaxpca._base.floats import two_sum, working_dtype
 from jaxpca._base.numerics import (
+    SHORT_STRIP,
     abs2,
     adjoint,
-    divide,
-    hermitian_part,
     matmul,
-    root,
     sum_of_outer,
 )
 from jaxpca._base.sparse import Sparse
@@ -30,7 +27,7 @@ T = TypeVar("T")
 _PLAIN_SUM_BLOCKS = 128
 # The terms that one product may sum, since an outlier rounds away those that follow it. That costs
 # most with under 8 columns, and on tensor cores, where the large product of a split has less.
-_STRIP, SHORT_STRIP, _SPLIT_STRIP = 1024, 256, 512
+_STRIP, _SPLIT_STRIP = 1024, 512
 # The small products of a split are summed in strips this many times as long as the large one.
 _SPLIT_STRIPS = 8
 
@@ -67,6 +64,7 @@ class Blocking(NamedTuple):
 class Scaler(NamedTuple):
     """The map from data to working rows, `sqrt(weight) * (x - shift - offset) * scale_factor`.
 
+    The working rows have the dtype of `shift`, which may be wider than that of the data.
     `shift` is the mean to within rounding. Subtracting it first is nearly exact however far the
     data is from the origin, and `offset` is what is left of the mean.
     """
@@ -158,18 +156,6 @@ def _column_block(rows: Rows, scaler: Scaler, start: Array, size: int, part: sli
     return standardise(_cut(rows.x, start, size, axis=1)[part], weights, scaler)
 
 
-def cross(a: Array, b: Array, strip: int | None) -> Array:
-    """`aᴴ b`. Long sums are cut into strips, which bounds their rounding error."""
-    if strip is None:
-        return sum_of_outer(a, b)
-    strip = min(strip, len(a))
-
-    def strips(y: Array) -> Array:
-        return jnp.pad(y, ((0, -len(y) % strip), (0, 0))).reshape(-1, strip, y.shape[1])
-
-    return sum_of_outer(strips(a), strips(b)).sum(0)
-
-
 def _split_square(y: Array, strip: int | None) -> Array:
     """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
 
@@ -182,9 +168,9 @@ def _split_square(y: Array, strip: int | None) -> Array:
         terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
         y = y - terms[-1]
     high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
-    mixed = cross(high, middle, strip) + cross(high, low, strip)
-    small = mixed + mixed.T + cross(middle, middle, strip)
-    return cross(high, high, strip and strip // _SPLIT_STRIPS) + small
+    mixed = sum_of_outer(high, middle, strip) + sum_of_outer(high, low, strip)
+    small = mixed + mixed.T + sum_of_outer(middle, middle, strip)
+    return sum_of_outer(high, high, strip and strip // _SPLIT_STRIPS) + small
 
 
 def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
@@ -192,7 +178,7 @@ def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]
         return [[(panels[0].conj()[..., None] * panels[0][:, None]).sum(0)]]
     if blocking.split:
         return [[_split_square(panels[0], blocking.strip)]]
-    return [[cross(a, b, blocking.strip) for b in panels[i:]] for i, a in enumerate(panels)]
+    return [[sum_of_outer(a, b, blocking.strip) for b in panels[i:]] for i, a in enumerate(panels)]
 
 
 def _hermitian(upper: list[list[Array]]) -> Array:
@@ -225,6 +211,15 @@ def _sum_over_rows(
     return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows)
 
 
+def column_sums(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    """The weighted column sums."""
+
+    def term(y: Array, weights: Array | None) -> Array:
+        return summed(y if weights is None else y * jnp.sqrt(weights)[:, None])
+
+    return _sum_over_rows(term, rows, scaler, blocking)
+
+
 def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and the diagonal of `YᴴY`."""
 
@@ -244,34 +239,29 @@ def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Block
     """`V YᴴY`."""
     transposed = adjoint(vectors)
     return _sum_over_rows(
-        lambda y, _: cross(matmul(y, transposed), y, blocking.strip), rows, scaler, blocking
+        lambda y, _: sum_of_outer(matmul(y, transposed), y, blocking.strip), rows, scaler, blocking
     )
 
 
 def deflated_covariance(
-    directions: Array,
-    variances: Array,
+    to_scores: Array,
+    loadings: Array,
     scale_factor: Array,
     rows: Rows,
     scaler: Scaler,
     blocking: Blocking,
 ) -> Array:
-    """`RᴴR` for `R = (Y - Y VᴴV) · scale_factor`, given directions `V` and their variances.
+    """`RᴴR` for `R = (Y - Y AᴴZ) · scale_factor`, where `A` gives scores and `Z` their loadings.
 
-    An error in a direction leaves a trace of its scores in `R`, which would pass for a small
-    variance. The scores are therefore regressed out, which is a Schur complement.
+    `R` is formed in the dtype of the scaler. Nothing cancels after that, so it is then rounded.
     """
 
-    def term(y: Array, _: Array | None) -> tuple[Array, Array]:
-        scores = matmul(y, adjoint(directions))
-        rest = (y - matmul(scores, directions)) * scale_factor
-        return cross(rest, rest, blocking.strip), cross(scores, rest, blocking.strip)
+    def term(y: Array, _: Array | None) -> Array:
+        rest = y - matmul(matmul(y, adjoint(to_scores)), loadings)
+        rest = (rest * scale_factor).astype(rows.dtype)
+        return sum_of_outer(rest, rest, blocking.strip)
 
-    products, traces = _sum_over_rows(term, rows, scaler, blocking)
-    traces *= divide(1, root(variances))[:, None]
-    matrix = products - sum_of_outer(traces, traces)
-    # The rounding of the scores is left along the directions, and a second projection removes it.
-    return hermitian_part(outside(adjoint(outside(matrix, directions)), directions))
+    return _sum_over_rows(term, rows, scaler, blocking)
 
 
 def count_strays(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
@@ -298,12 +288,12 @@ def small_factor(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     if size == n > d:
         triangle = linalg.qr(block(jnp.int32(0), None), mode="r")
     else:
-        triangle = repeat(-(-n // size), absorb, jnp.zeros((d + 1, d + 1), rows.dtype))
+        triangle = repeat(-(-n // size), absorb, jnp.zeros((d + 1, d + 1), scaler.shift.dtype))
     assert scaler.offset is not None
     return triangle[:, :d] - triangle[:, d:] * (scaler.offset * scaler.scale_factor)
 
 
-def working_rows(rows: Rows, scaler: Scaler) -> Array:
+def working_rows(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """All of `Y` at once."""
     return _column_block(rows, scaler, jnp.int32(0), rows.x.shape[1], slice(None))
 
@@ -320,35 +310,22 @@ def gram(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
 
 
 def deflated_gram(
-    directions: Array, scale_factor: Array, rows: Rows, scaler: Scaler, blocking: Blocking
+    scores: Array, scale_factor: Array, rows: Rows, scaler: Scaler, blocking: Blocking
 ) -> Array:
-    """`R Rᴴ` for the remainder `R = (Y - Y VᴴV) · scale_factor`, given directions `V`.
+    """`R Rᴴ` for `R = (Y - QᴴQ Y) · scale_factor`, given orthonormal rows of scores `Q`.
 
-    The directions are projected out twice, as the first time leaves the rounding of the scores.
+    `R` is formed and rounded as in `deflated_covariance`.
     """
-    (n, d), size = rows.x.shape, blocking.columns
-
-    def remainder(scores: tuple[Array, Array], start: Array, fresh: Array | None) -> Array:
-        rest = _column_block(rows, scaler, start, size, slice(None))
-        for part in scores:
-            rest -= matmul(part, _cut(directions, start, size, axis=1))
-        return rest if fresh is None else jnp.where(fresh, rest, 0)
-
-    def project(_: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-        def term(start: Array, fresh: Array | None) -> Array:
-            part = _cut(directions, start, size, axis=1)
-            return matmul(remainder(scores, start, fresh), adjoint(part))
-
-        return scores[1], _sum_over_blocks(term, d, size)
-
-    zeros = jnp.zeros((n, len(directions)), directions.dtype)
-    scores = repeat(2, project, (zeros, zeros))
+    size = blocking.columns
 
     def term(start: Array, fresh: Array | None) -> Array:
-        rest = adjoint(remainder(scores, start, fresh) * _cut(scale_factor, start, size))
-        return cross(rest, rest, blocking.strip)
+        y = _column_block(rows, scaler, start, size, slice(None))
+        rest = y - matmul(adjoint(scores), matmul(scores, y))
+        rest = (rest * _cut(scale_factor, start, size)).astype(rows.dtype)
+        rest = adjoint(rest if fresh is None else jnp.where(fresh, rest, 0))
+        return sum_of_outer(rest, rest, blocking.strip)
 
-    return _sum_over_blocks(term, d, size)
+    return _sum_over_blocks(term, rows.x.shape[1], size)
 
 
 def to_sample_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
@@ -369,8 +346,8 @@ def to_feature_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Block
     def write(index: Array, result: Array) -> Array:
         start, _ = _span(index, d, size)
         part = matmul(vectors, _column_block(rows, scaler, start, size, slice(None)))
-        return lax.dynamic_update_slice_in_dim(result, part, start, axis=1)
+        return lax.dynamic_update_slice_in_dim(result, part.astype(rows.dtype), start, axis=1)
 
     if size == d:
-        return matmul(vectors, working_rows(rows, scaler))
+        return matmul(vectors, working_rows(rows, scaler, blocking)).astype(rows.dtype)
     return repeat(-(-d // size), write, jnp.zeros((len(vectors), d), rows.dtype))

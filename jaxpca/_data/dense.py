@@ -100,5 +100,6 @@ class RowSource(Rows):
         )
         return cond(flat.any(), lambda: flat & (found() > 0), flat)
 
-    def working_rows(self, scaler: Scaler) -> Array:
-        return batch_last.from_first(each_element(blocks.working_rows, self, scaler.by_element()))
+    def column_sums(self, scaler: Scaler, blocking: Blocking) -> Array:
+        """Of the working rows, with their weights."""
+        return self.run_pass(blocks.column_sums, scaler=scaler, blocking=blocking)

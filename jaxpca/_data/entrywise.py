@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpca._data.blocks import SHORT_STRIP, Rows, Scaler, standardise
+from jaxpca._base.numerics import SHORT_STRIP
+from jaxpca._data.blocks import Rows, Scaler, standardise
 
 
 def supports(n: int) -> bool:

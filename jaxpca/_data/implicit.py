@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base.floats import power_of_two
-from jaxpca._base.numerics import abs2, adjoint, matmul
+from jaxpca._base.numerics import SHORT_STRIP, abs2, adjoint, matmul, sum_of_outer
 from jaxpca._base.sparse import Sparse
-from jaxpca._data import blocks
-from jaxpca._data.blocks import SHORT_STRIP, Blocking, Rows, Scaler, standardise
+from jaxpca._data.blocks import Blocking, Rows, Scaler, standardise
 from jaxpca._data.plain import Differentiable
 
 
@@ -51,13 +50,18 @@ def _images(u: Array, x: Sparse, scaler: Scaler) -> Array:
     found = x.by_column.times(u.conj()) - _mean(scaler)[:, None] * u.conj().sum(0)
     found *= scaler.scale_factor[:, None]
     if x.layout.full:
-        found = with_full(found, x.full, blocks.cross(u, _dense_part(x, scaler), SHORT_STRIP).T)
+        found = with_full(found, x.full, sum_of_outer(u, _dense_part(x, scaler), SHORT_STRIP).T)
     return found.T
 
 
 def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     x = matrix_of(rows)
     return _images(_weigh(scores(vectors, x, scaler), rows.weights), x, scaler)
+
+
+def column_sums(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
+    ones = jnp.ones((len(rows.x), 1), scaler.shift.dtype)
+    return _images(_weigh(ones, rows.weights), matrix_of(rows), scaler)[0]
 
 
 def units(rows: Rows) -> Array:

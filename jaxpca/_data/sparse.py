@@ -10,7 +10,7 @@ from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size, each_element
 from jaxpca._base.numerics import abs2
 from jaxpca._base.sparse import Sparse, prepared
-from jaxpca._data import implicit, scatter
+from jaxpca._data import blocks, implicit, scatter
 from jaxpca._data.blocks import Blocking, Rows, Scaler
 from jaxpca._data.dense import RowSource, as_multiplier
 from jaxpca._data.plain import Differentiable
@@ -46,8 +46,12 @@ class SparseSource(RowSource):
             shift, unit = self._at_full(shift, part.shift), self._at_full(unit, part.unit)
         return Guess(shift, unit, jnp.ones(batch_size(self), bool))
 
+    def column_sums(self, scaler: Scaler, blocking: Blocking) -> Array:
+        return self.run_pass(implicit.column_sums, scaler=scaler, blocking=blocking)
+
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
-        return as_multiplier(implicit.times_covariance, self, scaler, blocking)
+        kernel = implicit.times_covariance if blocking.implicit else blocks.times_covariance
+        return as_multiplier(kernel, self, scaler, blocking)
 
     def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         """Weights can make more columns nearly full than there is room to hold dense."""

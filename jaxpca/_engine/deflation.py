@@ -5,13 +5,14 @@ that. A round keeps those pairs. The next takes their directions out of the data
 solver on what is left. Tidy data needs one round.
 
 Taking a direction out of large columns leaves rounding errors there, which could swamp the small
-columns. So a column is retired once it has nothing more to give: when its axis lies within the
-directions that are found, or when all that is left is under its noise floor. When no column is
-live, the other variances are 0.
+columns. So rows are deflated in 64 bits, where the platform has them. And a column is retired once
+it has nothing more to give: when its axis lies within the directions that are found, or when all
+that is left is under its noise floor. When no column is live, the other variances are 0.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,8 +20,8 @@ from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
 from jaxpca._base.control import while_loop
 from jaxpca._base.directions import orthonormalise_batch, random_rows
-from jaxpca._base.floats import power_near_root, reciprocal
-from jaxpca._base.noise import is_negative, is_noise, mixed, promised_level
+from jaxpca._base.floats import power_near_root, real_dtype, reciprocal
+from jaxpca._base.noise import is_beside_a_total, is_negative, is_noise, mixed, promised_level
 from jaxpca._base.numerics import divide
 from jaxpca._engine.problem import Basis, Options, Problem
 from jaxpca._engine.routes.route import Attempt, Remainder, Route, share_left
@@ -169,7 +170,7 @@ def _is_solved(
     return is_solved
 
 
-def _one_round(route: Route, start: Start, center: bool, found: Found) -> Found:
+def _one_round(route: Route, start: Start, found: Found) -> Found:
     remainder = _remainder(route, found)
     start = _start_of_round(route, start, found, remainder)
     attempt = route.solve(remainder, start)
@@ -193,7 +194,7 @@ def _one_round(route: Route, start: Start, center: bool, found: Found) -> Found:
     kept = jnp.minimum(jnp.where(converged, resolved, route.k), route.k - found.filled)
     found = _append(route, found, remainder, attempt, jnp.where(remainder.is_active, kept, 0))
 
-    is_complete = found.filled >= jnp.minimum(route.k, route.source.rank_bound(center))
+    is_complete = found.filled >= jnp.minimum(route.k, route.source.rank_bound(route.center))
     # Noise tilts the directions, so a spent column can leave a trace of its axis in other columns.
     is_exhausted = share_left(found.directions) <= jnp.where(is_stuck, _TRACE, 0)
     return found._replace(live=found.live & ~(is_complete | is_exhausted | is_spent))
@@ -209,9 +210,14 @@ def _without_noise(route: Route, pairs: Spectrum) -> Spectrum:
 
 def deflate(route: Route, problem: Problem, options: Options) -> tuple[Spectrum, Basis | None]:
     """The `k` leading pairs of each element."""
-    found = while_loop(
-        lambda found: batch_last.in_any(found.live.ravel()),
-        lambda found: _one_round(route, problem.start, options.center, found),
-        _nothing_found(route, batch_size(problem), options.log_length),
-    )
-    return _without_noise(route, found.pairs), found.basis
+    with jax.enable_x64(route.has_spare_digits or jax.enable_x64.value):
+        found = while_loop(
+            lambda found: batch_last.in_any(found.live.ravel()),
+            lambda found: _one_round(route, problem.start, found),
+            _nothing_found(route, batch_size(problem), options.log_length),
+        )
+    pairs = found.pairs
+    if route.has_rows and real_dtype(route.stage.deflated_dtype) == jnp.float32:
+        is_unsure = is_beside_a_total(pairs.values, pairs.vectors, route.columns.variances)
+        pairs = pairs._replace(converged=pairs.converged & ~is_unsure)
+    return _without_noise(route, pairs), found.basis

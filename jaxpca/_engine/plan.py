@@ -7,7 +7,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from jaxpca._base.platforms import Platform, Target
+import numpy as np
+
+from jaxpca._base.floats import wide_dtype
+from jaxpca._base.platforms import Platform, Target, has_float64
 from jaxpca._data.blocks import Blocking
 from jaxpca._engine.case import Case
 from jaxpca._engine.problem import Needs, Options
@@ -29,6 +32,7 @@ class Stage(NamedTuple):
     size: int  # of the matrix that is solved
     blocking: Blocking
     deflated_blocking: Blocking  # of the passes of later rounds
+    deflated_dtype: np.dtype  # in which those passes take the directions out
     deflates: bool  # or else it stops after one round
     reuses_matrix: bool  # later rounds start from the first covariance, and not from the rows
     takes_init: bool
@@ -196,12 +200,14 @@ def _stage(case: Case, deflates: bool) -> Stage:
     reuses_matrix = not (
         case.is_batch or case.is_unblocked or case.needs.tie_widths or solver.relative
     )
+    widens = case.has_rows and has_float64(case.platform)
     return Stage(
         route=case.route,
         solver=solver,
         size=case.size,
         blocking=choose_blocking(shape, case.platform, case.route),
         deflated_blocking=choose_blocking(shape, case.platform, case.route, deflated=True),
+        deflated_dtype=wide_dtype(shape.dtype) if widens else shape.dtype,
         deflates=deflates and shape.signs != "any",
         reuses_matrix=reuses_matrix,
         # A start could hide a larger variance, so "auto" takes one only if it proves the answer.

@@ -144,8 +144,8 @@ def choose_blocking(
     # A block must be deep enough to pay for adding up its product.
     deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
     deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
-    if deflated:  # a block's remainder needs room beside it
-        deep = math.ceil(deep / 2)
+    if deflated:  # a block is in 64 bits, and its remainder needs room beside it
+        deep = math.ceil(deep / 4)
     deep = even_size(length, deep, strips or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)

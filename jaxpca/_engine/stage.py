@@ -11,6 +11,7 @@ from jaxpca._base.control import cond
 from jaxpca._base.directions import orthonormalise_batch
 from jaxpca._base.noise import is_negative, residual_level
 from jaxpca._data import blocks
+from jaxpca._data.blocks import Scaler
 from jaxpca._data.dense import RowSource
 from jaxpca._data.scatter import recentred
 from jaxpca._data.source import Source
@@ -30,20 +31,25 @@ from jaxpca._solvers.solver import Spectrum, Start, checked
 Solved = tuple[Spectrum, Basis | None]
 
 
-def _open_route(source: Source, stage: Stage, columns: Columns, k: int, needs: Needs) -> Route:
+def _open_route(
+    source: Source, stage: Stage, columns: Columns, options: Options, needs: Needs
+) -> Route:
     """Form whatever the route solves in its first round."""
-    common = source, stage, columns, k, needs
+    common = source, stage, columns, options.k, needs, options.center
     if stage.route == "matrix-free":
         return MatrixFreeRoute(*common)
     if columns.matrix is not None:
         return CovarianceRoute(*common, columns.matrix)
     assert isinstance(source, RowSource), "only rows have a Gram matrix or a factor"
-    run_pass = functools.partial(source.run_pass, scaler=columns.scaler, blocking=stage.blocking)
+    run_pass = functools.partial(source.run_pass, blocking=stage.blocking)
     if stage.route == "gram":
-        return GramRoute(*common, run_pass(blocks.gram), source)
-    if isinstance(stage.solver, Svd) and stage.size == source.sides[1]:  # tall
-        return FactorRoute(*common, run_pass(blocks.small_factor))
-    return FactorRoute(*common, source.working_rows(columns.scaler))
+        return GramRoute(*common, run_pass(blocks.gram, scaler=columns.scaler), source)
+    is_tall_svd = isinstance(stage.solver, Svd) and stage.size == source.sides[1]
+
+    def form(scaler: Scaler) -> Array:
+        return run_pass(blocks.small_factor if is_tall_svd else blocks.working_rows, scaler=scaler)
+
+    return FactorRoute(*common, form(columns.scaler), source, form)
 
 
 def _in_one_round(route: Route, start: Start) -> tuple[Solved, Array]:
@@ -91,7 +97,7 @@ def run_stage(
     else:
         scatter, (_, _, misguessed) = measure(guess)
     columns = describe(problem, scatter, options, stage.blocking)
-    route = _open_route(source, stage, columns, options.k, needs)
+    route = _open_route(source, stage, columns, options, needs)
 
     if stage.deflates:
         solved = deflate(route, problem, options)

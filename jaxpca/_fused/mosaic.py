@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxpca._base import batch_last
 from jaxpca._base.batches import on_each_device
+from jaxpca._base.numerics import SHORT_STRIP
 from jaxpca._base.platforms import Target, default_device
-from jaxpca._data.blocks import SHORT_STRIP, Rows
+from jaxpca._data.blocks import Rows
 from jaxpca._fused.body import Answer, Task
 from jaxpca._fused.groups import MAX_COLUMNS, THREADS, group_size
 from jaxpca._fused.moments import Given

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxpca._base import linalg
+from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import seed_of
-from jaxpca._base.floats import epsilon, power_of_two, working_dtype
+from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
 from jaxpca._base.noise import floors_of_rows, is_flat, noise_level, promised_level, stray_distance
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
 from jaxpca._base.printing import Findings
@@ -19,6 +20,7 @@ from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations, rough_mean
 from jaxpca._impl.moments import covariance_source
 from jaxpca._proof.components import Rounding
+from jaxpca._proof.ranks import Claim, check_ranks
 from jaxpca._proof.report import Case, Standard, judge
 
 # The largest min(n, d) whose matrix is formed and factorised: a few seconds on two CPU cores.
@@ -95,7 +97,14 @@ def examine(
     stated = None if stated is None or subspace else stated / unit / unit
     y, mean = jnp.where(valid, y / unit, 0), jnp.where(valid, rows.mean / unit, 0)
     rounding = _rounding(rows._replace(y=y, mean=mean), coarser)
-    case = Case(y, unit, rounding, jnp.where(valid, u, 0), stated)
+    u, ranks = jnp.where(valid, u, 0), None
+    has_32_bit_rows = isinstance(data, RowSource) and real_dtype(coarser) == jnp.float32
+    if has_32_bit_rows and stated is not None and standard.by_own_variance:
+        variances = abs2(y).sum(0)
+        scale_factor = jnp.where(variances > 0, 1 / unit / (1 if scale is None else scale), 0)
+        claim = Claim(data.guarded(ddof), scale_factor, variances, u, stated.astype(jnp.float32))
+        ranks = from_batch(check_ranks(as_batch(claim), center, ddof, prove))
+    case = Case(y, unit, rounding, u, stated, ranks)
     report, findings = judge(case, tol, seed_of(key), standard)
     report, findings = jax.tree.map(
         lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan), (report, findings)

@@ -8,14 +8,18 @@ from jax import Array, lax
 
 from jaxpca._base import linalg
 from jaxpca._base.directions import are_independent, outside
-from jaxpca._base.noise import noise_level
+from jaxpca._base.noise import PROMISED_ERROR, noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
 from jaxpca._base.printing import Findings
 from jaxpca._base.results import Verification
 from jaxpca._proof import spectrum
 from jaxpca._proof.components import TOLERANCE, Regression, Rounding, regress
+from jaxpca._proof.ranks import Verdict
 
-_VARIANCE_TOL = 0.02  # twice what `fit` promises
+_UNSURE = (
+    "Some variances are as small as the rounding of large columns that cancel. Only float64 can "
+    "check those, and this platform has none."
+)
 
 
 class Case(NamedTuple):
@@ -26,6 +30,7 @@ class Case(NamedTuple):
     rounding: Rounding
     directions: Array  # (k, d)
     stated: Array | None  # (k,), the variances that a model gives them
+    ranks: Verdict | None  # on those, where 32 bits cannot judge them
 
 
 class Standard(NamedTuple):
@@ -53,7 +58,7 @@ def _is_optimal(y: Array, span: Array, ceiling: Array) -> Array:
 def _by_own_variance(found: Regression, unit: Array) -> Iterator[tuple]:
     """The conditions on each component's own scale: where each holds, its words and its figures."""
     variances, claimed, borrowed, slack, residuals, _, is_optimal, skipped = found
-    allowed = _VARIANCE_TOL * variances + slack
+    allowed = PROMISED_ERROR * variances + slack
 
     def in_units(variances: Array) -> Array:
         return jnp.broadcast_to(variances * unit * unit, claimed.shape)
@@ -129,6 +134,11 @@ def judge(
     if standard.by_own_variance:
         for condition in _by_own_variance(found, case.unit):
             require(*condition)
+    if case.ranks is not None:
+        words = "has the wrong variance: the model states {:.4g}, and that of its rank is {:.4g}"
+        figures = (a * case.unit * case.unit for a in (claimed, case.ranks.true))
+        require(~case.ranks.is_wrong, words, *figures)
+        findings[_UNSURE] = (case.ranks.is_unsure,)
     words = "is not an eigenvector: with the variance {:.4g}, its residual is {:.3g} of λ₁"
     require(residuals <= tol, words, claimed * case.unit * case.unit, residuals)
     words = "is correlated with earlier ones: a covariance is {:.3g} of λ₁"
@@ -138,7 +148,7 @@ def judge(
     words = "is not optimal: a direction that was left out has more variance"
     require(optimal | (jnp.arange(k) != variances.argmin()), words)
 
-    ok = ~jnp.stack([failed for failed, *_ in findings.values()]).any()
+    ok = ~jnp.concatenate([jnp.atleast_1d(failed) for failed, *_ in findings.values()]).any()
     return Verification(
         ok=ok,
         certified=ok & standard.prove,

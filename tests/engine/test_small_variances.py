@@ -1,5 +1,6 @@
 """The compiled engine loses no variance. Set JAXPCA_SEEDS for a longer hunt."""
 
+import dataclasses
 import functools
 import os
 
@@ -18,9 +19,10 @@ from tests.hard_tables import (
     beside_dependent_columns,
     exact_spectrum,
     hard_table,
-    is_beside_the_rounding_of_a_total,
+    pay_roll,
+    with_an_exact_total,
 )
-from tests.plans import MATRIX_FREE, by, force_platform, tuned
+from tests.plans import MATRIX_FREE, by, certifying_up_to, force_platform, tuned
 from tests.reference import assert_promise, element, f32, graded_pca, normal, pca
 
 SEEDS = int(os.environ.get("JAXPCA_SEEDS", 60))
@@ -28,8 +30,8 @@ LARGE = {"unblocked_bytes": 0, "block_bytes": 8192}
 
 
 def one_by_one(tables, weights, k, hold=jnp.asarray, **options):
-    pairs = zip(tables, weights, strict=True)
-    return [jax.device_get(jaxpca.fit(hold(x), k, weights=w, **options)) for x, w in pairs]
+    fit = jax.jit(lambda x, w: jaxpca.fit(x, k, weights=w, **options))
+    return [jax.device_get(fit(hold(x), w)) for x, w in zip(tables, weights, strict=True)]
 
 
 def as_sparse(tables, weights, k):
@@ -38,7 +40,8 @@ def as_sparse(tables, weights, k):
 
 
 def in_a_batch(tables, weights, k):
-    models = jax.device_get(jaxpca.fit_batch(np.stack(tables), k, weights=np.stack(weights)))
+    fit = jax.jit(lambda x, w: jaxpca.fit_batch(x, k, weights=w))
+    models = jax.device_get(fit(np.stack(tables), np.stack(weights)))
     return [element(models, i) for i in range(len(tables))]
 
 
@@ -64,34 +67,68 @@ WAYS = {
 }
 
 
-@pytest.mark.sampled
+def draw(seed, n, d, density):
+    """A quarter of the tables have an exact total, and a third have weights."""
+    rng = np.random.default_rng([seed, n, d])
+    x = hard_table(rng, n, d, density)
+    weights = f32(rng.integers(0, 4, n) if seed % 3 == 0 else np.ones(n))
+    return with_an_exact_total(rng, x) if seed % 4 == 3 else x, weights
+
+
+def assert_all_is_kept(model, x, weights):
+    assert_promise(model, x, weights=weights)
+    assert_no_variance_is_lost(model.explained_variance, *exact_spectrum(x, weights))
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_hard_tables(way):
     fit, n, d, density, k, thresholds, plan = WAYS[way]
     seeds = range(SEEDS // 4 if n * d > 30_000 else SEEDS)
-    rngs = [np.random.default_rng([seed, n, d]) for seed in seeds]
-    tables = [hard_table(rng, n, d, density) for rng in rngs]
-    weights = [
-        f32(rng.integers(0, 4, n) if i % 3 == 0 else np.ones(n)) for i, rng in enumerate(rngs)
-    ]
+    tables, weights = zip(*(draw(seed, n, d, density) for seed in seeds), strict=True)
     with tuned(**thresholds):
         chosen = jaxpca.explain(jnp.asarray(np.stack(tables) if "batch" in way else tables[0]), k)
         assert f"{chosen.route} {chosen.solver}" == plan
         models = fit(tables, weights, k)
-    misses = []
     for seed, x, w, model in zip(seeds, tables, weights, models, strict=True):
         print("seed", seed)  # shown if it fails
-        assert_promise(model, x, weights=w)
-        exact, mixed = exact_spectrum(x, w)
-        try:
-            assert_no_variance_is_lost(model.explained_variance, exact, mixed)
-            assert jaxpca.verify(model, x, weights=w).certified
-        except AssertionError:
-            if not is_beside_the_rounding_of_a_total(exact, mixed, k):
-                raise
-            misses.append(seed)
-    # The manual lists that limit as rare. Which table meets it depends on the CPU's rounding.
-    assert len(misses) <= 1, misses
+        assert_all_is_kept(model, x, w)
+        assert jaxpca.verify(model, x, weights=w).certified
+
+
+def test_without_float64_a_miss_is_flagged():
+    tables, weights = zip(*(draw(seed, 300, 12, 1) for seed in range(SEEDS)), strict=True)
+    with force_platform("tpu"):
+        models = one_by_one(tables, weights, 12)
+        roll = one_by_one([pay_roll(0)], [None], 9)[0]
+        assert not roll.info.converged
+        assert "Only float64" in repr(jaxpca.verify(roll, pay_roll(0)))
+    kept = [case for case in zip(models, tables, weights, strict=True) if case[0].info.converged]
+    assert len(kept) > SEEDS / 2
+    for case in kept:
+        assert_all_is_kept(*case)
+
+
+def test_an_exact_total_costs_the_other_columns_nothing():
+    tables = list(map(pay_roll, range(SEEDS)))
+    for x, model in zip(tables, one_by_one(tables, [None] * SEEDS, 9), strict=True):
+        np.testing.assert_allclose(model.explained_variance, np.r_[pca(x, 8)[0], 0], rtol=1e-3)
+        assert model.info.converged and jaxpca.verify(model, x).certified
+
+
+@pytest.mark.parametrize("largest_whole", [4096, 4])
+def test_verify_tells_the_rounding_of_a_total_from_a_variance(largest_whole):
+    for x in map(pay_roll, range(10)):
+        model = jax.device_get(jaxpca.fit(x))
+        right, null_first = model.explained_variance, [*range(7), 8, 7]
+        # The null direction is given the rounding of the total, ahead of a real variance or last.
+        for order, rounding in (null_first, 3 * right[7]), (list(range(9)), right[7] / 3):
+            variances = np.where(right == 0, rounding, right)[order]
+            wrong = dataclasses.replace(
+                model, components=model.components[order], explained_variance=variances
+            )
+            with certifying_up_to(largest_whole):
+                assert jaxpca.verify(model, x).ok
+                assert "has the wrong variance" in repr(jaxpca.verify(wrong, x))
 
 
 def word_counts(rng, n, d):

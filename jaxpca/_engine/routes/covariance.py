@@ -61,13 +61,15 @@ class CovarianceRoute(Route):
         return _projected(self.matrix, remainder.directions) * remainder.magnification**2
 
     def _from_rows(self, rows: RowSource, remainder: Remainder) -> Array:
-        taken_out = remainder.directions, remainder.variances, remainder.magnification
-        scaler, blocking = self.columns.scaler, self.stage.deflated_blocking
+        scaler, to_scores, loadings = self.regression(rows, remainder)
+        taken_out = to_scores, loadings, remainder.magnification
+        blocking = self.stage.deflated_blocking
         matrix = rows.run_pass(
             blocks.deflated_covariance, *taken_out, scaler=scaler, blocking=blocking
         )
         # Clearing the columns that are far under their floors spares an iteration a flat spectrum.
-        holds = 8 * batch_last.diagonal(matrix) > self.own_floors * remainder.magnification**2
+        floors = self.lowered(self.own_floors * remainder.magnification**2, remainder)
+        holds = 8 * batch_last.diagonal(matrix) > floors
         return jnp.where(holds[:, None] & holds, matrix, 0)
 
     def _remaining(self, remainder: Remainder) -> tuple[Array, Array]:

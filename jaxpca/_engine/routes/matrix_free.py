@@ -1,16 +1,19 @@
-"""The route that forms no matrix, and projects before and after each product."""
+"""The route that forms no matrix, and deflates before and after each product."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
 from jaxpca._base.control import cond
-from jaxpca._base.directions import outside
-from jaxpca._base.noise import floors_of_matrix, rows_level
-from jaxpca._engine.routes.route import Attempt, Remainder, Route
+from jaxpca._base.noise import SPARE_DIGITS, floors_of_matrix, rows_level
+from jaxpca._base.numerics import adjoint, matmul
+from jaxpca._data.blocks import Blocking, Scaler
+from jaxpca._data.dense import RowSource
+from jaxpca._engine.routes.route import Attempt, Regression, Remainder, Route
 from jaxpca._solvers.operators import Implicit
 from jaxpca._solvers.solver import Start
 
@@ -20,16 +23,43 @@ def _unless_idle(multiply: Partial, is_idle: Array, vectors: Array) -> Array:
     return jnp.where(is_idle, 0, multiply(vectors))
 
 
-def _deflated(multiply: Partial, directions: Array, scale_factor: Array, vectors: Array) -> Array:
-    return outside(multiply(outside(vectors * scale_factor, directions)), directions) * scale_factor
+def _deflated(
+    multiply: Partial, to_scores: Array, loadings: Array, scale_factor: Array, vectors: Array
+) -> Array:
+    """`V RᴴR` for `R = (Y - Y AᴴZ) · scale_factor`, in the dtype of `A` and `Z`."""
+    rows = vectors.astype(loadings.dtype) * scale_factor
+    rows = multiply(rows - matmul(matmul(rows, adjoint(loadings)), to_scores))
+    rows = rows - matmul(matmul(rows, adjoint(to_scores)), loadings)
+    return (rows * scale_factor).astype(vectors.dtype)
+
+
+def _by_round(is_later: Array, later: Partial, first: Partial, vectors: Array) -> Array:
+    return lax.cond(is_later, lambda: later(vectors), lambda: first(vectors))
 
 
 @dataclasses.dataclass(frozen=True)
 class MatrixFreeRoute(Route):
+    def _multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
+        return Partial(_unless_idle, self.source.multiplier(scaler, blocking), self.columns.idle)
+
     def whole(self) -> Implicit:
-        multiply = self.source.multiplier(self.columns.scaler, self.stage.blocking)
-        like = batch_last.to_first(self.columns.scaler.shift)
-        return Implicit(Partial(_unless_idle, multiply, self.columns.idle), like)
+        scaler = self.columns.scaler
+        like = batch_last.to_first(scaler.shift)
+        return Implicit(self._multiplier(scaler, self.stage.blocking), like)
+
+    def _remaining(self, remainder: Remainder) -> Implicit:
+        rows, (whole, like) = self.source, self.whole()
+        scale_factor = batch_last.to_first(remainder.scale_factor)
+        if not isinstance(rows, RowSource):
+            directions = batch_last.to_first(remainder.directions)
+            return Implicit(Partial(_deflated, whole, directions, directions, scale_factor), like)
+        nothing = self.widened(remainder.directions)
+        unused = Regression(self.widened(self.columns.scaler), nothing, nothing)
+        regression = functools.partial(self.regression, rows, remainder)
+        scaler, *taken_out = remainder.unless_first(regression, unused)
+        multiply = self._multiplier(scaler, self.stage.deflated_blocking)
+        later = Partial(_deflated, multiply, *batch_last.to_first(taken_out), scale_factor)
+        return Implicit(Partial(_by_round, remainder.is_later[None], later, whole), like)
 
     def solver_noise(self, remainder: Remainder) -> Array:
         """Each product has errors of its own, also from the retired columns."""
@@ -37,14 +67,12 @@ class MatrixFreeRoute(Route):
         if not self.has_rows:
             return floors_of_matrix(remainder.most_mixed(variances), dtype)
         retired = rows_level(dtype) * remainder.from_retired(variances)
+        retired *= SPARE_DIGITS if self.has_spare_digits else 1
         return super().solver_noise(remainder) + retired
 
     def solve(self, remainder: Remainder | None, start: Start) -> Attempt:
-        operator, columns = self.whole(), self.columns
-        if remainder is not None:
-            taken_out = batch_last.to_first((remainder.directions, remainder.scale_factor))
-            multiply = Partial(_deflated, operator.multiply, *taken_out)
-            operator = Implicit(multiply, operator.like)
+        columns = self.columns
+        operator = self.whole() if remainder is None else self._remaining(remainder)
         attempt = self.attempt(operator, start)
         pairs = attempt.pairs
 

@@ -6,25 +6,29 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxpca._base import batch_last
+from jaxpca._base import batch_last, linalg
 from jaxpca._base.control import cond
-from jaxpca._base.floats import epsilon
+from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.noise import (
     OWN_RESIDUAL,
     deflation_floors,
     is_blurred,
+    lowered_floors,
     mixed,
     noise_level,
     resolution_level,
 )
-from jaxpca._base.numerics import abs2, divide
+from jaxpca._base.numerics import abs2, divide, root
+from jaxpca._data.blocks import Scaler
+from jaxpca._data.dense import RowSource
 from jaxpca._data.source import Source
 from jaxpca._engine.columns import Columns
 from jaxpca._engine.plan import Stage
 from jaxpca._engine.problem import Basis, Needs
-from jaxpca._solvers.operators import Operator
+from jaxpca._solvers.operators import Implicit, Operator
 from jaxpca._solvers.solver import Spectrum, Start, checked
 
 T = TypeVar("T")
@@ -44,6 +48,11 @@ class Remainder(NamedTuple):
     def scale_factor(self) -> Array:
         return jnp.where(self.live, self.magnification, 0)
 
+    @property
+    def white_directions(self) -> Array:
+        """Scaled so that their scores have a variance of about 1."""
+        return self.directions * divide(1, root(self.variances))[:, None]
+
     def unless_first(self, form: Callable[[], T], whole: T) -> T:
         """What `form` gives, but in the first round its counterpart for the `whole` data."""
         whole = jax.tree.map(
@@ -61,6 +70,18 @@ class Remainder(NamedTuple):
         """A bound on the variance `s` that any of its components mixes, magnified."""
         share = jnp.where(self.live, share_left(self.directions), 0)
         return most_mixed(variances, share) * self.magnification**2 + self.from_retired(variances)
+
+
+class Regression(NamedTuple):
+    """What takes some directions out of the rows `Y`: it leaves `Y - Y AᴴZ`.
+
+    Projecting them out would leave a trace of their scores, as large as their own errors, which
+    would pass for a small variance. Regressing on their scores leaves none.
+    """
+
+    scaler: Scaler  # which gives `Y`
+    to_scores: Array  # (k, d, batch), `A`: the scores `Y Aᴴ` are orthonormal, or 0
+    loadings: Array  # (k, d, batch), `Z`: the covariance of those scores with the columns
 
 
 class Attempt(NamedTuple):
@@ -82,6 +103,7 @@ class Route:
     columns: Columns
     k: int
     needs: Needs
+    center: bool
 
     def solve(self, remainder: Remainder | None, start: Start) -> Attempt:
         """Of a remainder, or for None, of the whole data."""
@@ -97,11 +119,47 @@ class Route:
         columns = self.columns
         return self.source.noise_floors(columns.scaler, columns.variances, columns.n_samples)
 
+    @property
+    def has_spare_digits(self) -> bool:
+        """Whether the later rounds deflate in more bits than the solver has."""
+        return self.stage.deflated_dtype != self.source.dtype
+
+    def widened(self, tree: T) -> T:
+        """In the precision of the later rounds."""
+        real = real_dtype(self.stage.deflated_dtype)
+        return jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, real)), tree)
+
+    def exact_scaler(self, rows: RowSource) -> Scaler:
+        """Widened, and with the mean to all of its digits. Its error would pass for a variance."""
+        scaler = self.widened(self.columns.scaler)
+        if not self.center:
+            return scaler
+        sums = rows.column_sums(scaler, self.stage.deflated_blocking)
+        error = divide(sums, self.columns.n_samples * scaler.scale_factor)
+        return scaler._replace(offset=scaler.offset + error)
+
+    def regression(self, rows: RowSource, remainder: Remainder) -> Regression:
+        """Of the columns on the scores along the directions that are found."""
+        scaler = self.exact_scaler(rows)
+        multiply = rows.multiplier(scaler, self.stage.deflated_blocking)
+        directions = self.widened(remainder.white_directions)
+        products = Implicit(multiply, batch_last.to_first(scaler.shift)).times(directions)
+        whiten = whitener(batch_last.product(products, directions.swapaxes(0, 1).conj()))
+        to_scores = batch_last.product(whiten, directions)
+        return Regression(scaler, to_scores, batch_last.product(whiten, products))
+
+    def lowered(self, floors: Array, remainder: Remainder) -> Array:
+        """These magnified floors, as far as they hold in this round."""
+        if not self.has_spare_digits:
+            return floors
+        return lowered_floors(floors, self.columns.variances * remainder.scale_factor**2)
+
     def floors(self, remainder: Remainder) -> Array:
         """The errors that a round sees in each live column `(d, batch)`, magnified."""
         if not self.has_rows:
             return self.own_floors * remainder.scale_factor**2
-        return deflation_floors(self.columns.variances * remainder.scale_factor**2)
+        floors = deflation_floors(self.columns.variances * remainder.scale_factor**2)
+        return self.lowered(floors, remainder)
 
     def solver_noise(self, remainder: Remainder) -> Array:
         """The variance `(batch,)` that an iterative solver need not resolve."""
@@ -150,6 +208,21 @@ class Route:
             return operator.times(pairs.vectors) * divide(1, pairs.values)[:, None]
 
         return Attempt(pairs, basis, pairs.values[0], sharpened)
+
+
+def whitener(gram: Array) -> Array:
+    """What makes rows with these inner products `(m, m, batch)` orthonormal. Zero rows stay 0."""
+    identity = np.eye(len(gram), dtype=gram.dtype)
+    gram = batch_last.to_first(gram + identity[..., None] * (batch_last.diagonal(gram) == 0))
+    factor = linalg.cholesky(gram)
+    right = jnp.broadcast_to(identity, gram.shape)
+    return batch_last.from_first(linalg.triangular_solve(factor, right, left_side=True, lower=True))
+
+
+def orthonormal_scores(scores: Array) -> Array:
+    """Rows `(m, n, batch)` with the same span, if these are far from dependent."""
+    gram = batch_last.product(scores, scores.swapaxes(0, 1).conj())
+    return batch_last.product(whitener(gram), scores)
 
 
 def share_left(directions: Array) -> Array:
