@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxpca
 from jaxpca._base.extras import needs_extra
+from jaxpca._base.results import assemble
 
 with needs_extra("flax", "jaxpca.flax"):
     from flax import serialization
@@ -19,8 +20,9 @@ __all__: list[str] = []
 
 _PUBLIC = [getattr(jaxpca, name) for name in jaxpca.__all__]
 _RESULTS = [cls for cls in _PUBLIC if dataclasses.is_dataclass(cls)]
-# The fields that the states of earlier releases lack, and what they are for those.
-_ADDED = {"allows_missing": False, "component_angles": None}
+# The fields that the states of earlier releases lack. Those get their defaults.
+_ADDED = {"allows_missing", "component_angles", "feature_names", "mean_remainder"}
+_ADDED |= {"_default_names", "_is_far"}
 
 
 def _to_state(result: Any) -> dict[str, Any]:
@@ -52,16 +54,14 @@ def _from_state(target: Any, state: Any) -> Any:
     refusal = f"The state at path {serialization.current_path()} is no {type(target).__name__}"
     if not isinstance(state, Mapping):
         raise ValueError(f"{refusal}: expected a dict, got {type(state).__name__}.")
-    state = {name: value for name, value in _ADDED.items() if name in fields} | dict(state)
     faults = {
-        "missing": [name for name in fields if name not in state],
+        "missing": [name for name in fields if name not in state and name not in _ADDED],
         "unknown": [name for name in state if name not in fields],
     }
     if found := [f"{fault} keys {names}" for fault, names in faults.items() if names]:
         raise ValueError(f"{refusal}: {', '.join(found)}.")
-    return type(target)(
-        **{name: _field(fields[name], getattr(target, name), state[name]) for name in fields}
-    )
+    restored = {name: _field(fields[name], getattr(target, name), state[name]) for name in state}
+    return assemble(type(target), restored)
 
 
 for _cls in _RESULTS:

@@ -386,7 +386,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             is_real = np.asarray(model.explained_variance_ratio) > 0
             underflows = (is_real & (variances < np.finfo(variances.dtype).tiny)).any()
             # No other solver can mend a variance that is out of range.
-            if model.info.converged or underflows or np.isnan(model.total_variance):
+            if model.info.converged or underflows or np.isnan(variances).any():
                 return model
         require_room_for_moments(min(x.shape), _dtype_of(x))
         return jaxpca.fit(x, k, solver="eigh", weights=weights)

@@ -17,6 +17,7 @@ from benchmarks.first_call import memory_maps
 from tests.reference import (
     assert_promise,
     assert_relative,
+    axes,
     central,
     dataset,
     element,
@@ -41,7 +42,7 @@ def on_the_device(fit, x, *args, **options):
     return fit(jax.device_put(x), *args, **options)
 
 
-@pytest.mark.sampled(cases=2)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "k"), [((150, 4), 2), ((140_003, 33), 8), ((6001, 785), 20), ((130, 33_001), 16)]
 )
@@ -93,6 +94,40 @@ def test_mixed_units_in_a_stream(run):
     model = run(jaxpca.fit_stream, x, chunk_rows=8, solver="eigh")
     assert_promise(model, x)
     np.testing.assert_allclose(model.explained_variance, pca(x)[0], rtol=1e-2)
+
+
+def along_long_rows(directions, scores, k, solver):
+    x = jax.device_put(f32(scores @ directions))
+    model = jax.jit(lambda x: jaxpca.fit(x, k, solver=solver))(x)
+    reports = [jax.jit(jaxpca.verify)(a, x) for a in (model, f32(directions[:k]))]
+    return model, jax.jit(jaxpca.transform)(model, x), reports
+
+
+@pytest.mark.parametrize(("d", "k", "solver"), [(400_003, 2, "auto"), (60_001, 1, "ascent")])
+def test_long_rows(run, d, k, solver):
+    """Equal terms are the worst case for a sum, as their errors do not cancel."""
+    patterns = np.c_[np.ones(d), np.resize([1, -1], d), normal(d)]
+    directions, scores = np.linalg.qr(patterns)[0].T, axes(3, 2, 1)
+    model, found, reports = run(along_long_rows, directions, scores, k, solver)
+    assert_promise(model, f32(scores @ directions))
+    np.testing.assert_allclose(abs(found), abs(scores[:, :k]), atol=3e-5)
+    assert all(report.certified and report.orthonormality < 1e-5 for report in reports)
+
+
+def of_a_long_operator(d):
+    first = np.full(d, d**-0.5, np.float32)
+    second = first * np.resize(f32([1, -1]), d)
+
+    def multiply(v):
+        return 47 * first * (first * v).sum() + 30 * second * (second * v).sum()
+
+    return jax.jit(lambda like: jaxpca.eigenpairs(multiply, 2, like=like))(first)
+
+
+def test_a_long_operator(run):
+    found = run(of_a_long_operator, 300_000)
+    assert found.info.converged
+    np.testing.assert_allclose(found.values, [47, 30], rtol=1e-5)
 
 
 def gradient(x):

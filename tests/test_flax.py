@@ -74,6 +74,8 @@ def test_optional_fields_come_from_the_state():
 def test_states_of_earlier_releases_lack_the_later_fields():
     for cls, name, value in (
         (jaxpca.PCAResult, "allows_missing", False),
+        (jaxpca.PCAResult, "feature_names", None),
+        (jaxpca.PCAResult, "mean_remainder", None),
         (jaxpca.Verification, "component_angles", None),
     ):
         state = serialization.to_state_dict(made_up(cls, 1))

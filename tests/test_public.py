@@ -70,17 +70,18 @@ SIGNATURES = {
 }
 FIELDS = {
     "PCAResult": "components explained_variance explained_variance_ratio singular_values mean "
-    "scale total_variance n_samples info ddof centered allows_missing",
+    "scale total_variance n_samples info ddof centered allows_missing feature_names "
+    "mean_remainder",
     "KernelPCAResult": "scores explained_variance explained_variance_ratio coefficients "
-    "kernel_mean total_variance n_samples info ddof centered",
+    "kernel_mean total_variance n_samples info ddof centered feature_names mean_remainder",
     "Eigenpairs": "values vectors info",
-    "Summary": "standard_deviations shares cumulative_shares loadings",
+    "Summary": "standard_deviations shares cumulative_shares loadings feature_names",
     "Info": "converged steps residual",
     "AscentResult": "components explained_variance explained_variance_ratio info history scale",
     "History": "objective residual",
     "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound "
     "component_angles",
-    "Moments": "count mean",
+    "Moments": "count mean feature_names",
     "Explanation": "route solver implementation repair reasons",
 }
 

@@ -68,6 +68,18 @@ def test_matches_scikit_learn(name, k):
     assert not jax.config.jax_enable_x64
 
 
+def test_the_most_likely_rank_in_any_units():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(200, 8)) * np.r_[10 ** rng.uniform(0.5, 9, 5), 1, 1, 1]
+        expected = decomposition.PCA("mle", svd_solver="full").fit(x).n_components_
+        for unit in 1, 1e-12:
+            assert PCA("mle").fit(x * unit).n_components_ == expected
+        assert PCA("mle").fit(np.c_[x[:, :5], x[:, :2], 0 * x[:, 0]]).n_components_ == 5
+    tied = np.diag([9.0, 9, 4, 1, 1, 1])
+    assert PCA("mle").fit(np.tile(np.r_[tied, -tied], (10, 1))).n_components_ == 3
+
+
 @pytest.mark.parametrize("solver", ["full", "covariance_eigh", "arpack", "randomized"])
 def test_solver_names_and_constructor(solver):
     theirs = decomposition.PCA(3, svd_solver=solver, random_state=1)

@@ -25,7 +25,7 @@ from jaxpca._impl.files import (
 )
 from jaxpca._impl.moments import of_precise_rows
 from jaxpca._input.names import named, names_of
-from jaxpca._model.mean import with_exact_mean
+from jaxpca._model.mean import exact_mean, with_exact_mean
 
 Saved = PCAResult | KernelPCAResult | Moments
 
@@ -53,8 +53,11 @@ def save(path: str | os.PathLike[str], model_or_moments: Saved, /) -> None:
     names = (*AXES[kind], *STATIC[kind])
     arrays: Any = {name: np.asarray(attrgetter(name)(model_or_moments)) for name in names}
     arrays["feature_names"] = json.dumps(names_of(model_or_moments))
-    if getattr(model_or_moments, "_precise_rows", False):
-        arrays["precise_rows"] = True
+    if not isinstance(model_or_moments, Moments):
+        mean = "mean" if kind == "PCAResult" else "kernel_mean"
+        arrays[mean] = exact_mean(arrays[mean], model_or_moments.mean_remainder)
+    elif (arrays["_unit"] < 0).any():
+        arrays |= {"_unit": abs(arrays["_unit"]), "precise_rows": True}
     with replacing(Path(path)) as file:
         np.savez(file, jaxpca_kind=kind, format_version=FORMAT_VERSION, **arrays)
 
@@ -101,8 +104,8 @@ def load(path: str | os.PathLike[str], /) -> Saved:
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
             fields["_mean_error"] = jnp.asarray(lost)
-        moments = of_precise_rows(Moments(**fields), "precise_rows" in arrays, usable != stored)
-        return named(moments, names)
+        moments, is_precise = Moments(**fields), "precise_rows" in arrays or usable != stored
+        return named(of_precise_rows(moments) if is_precise else moments, names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
     fields |= {name: bool(arrays[name]) for name in STATIC[kind]}
     fields |= {"info": info, "ddof": arrays["ddof"].item()}

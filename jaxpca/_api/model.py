@@ -33,7 +33,7 @@ def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Arr
     require_model(model)
     if fraction is None:
         raise TypeError("fraction must be a number from 0 to 1, got None.")
-    return count_components(model, check.number("fraction", fraction, most=1))
+    return count_components(named(model, None), check.number("fraction", fraction, most=1))
 
 
 def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
@@ -57,7 +57,8 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
     if k > most:
         raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
-    return named(dataclasses.replace(model, **leading_fields(model, k=k)), names_of(model))
+    fields = leading_fields(named(model, None), k=k)  # one program serves all names
+    return named(dataclasses.replace(model, **fields), names_of(model))
 
 
 def summary(model: PCAResult, /) -> Summary:
@@ -81,4 +82,4 @@ def summary(model: PCAResult, /) -> Summary:
       column 3           0.358  -0.075
     """
     require_model(model)
-    return named(summarise(model), model.feature_names)
+    return summarise(model)

@@ -1,8 +1,10 @@
 """Mergeable means and covariances, for data that comes in pieces."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -10,13 +12,14 @@ from jaxpca._base.batches import as_batch
 from jaxpca._base.floats import (
     working_dtype,
 )
+from jaxpca._base.printing import is_concrete
 from jaxpca._base.results import Moments, PCAResult
 from jaxpca._impl.moments import (
+    bare,
     combine,
     in_order_of,
     merged,
     no_moments,
-    of_precise_rows,
     require_moments,
     solve_moments,
 )
@@ -65,8 +68,9 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     require_moments(b)
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
-    both = merged(a, in_order_of(b, names_of(a)))
-    both = of_precise_rows(both, a._precise_rows, b._precise_rows)
+    both = merged(bare(a), bare(in_order_of(b, names_of(a))))
+    # A traced merge keeps the structure of `a`, so that a `scan` can carry it.
+    both = dataclasses.replace(both, _is_far=a._is_far or (b._is_far and is_concrete(both.mean)))
     return named(both, joined(names_of(a), names_of(b)))
 
 
@@ -92,7 +96,8 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     [150.0, 150.0, 150.0]
     """
     require_moments(moments)
-    return combine(as_batch(moments), axis_name)
+    pooled = combine(as_batch(moments), axis_name)
+    return jax.tree.unflatten(jax.tree.structure(moments), jax.tree.leaves(pooled))
 
 
 def fit_moments(

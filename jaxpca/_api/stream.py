@@ -104,8 +104,9 @@ def fit_stream(
         model = fit_scatter(scatter, stored, wide, as_request(hints, options, dtype))
         model = from_numpy(model, stored)
     else:
-        model = solve_moments(of_precise_rows(moments, first.is_precise), hints, options)
-    if not np.isfinite(model.total_variance):
+        moments = of_precise_rows(moments) if first.is_precise else moments
+        model = solve_moments(moments, hints, options)
+    if not np.isfinite(np.asarray(model.total_variance)):
         raise ValueError(
             f"The variance of the source is too small or too large for {dtype}. Rescale the data, "
             'or call jax.config.update("jax_enable_x64", True) and pass float64.'

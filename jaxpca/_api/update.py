@@ -1,12 +1,13 @@
 """Adding rows to moments."""
 
+import dataclasses
 from typing import Any
 
 from jax import Array
 
 from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Moments
-from jaxpca._impl.moments import of_precise_rows, require_moments
+from jaxpca._impl.moments import bare, of_precise_rows, require_moments
 from jaxpca._impl.update import update_by_numpy, update_compiled
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import require_castable
@@ -54,5 +55,7 @@ def update_moments(
     if platform == "cpu":
         updated = update_by_numpy(moments, table, decay)
     else:
-        updated = update_compiled(moments, table, decay, padded=platform is not None)
-    return named(of_precise_rows(updated, moments._precise_rows, table.is_precise), table.names)
+        updated = update_compiled(bare(moments), table, decay, padded=platform is not None)
+    if moments._is_far:
+        updated = dataclasses.replace(updated, _is_far=True)
+    return named(of_precise_rows(updated) if table.is_precise else updated, table.names)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpca._autodiff.ties import drawn_together
 from jaxpca._base.batches import each_element
 from jaxpca._base.control import vary_like, while_loop
 from jaxpca._base.directions import outside
@@ -204,6 +205,8 @@ def _pairs_jvp(
     tangent = vary_like(zero_tangent(answer)._replace(**moved), answer)
     if needs == own_needs:  # the caller is this rule, for a derivative of higher order
         return answer, tangent
+    if problem.source.signs != "any":
+        answer = answer._replace(variances=drawn_together(answer.variances, _tie_widths(answer)))
     return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))
 
 

@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -21,6 +22,7 @@ from jaxpca._base.floats import epsilon, power_near_root, working_dtype
 from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
 
 PROMISED_ERROR = 0.01  # of each variance, as a share of itself
+VISIBLE_SHIFT = 1e-4  # of a standard deviation: a mean may be rounded by so much
 # An iteration has resolved a pair when its residual is under this share of its own variance.
 OWN_RESIDUAL = 3e-3
 # Deflating 32-bit rows in 64 bits lowers their floors by this factor. The directions have only 32
@@ -63,6 +65,11 @@ def sign_tie_level(dtype: DTypeLike) -> float:
     return 32 * noise_level(dtype)
 
 
+def visible_tie_level(dtype: DTypeLike) -> float:
+    """Two variances of a model are tied within this share. Dividing by such a gap errs by 1%."""
+    return 4 * noise_level(dtype)
+
+
 def count_slack(given: DTypeLike, dtype: DTypeLike) -> float:
     """The share of a sum of weights that may be rounding, as in a softmax that sums to 1."""
     stored = given if jnp.issubdtype(given, jnp.floating) else dtype
@@ -89,6 +96,12 @@ def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
 def is_flat(spread: Array, mean: Array) -> Array:
     """Whether a column's standard deviation is no more than rounding gives to a constant."""
     return spread <= 2 * epsilon(spread.dtype) * abs(mean)
+
+
+def is_far_from_zero(mean: Any, spread: Any) -> bool:
+    """Whether rounding these means to 32 bits could show beside their columns' `spread`."""
+    rounding = epsilon(np.float32) / 2 * abs(np.asarray(mean))
+    return bool((rounding > VISIBLE_SHIFT * abs(np.asarray(spread))).any())
 
 
 def stray_distance(mean: Array) -> Array:
@@ -162,11 +175,12 @@ def mixed(vectors: Array, per_column: Array) -> Array:
     return batch_last.fold(lambda v, a: abs2(v) * a, vectors.swapaxes(0, 1), per_column[:, None])
 
 
-def tie_widths(values: Array, mixed_variances: Array, from_rows: bool) -> Array:
+def tie_widths(values: Array, mixed_variances: Array, from_rows: Array | bool) -> Array:
     """The gaps under which each variance cannot be told from another.
 
     A formed matrix errs by ε·s, and a variance that came `from_rows` by ε·√(s·λ).
     """
-    if from_rows:
-        mixed_variances = power_near_root(mixed_variances) * power_near_root(values)
+    if from_rows is not False:
+        of_rows = power_near_root(mixed_variances) * power_near_root(values)
+        mixed_variances = jnp.where(from_rows, of_rows, mixed_variances)
     return noise_level(values.dtype) * (values + mixed_variances / 16)

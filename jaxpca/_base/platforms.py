@@ -41,7 +41,7 @@ def has_float64(platform: Platform) -> bool:
 
 def default_device() -> Any:
     """Where an array with no device of its own goes, which `jax.default_device` can change."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxpca._base.floats import split_float
+from jaxpca._base.host import on_host
+from jaxpca._base.noise import is_far_from_zero
 from jaxpca._base.printing import (
     Findings,
     brief,
@@ -23,13 +26,20 @@ T = TypeVar("T")
 Names = tuple[Any, ...]  # of columns
 
 
-def static(default: Any) -> Any:
+def static(default: Any, init: bool = True) -> Any:
     """A field that is part of the tree's structure and not an array."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, init=init, metadata={"static": True})
 
 
 def tuples(value: Any) -> Any:
     return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+
+def assemble(cls: type[T], fields: dict[str, Any]) -> T:
+    """A result with these fields, as unpickling makes it. The others have their defaults."""
+    result: Any = object.__new__(cls)
+    result.__setstate__(fields)
+    return result
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
@@ -41,14 +51,30 @@ def record(*shown: str) -> Callable[[type[T]], type[T]]:
         cls.__repr__ = functools.partialmethod(one_line, shown) if shown else cls.__repr__
         made = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(made)
-        defaults = tuple(field.default for field in fields if field.metadata.get("static"))
+        arrays = [field.name for field in fields if not field.metadata.get("static")]
+        defaults = {field.name: field.default for field in fields if field.metadata.get("static")}
+        keys = [jax.tree_util.GetAttrKey(name) for name in arrays]
+
+        def flatten(result: Any) -> tuple[list, tuple]:
+            children = [getattr(result, name) for name in arrays]
+            return children, tuple([getattr(result, name) for name in defaults])
+
+        def flatten_with_keys(result: Any) -> tuple[list, tuple]:
+            children, statics = flatten(result)
+            return list(zip(keys, children, strict=True)), statics
+
+        def unflatten(statics: tuple, children: Any) -> Any:
+            state = dict(zip(arrays, children, strict=False))
+            return assemble(made, state | dict(zip(defaults, statics, strict=True)))
 
         def deserialize(data: bytes) -> tuple:
             stored = tuples(json.loads(data))
-            return stored + defaults[len(stored) :]  # an earlier release had fewer fields
+            return stored + tuple(defaults.values())[len(stored) :]  # earlier releases had fewer
 
+        # `register_dataclass` would refuse the fields that `__init__` does not take.
+        jax.tree_util.register_pytree_with_keys(made, flatten_with_keys, unflatten, flatten)
         return jax.export.register_pytree_node_serialization(
-            jax.tree_util.register_dataclass(made),
+            made,
             serialized_name=f"jaxpca.{cls.__name__}",
             serialize_auxdata=lambda static: json.dumps(static).encode(),
             deserialize_auxdata=deserialize,
@@ -57,7 +83,30 @@ def record(*shown: str) -> Callable[[type[T]], type[T]]:
     return make
 
 
-class Batched:
+def _keep_low_digits(model: Any, mean: Any, axes: Any) -> None:
+    """Give a model of 32 bits a leaf for what JAX would round from a NumPy `mean` of 64."""
+    if not on_host(mean) or mean.dtype not in (np.float64, np.complex128):
+        return
+    if not hasattr(axes, "dtype") or axes.dtype not in (np.float32, np.complex64):
+        return
+    with np.errstate(all="ignore"):
+        remainder = split_float(mean, np.complex64 if mean.dtype.kind == "c" else np.float32)[1]
+    if model.mean_remainder is not None or remainder.any():
+        vars(model)["mean_remainder"] = np.nan_to_num(remainder)
+
+
+class Result:
+    """What is made by its constructor, from a tree's leaves or from a pickle, alike."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+
+class Batched(Result):
     """A result that is indexed like an array, on its batch axes alone."""
 
     _own_axes: ClassVar[int] = 0  # the fewest that any array has after the batch axes
@@ -81,10 +130,7 @@ class Batched:
         def picked(a: Any) -> Any:
             return a[(*parts, *[slice(None)] * (a.ndim - len(batch)))]
 
-        result = jax.tree.map(picked, self)
-        marks = {"feature_names", "_default_names", "_precise_rows"} & vars(self).keys()
-        vars(result).update({name: vars(self)[name] for name in marks})
-        return result
+        return jax.tree.map(picked, self)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
@@ -138,6 +184,9 @@ class PCAResult(Batched):
     mean : (d,) array
         The mean of each column, or zeros with `center=False`. It is a NumPy array of float64 if
         the data was float64 or integers on the host, and float32 would lose digits that matter.
+    mean_remainder : (d,) array or None
+        For such a mean, what rounding it to float32 loses. JAX's transformations do round it, and
+        every function of the model then adds this back. An ordinary model has None.
     scale : (d,) array
         The numbers that the columns were divided by. They are ones with `scale=False`.
     total_variance : float array
@@ -154,8 +203,7 @@ class PCAResult(Batched):
         static: they are part of the pytree's structure, and are no arrays.
     info : Info
     feature_names : tuple or None
-        The column names, if the data was a frame that had some. They are no part of the tree, so
-        a model that has been through a JAX transformation has none.
+        The column names, if the data was a frame that had some. They are static too.
 
     Examples
     --------
@@ -175,8 +223,13 @@ class PCAResult(Batched):
     ddof: float = static(1)
     centered: bool = static(True)
     allows_missing: bool = static(default=False)
-    feature_names: ClassVar[Names | None] = None  # set on the results that have them
-    _default_names: ClassVar[Names | None] = None  # such as 0, 1, 2, which only show an order
+    feature_names: Names | None = static(default=None)
+    mean_remainder: Array | None = None
+    # Labels such as 0, 1, 2, which only show an order. `dataclasses.replace` drops them.
+    _default_names: Names | None = static(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        _keep_low_digits(self, self.mean, self.components)
 
 
 PER_COMPONENT = "components", "explained_variance", "explained_variance_ratio", "singular_values"
@@ -205,7 +258,8 @@ class KernelPCAResult(Batched):
     n_samples : float array
     ddof : number
     centered : bool
-        These three are as in a `PCAResult`.
+    mean_remainder : (n,) array or None
+        These four are as in a `PCAResult`.
     info : Info
     feature_names : tuple or None
         The labels of the training rows, if the kernel was a frame that had some.
@@ -226,8 +280,12 @@ class KernelPCAResult(Batched):
     info: Info
     ddof: float = static(1)
     centered: bool = static(True)
-    feature_names: ClassVar[Names | None] = None
-    _default_names: ClassVar[Names | None] = None
+    feature_names: Names | None = static(default=None)
+    mean_remainder: Array | None = None
+    _default_names: Names | None = static(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        _keep_low_digits(self, self.kernel_mean, self.coefficients)
 
 
 @record("values", "vectors", "info")
@@ -283,12 +341,12 @@ class Summary(Batched):
     cumulative_shares: Array
     loadings: Array
     _own_axes: ClassVar[int] = 1
-    feature_names: ClassVar[Names | None] = None
+    feature_names: Names | None = static(default=None)
 
     def __repr__(self) -> str:
         if is_concrete(self.loadings) and self.loadings.ndim == 2:
             return table_of_components(self.feature_names, *map(np.asarray, jax.tree.leaves(self)))
-        return one_line(self, [field.name for field in dataclasses.fields(self)])
+        return one_line(self, ["standard_deviations", "shares", "cumulative_shares", "loadings"])
 
 
 @record("objective", "residual")
@@ -423,17 +481,25 @@ class Moments(Batched):
     # Each error is what rounding has taken from its field: together they hold twice the digits.
     _count_error: Array
     _mean_error: Array
-    # The covariance with ddof=0 is conj(_unit[i] * _matrix[i, j] * _unit[j]).
+    # The covariance with ddof=0 is conj(_unit[i] * _matrix[i, j] * _unit[j]). The units are
+    # negative if the rows had more digits than the moments, so that the leaves alone tell.
     _unit: Array
     _matrix: Array
     _matrix_error: Array
-    feature_names: ClassVar[Names | None] = None
-    _default_names: ClassVar[Names | None] = None
-    _precise_rows: ClassVar[bool] = False  # host rows had more digits than the moments' dtype
+    feature_names: Names | None = static(default=None)
+    _default_names: Names | None = static(default=None, init=False)
+    # Whether their model needs a `mean_remainder`, which `jit` must know before it sees a value.
+    _is_far: bool = static(default=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_precise_rows", False):  # the pickles of format 3 mark them in this way
+            state["_unit"] = -state["_unit"]
+            state["_is_far"] = is_far_from_zero(state["mean"], state["_unit"])
+        super().__setstate__(state)
 
 
 @record()
-class Explanation:
+class Explanation(Result):
     """The plan of a fit, from `explain`. All fields are static, and may change between releases.
 
     Attributes

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
 from jaxpca._base.floats import epsilon
-from jaxpca._base.noise import mixed, sign_tie_level, tie_widths
+from jaxpca._base.noise import mixed, resolution_level, sign_tie_level, tie_widths
 from jaxpca._base.numerics import abs2
 from jaxpca._base.results import Info
 from jaxpca._data.source import Source
@@ -56,8 +56,12 @@ def _is_in_range(values: Array, columns: Columns) -> Array:
 def _tie_widths(pairs: Spectrum, columns: Columns, source: Source, stage: Stage) -> Array:
     if source.signs == "any":  # every value errs by ε of the largest
         return tie_widths(abs(pairs.values), 4 * batch_last.largest(columns.variances), False)
-    from_rows = source.sides[0] is not None and not stage.is_relative
-    return tie_widths(abs(pairs.values), mixed(pairs.vectors, columns.variances), from_rows)
+    values, sizes = abs(pairs.values), mixed(pairs.vectors, columns.variances)
+    if source.sides[0] is None:
+        return tie_widths(values, sizes, False)
+    # A solver with relative accuracy returns to the rows only for what the matrix has lost.
+    from_rows = not stage.is_relative or values <= resolution_level(values.dtype) * sizes
+    return tie_widths(values, sizes, from_rows)
 
 
 def finish(

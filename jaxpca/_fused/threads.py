@@ -63,13 +63,13 @@ class Threads(Backend):
     def _load(self, ref: Any) -> Array:
         if self.layout is None:
             return ref[...]
-        return plgpu.load(ref, layout=self.layout, optimized=False)  # type: ignore[call-arg]
+        return plgpu.load(ref, layout=self.layout, optimized=False)
 
     def _store(self, ref: Any, value: Array) -> None:
         if self.layout is None or jax.__version_info__ < (0, 12):
             ref[...] = self._pin(value)
         else:  # whose default is a store that a group's layout does not have
-            plgpu.store(ref, self._pin(value), optimized=False)  # type: ignore[attr-defined]
+            plgpu.store(ref, self._pin(value), optimized=False)
 
     def _across(self, reduction: Reduction, value: Array) -> Array:
         if self.group == 1:

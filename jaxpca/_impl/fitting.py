@@ -35,7 +35,7 @@ def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
     mean = np.asarray(model.mean)
     with np.errstate(all="ignore"):
         rounded: Any = mean.astype(model.components.dtype)
-    placed = jax.device_put(dataclasses.replace(model, mean=rounded))
+    placed = jax.device_put(dataclasses.replace(model, mean=rounded, mean_remainder=None))
     return with_exact_mean(placed, mean) if loses_digits(stored) else placed
 
 

@@ -8,6 +8,7 @@ from jax import Array
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._autodiff.roots import matrix_roots
 from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.numerics import divide, hermitian_part, matmul, root
@@ -79,7 +80,7 @@ def whitening_of_model(
     components: Array, variances: Array, converged: Array, ridge: Array
 ) -> Array:
     (k, d), ridge = components.shape[-2:], jnp.asarray(ridge, variances.dtype)
-    along = divide(1, root(variances + ridge))
+    along = divide(1, root(unless_tied(variances) + ridge))
     matrix = matmul(components.mT * along[..., None, :], components.conj())
     if k < d:
         others = jnp.eye(d, dtype=matrix.dtype) - matmul(components.mT, components.conj())

@@ -28,7 +28,7 @@ from jaxpca._input.names import column_order, names_of
 from jaxpca._input.table import Table
 from jaxpca._model.incomplete import FILLS
 from jaxpca._model.mean import with_origin
-from jaxpca._model.projection import Axes
+from jaxpca._model.projection import Axes, uncentred
 from jaxpca._solvers import missing
 from jaxpca._solvers.missing import Factors, Incomplete
 
@@ -131,7 +131,7 @@ def fit_table(table: Table, hints: Hints, options: Options) -> PCAResult:
 
 def _put_in(x: Any, fills: Any, axes: Axes) -> Any:
     xp = namespace(x, fills)
-    return xp.where(xp.isnan(x), axes.per_row(axes.mean) + fills * axes.per_row(axes.scale), x)
+    return xp.where(xp.isnan(x), uncentred(axes, fills), x)
 
 
 _put_in_on_device = program_split_by(lambda x, fills, _: leading_axes(fills, x.ndim - 1))(_put_in)
@@ -145,12 +145,13 @@ def fill_in(model: PCAResult, table: Table) -> Array:
         axes = axes._replace(n_samples=model.n_samples)
     order = column_order("x", table.names, names_of(model))
     if order is not None:
-        fields = "components", "mean", "scale"
-        axes = axes._replace(**{name: getattr(axes, name)[..., order.argsort()] for name in fields})
+        names = "components", "mean", "mean_remainder", "scale"
+        fields = {name: getattr(axes, name) for name in names}
+        axes = axes._replace(**jax.tree.map(lambda a: a[..., order.argsort()], fields))
     if not table.x.size:
         return jnp.asarray(table.x, working_dtype(table.x.dtype, model.components.dtype))
     fills = results_of(FILLS, axes, table)
     if not on_host(fills):
         return _put_in_on_device(table.x, fills, axes)
-    filled = _put_in(table.x, fills, jax.tree.map(np.asarray, axes))
+    filled = _put_in(table.x, fills, axes.on_host())
     return jax.device_put(filled.astype(fills.dtype))

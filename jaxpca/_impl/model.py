@@ -36,4 +36,5 @@ def summarise(model: PCAResult) -> Summary:
         shares=model.explained_variance_ratio,
         cumulative_shares=model.explained_variance_ratio.cumsum(-1),
         loadings=model.components,
+        feature_names=model.feature_names,
     )

@@ -14,9 +14,10 @@ from jaxpca._base.floats import (
     power_of_two,
     standard_promotion,
     two_sum,
+    wide_dtype,
     working_dtype,
 )
-from jaxpca._base.noise import count_slack
+from jaxpca._base.noise import count_slack, is_far_from_zero
 from jaxpca._base.numerics import adjoint, diagonal, divide, root
 from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import program
@@ -31,7 +32,7 @@ from jaxpca._input import placement
 from jaxpca._input.device import checked_rows
 from jaxpca._input.names import column_order, joined, names_of
 from jaxpca._input.table import as_data_set
-from jaxpca._model.mean import with_exact_mean
+from jaxpca._model.mean import exact_mean, with_exact_mean
 from jaxpca._numpy import scatter as host
 from jaxpca._numpy.fit import fit_scatter
 
@@ -39,7 +40,7 @@ Sum = tuple[Array, Array]  # a value, and what rounding has taken from it
 
 
 def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
-    errors = {"_count_error": count[1], "_mean_error": mean[1], "_matrix_error": matrix[1]}
+    errors: Any = {"_count_error": count[1], "_mean_error": mean[1], "_matrix_error": matrix[1]}
     return Moments(count=count[0], mean=mean[0], _unit=unit, _matrix=matrix[0], **errors)
 
 
@@ -70,21 +71,25 @@ def in_order_of(moments: Moments, wanted: Names | None) -> Moments:
     return jax.tree.map(lambda a: a[np.ix_(*[order] * a.ndim)], moments)
 
 
-def of_precise_rows(moments: Moments, *causes: bool) -> Moments:
-    """The same new moments, marked if any cause holds. Like names, that is no part of the tree."""
-    if any(causes):
-        object.__setattr__(moments, "_precise_rows", True)
+def _from_precise_rows(moments: Moments) -> Array:
+    """Whether any of their rows had more digits than the moments' dtype."""
+    return moments._unit[..., 0] < 0
+
+
+def of_precise_rows(moments: Moments) -> Moments:
+    """Marked as those of rows that had more digits than the moments' dtype."""
+    if not is_concrete(moments._unit):
+        return dataclasses.replace(moments, _unit=-abs(moments._unit))
+    unit = -abs(np.asarray(moments._unit))  # which is near each column's spread
+    is_far = is_far_from_zero(moments.mean, unit)
+    return dataclasses.replace(moments, _unit=jax.device_put(unit), _is_far=is_far)
+
+
+def bare(moments: Moments) -> Moments:
+    """With the structure that all moments share, so that they share programs too."""
+    if moments._is_far or names_of(moments):
+        return dataclasses.replace(moments, feature_names=None, _is_far=False)
     return moments
-
-
-def _has_exact_mean(moments: Moments, center: bool) -> bool:
-    return center and moments._precise_rows and is_concrete(moments.mean)
-
-
-def _near_zero(moments: Moments) -> Moments:
-    """With a mean as small as its own error, beside which a timestamp does not look constant."""
-    mean: Any = np.asarray(moments.mean) * epsilon(moments.mean.dtype)
-    return dataclasses.replace(moments, mean=mean, _mean_error=0 * mean)
 
 
 class Data(NamedTuple):
@@ -106,19 +111,20 @@ def as_data(
     """With the columns in the order of `names`."""
     if isinstance(x, Moments):
         require_moments(x, weights)
-        held = in_order_of(x, names)
-        held = _near_zero(held) if _has_exact_mean(x, center) else held
-        return Data(held, x.mean.shape * 2, joined(names, names_of(x)))
+        return Data(bare(in_order_of(x, names)), x.mean.shape * 2, joined(names, names_of(x)))
     table = as_data_set(x, weights, ddof).in_order_of(names)
     return Data(checked_rows(table, center, scaled), table.x.shape, table.names)
 
 
 def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
-    """NaN if the count is not above `ddof`."""
-    count, mean, unit, matrix = moments.count, moments.mean, moments._unit, moments._matrix
-    if not center:
+    """NaN if the count is not above `ddof`. Its mean says only how finely the rows were stored."""
+    count, mean, unit, matrix = moments.count, moments.mean, abs(moments._unit), moments._matrix
+    if center:
+        # Beside a mean as small as its own error, a timestamp does not look constant.
+        mean = jnp.where(_from_precise_rows(moments), epsilon(mean.dtype) * mean, mean)
+    else:
         unit = power_of_two(jnp.maximum(unit * root(diagonal(matrix)), abs(mean)))
-        ratio, offset = moments._unit / unit, mean / unit
+        ratio, offset = abs(moments._unit) / unit, mean / unit
         matrix = matrix * ratio[:, None] * ratio + offset.conj()[:, None] * offset
         mean = jnp.zeros_like(mean)
     enough = count * (1 - count_slack(count.dtype, count.dtype)) > ddof
@@ -157,38 +163,44 @@ def combine(parts: Moments, axis: Hashable | None) -> Moments:
     move = total(share * apart)
     mean = two_sum(base_mean, move + base_mean_error)
 
-    spread = jnp.maximum(parts._unit * root(diagonal(parts._matrix)), abs(apart - move))
+    spread = jnp.maximum(abs(parts._unit) * root(diagonal(parts._matrix)), abs(apart - move))
     unit = power_of_two(greatest(root(share) * spread))
-    ratio = jnp.where(share == 0, 0, parts._unit / unit)[:, None]
+    ratio = jnp.where(share == 0, 0, abs(parts._unit) / unit)[:, None]
     matrix, error = (a * ratio.mT * ratio for a in (parts._matrix, parts._matrix_error))
     base_matrix, base_error, between = base(matrix), base(error), ((apart - move) / unit)[:, None]
     within = (matrix - base_matrix) + (error - base_error)
     change = total(share[:, None] * within + share[:, None] * adjoint(between) * between)
+    unit = jnp.where(total(_from_precise_rows(parts).astype("int32")) > 0, -unit, unit)
     return pack_moments(count, mean, unit, two_sum(base_matrix, change + base_error))
 
 
 @program
 def merged(a: Moments, b: Moments) -> Moments:
-    """`merge_moments` without its checks."""
+    """`merge_moments` of `bare` moments, without its checks."""
     return combine(jax.tree.map(lambda *pair: jnp.stack(pair), a, b), None)
 
 
 @program
 def _solve(moments: Moments, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
     source = covariance_source(moments, options.center, options.ddof)
-    return fit_source(source, hints, options, needs)
+    model = fit_source(source, hints, options, needs)
+    if not options.center:
+        return model
+    return dataclasses.replace(model, mean=jnp.where(jnp.isnan(model.mean), np.nan, moments.mean))
 
 
 def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
     """`fit_moments` without its checks."""
-    if _has_exact_mean(moments, options.center):
-        model = solve_moments(_near_zero(moments), hints, options)
-        mean = np.asarray(moments.mean)
-        exact = mean.astype(np.result_type(mean, float)) + np.asarray(moments._mean_error)
-        return with_exact_mean(dataclasses.replace(model, mean=moments.mean), exact)
     dtype = moments.mean.dtype
     if placement.eager_platform(moments, hints) == "cpu" and options.solver == "auto":
+        is_precise = np.asarray(moments._unit)[0] < 0
+        stored = wide_dtype(dtype) if is_precise else dtype
         request = as_request(hints, options, working_dtype(dtype))
-        model = fit_scatter(host.from_moments(moments), dtype, dtype, request)
-        return from_numpy(model, working_dtype(dtype))
-    return fit_on_demand(_solve, moments, hints, options=options)
+        model = fit_scatter(host.from_moments(moments), stored, dtype, request)
+        return from_numpy(model, stored if is_precise else working_dtype(dtype))
+    model = fit_on_demand(_solve, bare(moments), hints, options=options)
+    if not (options.center and moments._is_far):
+        return model
+    if not is_concrete(model.mean):
+        return dataclasses.replace(model, mean_remainder=moments._mean_error)
+    return with_exact_mean(model, exact_mean(model.mean, moments._mean_error))

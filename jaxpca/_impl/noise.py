@@ -46,5 +46,5 @@ def pooled_noise(model: PCAResult, table: Table) -> Array:
     if not on_host(figures):
         return _on_device(figures, table.weights, axes, ddof=model.ddof)
     weights = np.ones(len(figures)) if table.weights is None else table.weights.astype(float)
-    noise = _mean_square(figures, weights, jax.tree.map(np.asarray, axes), model.ddof)
+    noise = _mean_square(figures, weights, axes.on_host(), model.ddof)
     return jax.device_put(np.asarray(noise, figures.dtype))

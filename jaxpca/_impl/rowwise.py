@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_scipy, on_host, subtract
+from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import program
 from jaxpca._base.results import KernelPCAResult, PCAResult
 from jaxpca._input.arrays import as_weights
@@ -22,7 +23,7 @@ from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
 from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
-from jaxpca._model.mean import shifted
+from jaxpca._model.mean import exact_mean, shifted
 from jaxpca._model.projection import Axes, RowFunction, kernel_scores
 from jaxpca._numpy.scores import map_rows
 
@@ -33,17 +34,20 @@ _HINT = " If NaN marks a missing entry, fill it in with impute, or use a model f
 
 def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | None = None) -> Array:
     center = function.takes != "coordinates"
-    if center and on_host(table.x) and on_host(axes.mean) and loses_digits(axes.mean.dtype):
+    has_low_digits = axes.mean_remainder is not None or loses_digits(axes.mean.dtype)
+    if center and on_host(table.x) and is_concrete(axes.mean) and has_low_digits:
         # A mean that has kept its digits is the best origin, whatever the range of these rows.
-        mean = axes.mean.astype(np.result_type(axes.mean, table.x.dtype))
+        mean = exact_mean(axes.mean, axes.mean_remainder)
+        mean = mean.astype(np.result_type(mean, table.x.dtype))
         table = table._replace(x=subtract(table.x, axes.per_row(mean)))
-        axes = axes._replace(mean=0 * axes.mean)
+        axes = axes._replace(mean=0 * mean.astype(axes.mean.dtype), mean_remainder=None)
     if is_sparse(table.x):
         rows, origin = sparse_to_device(table, center, length=length, transposed=False)
     else:
         rows, origin = samples_to_device(table, center, axes.components.ndim > 2, length)
     if origin is not None:
-        axes = axes._replace(mean=shifted(axes.mean, -origin))
+        mean, remainder = shifted(axes.mean, axes.mean_remainder, -origin)
+        axes = axes._replace(mean=mean, mean_remainder=remainder)
     apply = map_sparse if is_sparse(table.x) else map_dense
     return apply(axes, rows, function=function)
 
@@ -80,7 +84,7 @@ def _require_valid(function: RowFunction, table: Table, name: str) -> None:
 
 def by_numpy(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> np.ndarray:
     """For one model and host rows, whatever the device is."""
-    axes, (x, weights, _) = jax.tree.map(np.asarray, axes), table.flattened()
+    axes, (x, weights, _) = axes.on_host(), table.flattened()
     dtype = working_dtype(x.dtype, axes.components.dtype, axes.mean.dtype)
     result, is_finite = map_rows(function, axes, x, weights, dtype)
     if not is_finite:
@@ -129,6 +133,7 @@ def score_kernel(model: KernelPCAResult, kernel: Any, weights: Any, whiten: bool
         )
     ones = np.ones(model.kernel_mean.shape, model.explained_variance.dtype)
     axes = Axes(model.coefficients, model.explained_variance, model.kernel_mean, ones)
+    axes = axes._replace(mean_remainder=model.mean_remainder)
     require_match("kernel", table.x, axes, -1)
     weights = as_weights(weights, table.x.shape[:-1], kernel, bool(batch))
     table = table._replace(weights=weights).in_order_of(names_of(model), "kernel")

@@ -1,6 +1,7 @@
 """Adding rows to moments, by NumPy or by the compiled program."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,4 +80,6 @@ def update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Mome
             require_in_range("x", x, weights)
     kept = 1.0 if decay is None else float(np.asarray(decay))
     earlier = host.from_moments(moments, kept if 0 <= kept <= 1 else np.nan)
-    return jax.device_put(host.to_moments(host.merge(earlier, added), dtype))
+    updated = host.to_moments(host.merge(earlier, added), dtype)
+    signed: Any = np.copysign(updated._unit, np.asarray(moments._unit))
+    return jax.device_put(dataclasses.replace(updated, _unit=signed))

@@ -35,7 +35,7 @@ def _first_sparse_fault(x: Any, weights: Any) -> tuple[int, ...] | None:
     rows = np.searchsorted(x.indptr, entries, "right") - 1
     if weights is not None:
         entries, rows = entries[weights[rows] != 0], rows[weights[rows] != 0]
-    return (rows[0], x.indices[entries[0]]) if len(rows) else None
+    return (int(rows[0]), int(x.indices[entries[0]])) if len(rows) else None
 
 
 @np.errstate(all="ignore")

@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxpca._base.results import KernelPCAResult, Moments, Names, PCAResult
+from jaxpca._base.results import KernelPCAResult, Moments, Names, PCAResult, assemble
 from jaxpca._input.frames import as_frame, as_names, index_of
 
-T = TypeVar("T")
+T = TypeVar("T", Moments, PCAResult, KernelPCAResult)
 
 _BY_POSITION = "or pass .to_numpy() to take them by position."
 
@@ -31,11 +31,13 @@ def _are_default(names: Names) -> bool:
 
 
 def named(result: T, names: Names | None) -> T:
-    """The same new result, with names that are no part of its tree."""
+    """With these names in the place of its own."""
+    if names == names_of(result):
+        return result
+    fields = vars(result) | {"feature_names": None, "_default_names": None}
     if names is not None:
-        field = "_default_names" if _are_default(names) else "feature_names"
-        object.__setattr__(result, field, names)
-    return result
+        fields["_default_names" if _are_default(names) else "feature_names"] = names
+    return assemble(type(result), fields)
 
 
 def joined(first: Names | None, second: Names | None) -> Names | None:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base.batches import in_tiles, split_axes
 from jaxpca._base.floats import standard_promotion, working_dtype
 from jaxpca._base.numerics import adjoint, matmul
@@ -41,7 +42,7 @@ def _apply(function: RowFunction, axes: Axes, rows: RowSource) -> Array:
     seen = ~axes.per_row(axes.unseen)
     if function.takes == "incomplete rows":
         seen &= ~jnp.isnan(y)
-    y = jnp.where(seen, y - axes.per_row(axes.mean), 0)
+    y = jnp.where(seen, y - axes.per_row(axes.mean) - axes.low_digits, 0)
     y = _masked(y, rows.weights) * axes.per_row(1 / axes.scale)
     if function.takes == "incomplete rows":
         return function.formula(axes, (y, seen))
@@ -67,6 +68,7 @@ def _in_blocks_jvp(function: RowFunction, primals: tuple, tangents: tuple) -> tu
 
 @program_split_by(_result_spec)
 def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
+    axes = axes._replace(variances=unless_tied(axes.variances))
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
     large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].unblocked_bytes
     blocked = large and default_device().platform == "cpu" and not split_axes(x)
@@ -75,10 +77,12 @@ def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
 
 @program
 def map_sparse(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
+    axes = axes._replace(variances=unless_tied(axes.variances))
     matrix, weights = prepared(as_sparse(rows.x), rows.weights)
     dtype, (n, d) = working_dtype(matrix.dtype, axes.mean.dtype), matrix.shape
     if function.takes == "scores":
-        scaler = Scaler(jnp.where(axes.unseen, 0, axes.mean), None, 1 / axes.scale)
+        offset = jnp.zeros_like(axes.mean) + axes.low_digits
+        scaler = Scaler(jnp.where(axes.unseen, 0, axes.mean), offset, 1 / axes.scale)
         scores = implicit.scores(axes.components.astype(dtype), matrix, scaler)
         return function.formula(axes, _masked(scores, weights))
     size = min(n, max(TUNING["cpu"].block_bytes // (d * matrix.dtype.itemsize), VECTOR))

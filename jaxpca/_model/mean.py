@@ -1,6 +1,7 @@
 """The mean of a model, which may need more digits than its other arrays.
 
-JAX has no arrays of 64 bits without `jax_enable_x64`, so such a mean stays in NumPy.
+JAX has no arrays of 64 bits without `jax_enable_x64`, so such a mean stays in NumPy. Where
+JAX has rounded it, the model's `mean_remainder` has the other digits.
 """
 
 import dataclasses
@@ -10,14 +11,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxpca._base.floats import loses_digits, split_float
+from jaxpca._base.floats import epsilon, loses_digits, split_float, two_sum, wide_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.numerics import abs2
+from jaxpca._base.noise import VISIBLE_SHIFT
+from jaxpca._base.numerics import abs2, namespace
 from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
-
-_VISIBLE = 1e-4  # of a standard deviation
 
 
 @np.errstate(all="ignore")
@@ -27,8 +27,8 @@ def _rounding_shows(model: PCAResult, mean: np.ndarray) -> bool:
     error = np.where(np.isnan(mean), 0, mean - mean.astype(components.dtype))
     error /= np.asarray(model.scale)
     along = abs2(np.vecdot(components, error[..., None, :]))
-    shows_along = (along > _VISIBLE**2 * variances) & (variances > 0)
-    shows_outside = abs2(error).sum(-1) > _VISIBLE**2 * np.asarray(model.total_variance)
+    shows_along = (along > VISIBLE_SHIFT**2 * variances) & (variances > 0)
+    shows_outside = abs2(error).sum(-1) > VISIBLE_SHIFT**2 * np.asarray(model.total_variance)
     return bool(shows_along.any() or shows_outside.any())
 
 
@@ -40,23 +40,41 @@ def with_exact_mean(model: PCAResult, mean: np.ndarray) -> PCAResult:
     return dataclasses.replace(model, mean=exact)
 
 
+def exact_mean(mean: Any, remainder: Any) -> np.ndarray:
+    """On the host, with all of its digits."""
+    mean = np.asarray(mean)
+    if remainder is None or mean.dtype != remainder.dtype:
+        return mean
+    return mean.astype(wide_dtype(mean.dtype)) + own_remainder(mean, np.asarray(remainder))
+
+
+def own_remainder(mean: Any, remainder: Any) -> Any:
+    """0 if this mean has not been rounded, or is another that `dataclasses.replace` put there."""
+    if remainder is None or remainder.dtype != mean.dtype:
+        return 0
+    is_own = abs(remainder) <= epsilon(remainder.dtype) * abs(mean)
+    return namespace(mean, remainder).where(is_own, remainder, 0)
+
+
 @program_split_by(lambda mean, *_: leading_axes(mean, mean.ndim - 1))
-def _shifted(mean: Array, high: Array, low: Array) -> Array:
-    return (mean + high) + low
+def _shifted(mean: Array, remainder: Array | None, high: Array, low: Array) -> tuple[Array, Array]:
+    moved, lost = two_sum(mean, high)
+    return two_sum(moved, lost + low + own_remainder(mean, remainder))
 
 
-def shifted(mean: Any, by: Any) -> Any:
-    """`mean + by`, where the two may cancel."""
-    if on_host(mean) and on_host(by):
-        return mean + by
-    return _shifted(mean, *split_float(by, jax.dtypes.canonicalize_dtype(by.dtype)))
+def shifted(mean: Any, remainder: Any, by: Any) -> tuple[Any, Any]:
+    """`mean + remainder + by`, where those may cancel, and what rounding takes from that."""
+    return _shifted(mean, remainder, *split_float(by, jax.dtypes.canonicalize_dtype(by.dtype)))
 
 
 def with_origin(model: PCAResult, origin: Any) -> PCAResult:
     """The model of rows from which this origin had been subtracted."""
     if origin is None:
         return model
-    moved = dataclasses.replace(model, mean=shifted(model.mean, origin))
-    if on_host(origin) and is_concrete(model.mean):
+    mean, remainder = shifted(model.mean, None, origin)
+    moved = dataclasses.replace(model, mean=mean)
+    if not on_host(origin):
+        return moved
+    if is_concrete(model.mean):
         return with_exact_mean(moved, np.asarray(model.mean) + origin)
-    return moved
+    return dataclasses.replace(moved, mean_remainder=remainder)

@@ -5,8 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
+import jax
+import numpy as np
+
+from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, namespace, root
 from jaxpca._base.results import PCAResult
+from jaxpca._model.mean import exact_mean, own_remainder
 
 
 class Axes(NamedTuple):
@@ -17,13 +22,28 @@ class Axes(NamedTuple):
     mean: Any  # (..., d)
     scale: Any  # (..., d)
     noise: Any = None  # (...), the variance in every other direction
+    mean_remainder: Any = None  # (..., d)
     # These two are for rows with missing entries.
     total: Any = None  # (...), the total variance
     n_samples: Any = None  # (...), the number of rows that were fitted, where that is known
 
     @classmethod
     def of(cls, model: PCAResult, noise: Any = None) -> Self:
-        return cls(model.components, model.explained_variance, model.mean, model.scale, noise)
+        fields = model.components, model.explained_variance, model.mean, model.scale
+        return cls(*fields, noise, model.mean_remainder)
+
+    def on_host(self) -> Self:
+        """In NumPy, with all the digits of the mean in one array."""
+        axes = self._replace(mean=exact_mean(self.mean, self.mean_remainder), mean_remainder=None)
+        return jax.tree.map(np.asarray, axes)
+
+    @property
+    def low_digits(self) -> Any:
+        """What `mean` lacks of the mean, for each row."""
+        if self.mean_remainder is None:
+            return 0
+        remainder = jax.lax.stop_gradient(self.mean_remainder)
+        return own_remainder(self.per_row(self.mean), self.per_row(remainder))
 
     @property
     def unseen(self) -> Any:
@@ -62,6 +82,11 @@ class RowFunction(NamedTuple):
         return {"scores": (k,), "samples": (d,), "number": (), "two numbers": (2,)}[self.gives]
 
 
+def uncentred(axes: Axes, y: Any) -> Any:
+    """Centred and scaled rows, in the units of the data."""
+    return (y * axes.per_row(axes.scale) + axes.low_digits) + axes.per_row(axes.mean)
+
+
 def _plain(axes: Axes, scores: Any) -> Any:
     return scores
 
@@ -71,7 +96,7 @@ def _white(axes: Axes, scores: Any) -> Any:
 
 
 def _samples(axes: Axes, scores: Any) -> Any:
-    return matmul(scores, axes.components) * axes.per_row(axes.scale) + axes.per_row(axes.mean)
+    return uncentred(axes, matmul(scores, axes.components))
 
 
 def _samples_of_white(axes: Axes, scores: Any) -> Any:
@@ -87,8 +112,12 @@ def _split(axes: Axes, y: Any) -> tuple[Any, Any]:
     scores = matmul(y, adjoint(v))
     left = y - matmul(scores, v)
     missed = matmul(left, adjoint(v))
+    left = left - matmul(missed, v)
+    # A component that spans large columns is off by ε, and so leaves ε of their entries behind.
+    is_rounding = abs(left) < 2 * epsilon(axes.variances.dtype) * abs(y)
+    left = namespace(left).where(is_rounding, 0, left)
     whole = v.shape[-2] == v.shape[-1]
-    return scores + missed, 0 * y if whole else left - matmul(missed, v)  # NaN stays NaN
+    return scores + missed, 0 * y if whole else left  # NaN stays NaN
 
 
 def _t2_of_scores(axes: Axes, scores: Any) -> Any:

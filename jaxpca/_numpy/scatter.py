@@ -170,7 +170,7 @@ def from_moments(moments: Moments, decay: float = 1) -> Scatter:
     count = (float(np.asarray(moments.count)) + float(np.asarray(moments._count_error))) * decay
     mean = two_sum(np.asarray(moments.mean).astype(wide), np.asarray(moments._mean_error))
     matrix = np.add(np.asarray(moments._matrix), np.asarray(moments._matrix_error), dtype=wide)
-    unit, variances = np.asarray(moments._unit).astype(float), root(matrix.diagonal().real) ** 2
+    unit, variances = abs(np.asarray(moments._unit, float)), root(matrix.diagonal().real) ** 2
     return Scatter(count, *mean, unit, variances, matrix, np.zeros_like(unit))
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -7,8 +8,10 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from flax import serialization
 
 import jaxpca
+import jaxpca.flax
 from tests.reference import ROOT, assert_promise, axes, dataset, f32, pca
 
 X = dataset("iris")
@@ -85,6 +88,7 @@ def test_version_2_pickles_and_checkpoints_open():
     x, old = f32(axes(3, 2, 1) + 10), pickle.loads((FIXTURES / "results-v2.pickle").read_bytes())
     new = {"model": jaxpca.fit(x), "moments": jaxpca.update_moments(jaxpca.init_moments(3), x)}
     for name, today in new.items():
+        today = dataclasses.replace(today, feature_names=old[name].feature_names)
         assert_same(jax.tree.unflatten(jax.tree.structure(today), old["leaves"][name]), old[name])
     frame = pd.DataFrame(x, columns=list("abc"))
     for model in old["model"], old["numbered"], jaxpca.fit_moments(old["moments"]):
@@ -96,6 +100,33 @@ def test_version_2_pickles_and_checkpoints_open():
     np.testing.assert_allclose(old["resumed"].transform(x).var(0, ddof=1), 1, rtol=0.1)
     variances = old["estimator"].partial_fit(2 * frame).explained_variance_
     np.testing.assert_allclose(variances, pca(np.r_[x, 2 * x], 2)[0], rtol=1e-5)
+
+
+def test_version_3_pickles_and_checkpoints_keep_a_timestamp():
+    """The third release wrote these from the frame below. They are never written again."""
+    frame = pd.DataFrame(axes(3, 2, 1) + np.array([1_700_000_050, 10, 10]), columns=list("abc"))
+    x, old = frame.to_numpy(), pickle.loads((FIXTURES / "results-v3.pickle").read_bytes())
+    ordinary = {"model": jaxpca.fit(axes(3, 2, 1)), "moments": jaxpca.init_moments(3)}
+    leaves, states = {}, {}
+    for name, target in ordinary.items():
+        leaves[name] = jax.tree.unflatten(jax.tree.structure(target), old["leaves"][name])
+        states[name] = serialization.from_bytes(target, old["states"][name])
+    for model in old["model"], leaves["model"], states["model"]:
+        scores = jaxpca.transform(jax.device_put(model), x)
+        np.testing.assert_allclose(scores, axes(3, 2, 1), atol=1e-5)
+    for moments in leaves["moments"], states["moments"]:
+        np.testing.assert_allclose(jaxpca.covariance(moments), np.cov(x.T), atol=1e-5)
+    for moments in old["moments"], jaxpca.load(FIXTURES / "moments-v3.npz"):
+        model = jax.jit(lambda moments: jaxpca.fit_moments(moments, scale=True))(moments)
+        np.testing.assert_allclose(model.scale, x.std(0, ddof=1), rtol=1e-5)
+        np.testing.assert_allclose(jaxpca.hotelling_t2(model, frame[["c", "a", "b"]]), 2.5, 1e-5)
+    for result in old["model"], old["moments"], old["summary"]:
+        assert jax.device_put(result).feature_names == ("a", "b", "c")
+    kernel = (x % 1000) @ (x % 1000).T
+    scores = jaxpca.transform(jax.device_put(old["kernel"]), kernel)
+    np.testing.assert_allclose(abs(scores), abs(axes(3, 2, 1)), atol=1e-5)
+    np.testing.assert_allclose(old["estimator"].transform(frame), axes(3, 2, 1)[:, :2], atol=1e-5)
+    assert old["estimator"].partial_fit(frame).n_samples_ == 12
 
 
 def test_finishing_in_a_new_process(tmp_path):

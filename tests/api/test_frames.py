@@ -35,10 +35,10 @@ def frame(request):
 
 def test_a_frame_gives_the_arrays_result(frame):
     model, plain = jaxpca.fit(frame(WIDE)), jaxpca.fit(WIDE)
-    jax.tree.map(np.testing.assert_array_equal, model, plain)
+    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (model, plain)))
     assert model.feature_names == ("a", "b", "c") and plain.feature_names is None
     assert len(jax.tree.leaves(model)) == 11
-    assert jax.jit(lambda model: model)(model).feature_names is None
+    assert jax.jit(lambda model: model)(model).feature_names == ("a", "b", "c")
 
 
 def test_mixed_columns_are_cast_in_silence(frame):

@@ -245,10 +245,8 @@ def test_small_variances_beside_large_columns(kind):
     assert error_in_deviations(jaxpca.impute(model, data), data, x) < 0.55
     # The model's total cannot hold this noise.
     exact = pca(x)[0]
-    # A float32 component that spans several large columns is off by ε, and leaves ε²·λ₁ behind.
-    left_behind = (len(large) > 1) * np.finfo(np.float32).eps ** 2 * exact[0] / len(exact[10:])
     noise = jaxpca.noise_variance(model, data)
-    np.testing.assert_allclose(noise, exact[10:].mean(), rtol=0.15, atol=left_behind)
+    np.testing.assert_allclose(noise, exact[10:].mean(), rtol=0.15)
 
 
 def few_rows(seed, n, d, sizes, noise, share):

@@ -134,6 +134,7 @@ class Route:
         scaler = self.widened(self.columns.scaler)
         if not self.center:
             return scaler
+        assert scaler.offset is not None
         sums = rows.column_sums(scaler, self.stage.deflated_blocking)
         error = divide(sums, self.columns.n_samples * scaler.scale_factor)
         return scaler._replace(offset=scaler.offset + error)
