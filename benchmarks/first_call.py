@@ -13,7 +13,6 @@ import jax
 import jaxpca
 from benchmarks.fits import fitter, gradient
 from benchmarks.peers import plain_jax
-from benchmarks.timing import seconds
 from benchmarks.workloads import Workload, make_data, sized
 
 WORKLOADS = [
@@ -43,13 +42,6 @@ def compile_cost(function: Callable[..., Any], *arguments: Any) -> tuple[float, 
     return elapsed, program.as_text().count(" fusion("), memory_maps() - maps
 
 
-def eager_cost(function: Callable[[Any], Any], x: Any) -> float:
-    """The seconds by which the first call outside `jit`, from empty caches, outlasts the second."""
-    jax.clear_caches()
-    gc.collect()
-    return seconds(lambda: function(x)) - seconds(lambda: function(x))
-
-
 def first_call(turns: int) -> Iterator[dict[str, Any]]:
     """For a device array of tidy data, with JAX already started and no compilation cache."""
     jax.config.update("jax_enable_compilation_cache", False)
@@ -57,22 +49,17 @@ def first_call(turns: int) -> Iterator[dict[str, Any]]:
         x, ours = make_data(workload.shape), fitter(workload)
         plain = functools.partial(plain_jax, k=workload.k)
         if workload.name.startswith("grad"):
-            ours, plain = jax.jit(gradient(ours)), gradient(plain)
-        samples = [
-            (eager_cost(ours, x), *compile_cost(ours, x), compile_cost(plain, x)[0])
-            for _ in range(turns)
-        ]
-        eager, jitted, fusions, maps, base = map(statistics.median_low, zip(*samples, strict=True))
+            ours, plain = gradient(ours), gradient(plain)
+        samples = [(*compile_cost(ours, x), compile_cost(plain, x)[0]) for _ in range(turns)]
+        own, fusions, maps, base = map(statistics.median_low, zip(*samples, strict=True))
         yield {
             "call": workload.name,
             "shape, k": workload.label,
-            "s": eager,
+            "s": own,
             "plain JAX s": base,
-            "ratio": eager / base,
-            "under jit s": jitted,
-            "its ratio": jitted / base,
-            "its fusions": fusions,
-            "its memory maps": maps,
+            "ratio": own / base,
+            "fusions": fusions,
+            "memory maps": maps,
         }
 
 

@@ -11,14 +11,15 @@ import numpy as np
 
 import jaxpca
 from benchmarks.peers import Peer
-from benchmarks.timing import in_turns, print_table, progress, race, seconds, temporary_bytes
+from benchmarks.timing import in_turns, print_table, progress, seconds, temporary_bytes
 from benchmarks.tuning import EXACT, judge, tuned
 from benchmarks.workloads import Truth, Workload, make_data
 
 
-def fitter(workload: Workload, **options: Any) -> Callable[[Any], jaxpca.PCAResult]:
+def fitter(workload: Workload, **options: Any) -> Callable[..., jaxpca.PCAResult]:
+    """Under `jit`, as its users call it."""
     fit = jaxpca.fit_batch if workload.batched else jaxpca.fit
-    return functools.partial(fit, n_components=workload.k, **options)
+    return jax.jit(functools.partial(fit, n_components=workload.k, **options))
 
 
 def gradient(fit: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -93,10 +94,10 @@ def measure_fit(
     print_table(workload.name, [{"contender": name, **row} for name, row in contenders.items()])
     ms, errors = ({name: row[key] for name, row in contenders.items()} for key in ("ms", "error"))
     exact = [name for name in ms if name != "jaxpca" and ms[name] and errors[name] <= EXACT]
-    fastest = min(exact, key=ms.__getitem__, default=None)
-    strict = min(
-        (name for name in exact if contenders[name]["promise"]), key=ms.__getitem__, default=None
-    )
+    fastest_of = functools.partial(min, key=ms.__getitem__, default=None)
+    fastest = fastest_of(exact)
+    jitted = fastest_of(peer.name for peer in suited if peer.jitted and peer.name in exact)
+    strict = fastest_of(name for name in exact if contenders[name]["promise"])
     floor = max(workload.flops / machine["gflops"], workload.nbytes / machine["gbytes"]) / 1e6
     promise = truth.promise(model)
     return {
@@ -108,12 +109,13 @@ def measure_fit(
         "fastest peer": fastest,
         "peer ms": fastest and ms[fastest],
         "ratio": fastest and ms[fastest] / ms["jaxpca"],
+        "fastest under jit": jitted,
+        "jit ratio": jitted and ms[jitted] / ms["jaxpca"],
         "fastest that keeps the promise": strict,
-        "its ratio": strict and ms[strict] / ms["jaxpca"],
+        "strict ratio": strict and ms[strict] / ms["jaxpca"],
         "floor %": 100 * floor / ms["jaxpca"],
         "first call s": first_call,
         "temp %": 100 * temporary_bytes(fit, x) / x.nbytes,
-        "from NumPy ms": race({"host": lambda: fit(host)}, 3)["host"],
         "accuracy": promise,
         "contenders": contenders,
     }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 
 import jaxpca
@@ -112,12 +113,12 @@ def from_numpy(turns: int) -> Rows:
 
 
 def transform(turns: int) -> Rows:
-    """From a device array and from NumPy, beside scikit-learn's."""
+    """From a device array under `jit` and from NumPy, beside scikit-learn's."""
     for workload in map(sized, ("small", *LARGE)):
         x = make_data(workload.shape)
         host, model = np.array(x), jaxpca.fit(x, workload.k)
         calls = {
-            "ms": functools.partial(jaxpca.transform, model, x),
+            "ms": functools.partial(jax.jit(jaxpca.transform), model, x),
             "from NumPy ms": functools.partial(jaxpca.transform, model, host),
         }
         if importlib.util.find_spec("sklearn"):

@@ -34,7 +34,7 @@ def eigenpairs(turns: int) -> Iterator[dict[str, Any]]:
         host = real + 1j * imaginary if np.dtype(dtype).kind == "c" else real
         host = (host + host.mT.conj()).astype(dtype)
         a = jax.device_put(host)
-        ours = functools.partial(jaxpca.eigenpairs, a, k, which=which)
+        ours = functools.partial(jax.jit(functools.partial(jaxpca.eigenpairs, k=k, which=which)), a)
         first = seconds(ours)
         ms = race({"ours": ours, "eigh": functools.partial(jax.jit(jnp.linalg.eigh), a)}, turns)
         error, residual = map(float, _error(ours(), host, which))

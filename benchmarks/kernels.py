@@ -28,7 +28,7 @@ def kernels(turns: int) -> Iterator[dict[str, Any]]:
     wide = rbf_kernel(x, gamma=0.25)
     host, exact = wide.astype(np.float32), by_sklearn(wide, "arpack")
     calls = {
-        "jaxpca, JAX array": functools.partial(by_jaxpca, jax.device_put(host)),
+        "jaxpca, JAX array": functools.partial(jax.jit(by_jaxpca), jax.device_put(host)),
         "jaxpca, NumPy array": functools.partial(by_jaxpca, host),
     }
     first = seconds(calls["jaxpca, JAX array"])

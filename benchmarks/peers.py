@@ -21,6 +21,7 @@ class Peer(NamedTuple):
     prepare: Prepare
     suits: Callable[[Workload], bool] = lambda workload: True
     tunable: bool = False  # `prepare` also takes a `width` and a number of `iterations`
+    jitted: bool = False  # it can run inside a user's `jit`
 
 
 def by_eigh(x: Any, k: int, eigh: Callable[[Any], Any]) -> tuple[Any, Any]:
@@ -154,13 +155,13 @@ def _gpu() -> bool:
 
 
 PEERS = [
-    Peer("jax", _jax),
+    Peer("jax", _jax, jitted=True),
     Peer("torch eigh", functools.partial(_torch, False)),
     Peer("torch lowrank", functools.partial(_torch, True), _single, tunable=True),
     Peer("cupy", functools.partial(_cupy, False), lambda w: _gpu()),
     Peer("cuml", functools.partial(_cupy, True), lambda w: _gpu() and _single(w) and not w.wide),
     # On a GPU its SVD needs hundreds of times the memory of a batch.
-    Peer("pcax", _pcax, lambda w: on_cpu() or (_single(w) and _quick(w))),
+    Peer("pcax", _pcax, lambda w: on_cpu() or (_single(w) and _quick(w)), jitted=True),
     Peer("numpy", _numpy, lambda w: _quick(w) or w.wide),
     Peer("sklearn auto", functools.partial(_sklearn, "auto"), _single),
     Peer(

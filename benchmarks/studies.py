@@ -97,9 +97,8 @@ def ascent(turns: int) -> Rows:
         host = np.array(x)
         covariance = np.cov(host, rowvar=False)
         top = np.linalg.eigvalsh(covariance)[-1]
-        calls: dict[str, Callable[[], Any]] = {
-            "jaxpca": lambda x=x: jaxpca.maximize_variance(x, tol=1e-5).components
-        }
+        climb = jax.jit(lambda x: jaxpca.maximize_variance(x, tol=1e-5).components)
+        calls: dict[str, Callable[[], Any]] = {"jaxpca": functools.partial(climb, x)}
         if importlib.util.find_spec("pymanopt"):
             for name, form in (("covariance", True), ("matrix-free", False)):
                 calls[name] = functools.partial(_pymanopt, host, 1e-5 * top, form)
@@ -170,7 +169,7 @@ def huge(turns: int) -> Rows:
     spread = jnp.arange(1, n + 1, dtype=jnp.float32) ** -0.5
     key = jax.random.key(0, impl="rbg")
     x = jax.jit(lambda: jax.random.normal(key, (n, n), jnp.float32) * spread + 0.5)()
-    fit = functools.partial(jaxpca.fit, n_components=10)
+    fit = fitter(Workload("huge", x.shape, 10))
     model = jax.block_until_ready(fit(x))
     yield {
         "seconds": statistics.median(seconds(lambda: fit(x)) for _ in range(min(turns, 3))),

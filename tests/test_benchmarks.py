@@ -32,8 +32,18 @@ def test_only_an_exact_peer_sets_the_ratio():
     peers = [inexact, Peer("absent", absent), Peer("greedy", greedy), numpy]
     row = measure_fit(Workload("tiny", (150, 4), 2), peers, {"gflops": 1, "gbytes": 1}, turns=1)
     assert row["fastest peer"] == "numpy" and row["promise"] == "kept"
+    assert row["fastest under jit"] is None
     assert row["contenders"]["absent"]["note"] == "absent"
     assert row["contenders"]["greedy"]["note"] == "failed: MemoryError()"
+
+
+def test_the_second_ratio_is_over_a_peer_that_runs_under_jit():
+    peers = [peer for peer in PEERS if peer.name in ("jax", "numpy")]
+    times = {"jaxpca": 2.0, "numpy": 1.0, "jax": 3.0}
+    with mock.patch("benchmarks.fits.in_turns", return_value=times):
+        row = measure_fit(Workload("tiny", (150, 4), 2), peers, {"gflops": 1, "gbytes": 1}, turns=1)
+    assert (row["fastest peer"], row["ratio"]) == ("numpy", 0.5)
+    assert (row["fastest under jit"], row["jit ratio"]) == ("jax", 1.5)
 
 
 def test_a_study_that_fails_keeps_its_rows(tmp_path, monkeypatch):
