@@ -15,7 +15,6 @@ import pytest
 import jaxpca
 from jaxpca._base.platforms import force_platform as force_platform
 from jaxpca._engine.tuning import TUNING
-from jaxpca._impl import on_demand
 from jaxpca._input import placement
 
 MATRIX_FREE = {"unblocked_bytes": 0, "matrix_free_from": 1, "topk_from": 1, "topk_share": 0.2}
@@ -30,25 +29,15 @@ def tuned(**changes):
         yield
 
 
-@contextlib.contextmanager
 def in_one_program():
     """Send NumPy data through the program that `jit` compiles. Its bad values still raise."""
-    with (
-        mock.patch.object(placement, "eager_platform", return_value=None),
-        mock.patch.object(on_demand, "can_look", return_value=False),
-    ):
-        yield
+    return mock.patch.object(placement, "eager_platform", return_value=None)
 
 
-@contextlib.contextmanager
 def as_for_an_accelerator():
     """Pad NumPy data and send it to the device, whose plans stay its own."""
     real = placement.eager_platform
-    with (
-        mock.patch.object(placement, "eager_platform", lambda *a: real(*a) and "gpu"),
-        mock.patch.object(on_demand, "can_look", return_value=False),
-    ):
-        yield
+    return mock.patch.object(placement, "eager_platform", lambda *a: real(*a) and "gpu")
 
 
 @contextlib.contextmanager

@@ -24,7 +24,6 @@ from tests.reference import (
     arrays_sent,
     assert_promise,
     assert_relative,
-    compilations,
     dataset,
     element,
     f32,
@@ -153,9 +152,3 @@ def test_the_default_device_and_not_the_default_backend_chooses_the_cpus_ways():
         tuned(unblocked_bytes=0, block_bytes=1024),
     ):
         assert "while" in lowered(jaxpca.transform, model, jnp.asarray(x))
-        # On a CPU, deflation is compiled only for the data that needs it.
-        tidy, untidy = jnp.asarray(x), jnp.asarray(with_spectrum(1031, 9, [1]))
-        jaxpca.fit(tidy, 3)
-        with compilations() as events:
-            jaxpca.fit(untidy, 3)
-        assert events

@@ -8,7 +8,6 @@ from jax import Array
 from jaxpca._base.host import on_host
 from jaxpca._base.results import PCAResult
 from jaxpca._impl.given import require_covariance, solve_covariance
-from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import as_hints, as_options
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import as_optional
@@ -70,7 +69,7 @@ def fit_covariance(
     mean = as_optional("mean", mean, (*batch, d), (d,), names=names)
     hints, options = as_hints(cov.shape, n_components, options, init, key, tol, scale, names)
     placed = upload("cov", cov, scaled=options.scale) if on_host(cov) else cov
-    model = fit_on_demand(solve_covariance, placed, mean, count, hints, options=options)
+    model = solve_covariance(placed, mean, count, hints, options=options)
     if on_host(cov) and on_host(mean):
         model = with_exact_mean(model, mean)
     return named(model, names)

@@ -26,7 +26,7 @@ from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.source import Signs
 from jaxpca._engine.case import affords_basis
-from jaxpca._engine.problem import ANSWER, Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 
@@ -210,11 +210,9 @@ def _pairs_jvp(
     return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))
 
 
-def leading_pairs(
-    problem: Problem, options: Options, needs: Needs = ANSWER, rotates: bool = True
-) -> Decomposition:
+def leading_pairs(problem: Problem, options: Options, rotates: bool = True) -> Decomposition:
     """The one differentiable boundary around the solvers, for a batch.
 
     Unless it `rotates`, the derivative leaves out how the components turn towards each other.
     """
-    return _pairs(problem, options, rotates, needs)
+    return _pairs(problem, options, rotates, Needs())

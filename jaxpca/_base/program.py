@@ -50,7 +50,6 @@ def program(
             arrays = jax.tree.map(private_copy, arrays)
         return jitted(*arrays, **static)
 
-    call.lower = jitted.lower  # type: ignore[attr-defined]
     return call
 
 

@@ -140,7 +140,6 @@ ROUTES = (
 
 # These see the route too. They say which elements get a second stage, with a direct solver.
 FALLBACKS = (
-    Rule("none", lambda case: not case.needs.all_rounds),
     Rule("unresolved", lambda case: case.is_fused),
     Rule(
         "unresolved",
@@ -168,9 +167,7 @@ def _iteration(case: Case) -> Solver:
     if case.affords_direct_solver and not case.shape.sparse:
         budget = max(6, max(12, case.size // (3 * lanczos.width)) // lanczos.depth)
         lanczos = dataclasses.replace(lanczos, max_steps=min(budget, lanczos.max_steps))
-    # Where only the first round is compiled, a failure sends the call to the whole program.
-    is_needed = case.needs.all_rounds or case.proves
-    if case.affords_direct_solver and case.route != "matrix-free" and is_needed:
+    if case.affords_direct_solver and case.route != "matrix-free":
         return Safeguarded(lanczos, _ordered(case, case.eigh), case.proves)
     return lanczos
 
@@ -272,7 +269,7 @@ def choose_plan(shape: Shape, options: Options, needs: Needs, target: Target) ->
     if case.proves:
         reasons.append("A warm start could hide a larger variance, so the answer is proved.")
 
-    first = _stage(case, deflates=needs.all_rounds and fallback.choice != "unresolved")
+    first = _stage(case, deflates=fallback.choice != "unresolved")
     calls_library = first.solver.calls_library(case.size) or case.route != "covariance"
     tile = tile_size(shape, case.platform, calls_library)
     second, group = (None, tile) if fallback.choice == "none" else _fallback(case, tile)

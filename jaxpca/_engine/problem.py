@@ -44,14 +44,10 @@ class Options(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What the calling code asks of the engine. The last two are for the derivative rule."""
+    """What the derivative rule asks of the engine, besides the answer."""
 
-    all_rounds: bool = True  # or else an element that needs a second round has not converged
     tie_widths: bool = False  # and that near ties are resolved as well as can be
     basis: bool = False
-
-
-ANSWER = Needs()  # the whole answer, and nothing else
 
 
 class Basis(NamedTuple):

@@ -1,6 +1,5 @@
 """The forward computations on a batch. Neither is differentiable: see `_autodiff`."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
@@ -34,9 +33,6 @@ def _follow_plan(
         return run_stage(tile, plan.first, options, needs)
 
     answer, unresolved = in_tiles(first_stage, problem, plan.tile)
-    if not needs.all_rounds:
-        converged = answer.info.converged & ~unresolved
-        return answer._replace(info=dataclasses.replace(answer.info, converged=converged))
     if fallback is None:
         return answer
 

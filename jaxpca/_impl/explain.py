@@ -3,7 +3,7 @@
 from jaxpca._base.platforms import Platform, Target
 from jaxpca._base.results import Explanation
 from jaxpca._engine.plan import Plan, choose_plan
-from jaxpca._engine.problem import ANSWER, Options
+from jaxpca._engine.problem import Needs, Options
 from jaxpca._engine.sizes import Shape
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.table import Table
@@ -36,7 +36,7 @@ def _later_rounds(plan: Plan) -> str:
 def explain_program(
     shape: Shape, options: Options, platform: Platform, *reasons: str
 ) -> Explanation:
-    plan = choose_plan(shape, options, ANSWER, Target(platform, exported=False))
+    plan = choose_plan(shape, options, Needs(), Target(platform, exported=False))
     return Explanation(
         route=plan.first.route,
         solver=plan.first.solver.name,

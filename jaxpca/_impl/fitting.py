@@ -21,7 +21,7 @@ from jaxpca._data.dense import RowSource
 from jaxpca._data.source import Source
 from jaxpca._data.sparse import SparseSource
 from jaxpca._engine.finish import align, orient
-from jaxpca._engine.problem import ANSWER, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Decomposition, Options, Problem
 from jaxpca._impl.options import Hints
 from jaxpca._input.arrays import cast
 from jaxpca._model.mean import with_exact_mean
@@ -99,21 +99,17 @@ def voided(models: T, is_valid: Array) -> T:
 
 
 def fit_source(
-    source: Source,
-    hints: Hints,
-    options: Options,
-    needs: Needs = ANSWER,
-    batch: tuple[int, ...] = (),
+    source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()
 ) -> PCAResult:
     problem = pose(source, hints, options, batch)
-    return from_batch(as_result(leading_pairs(problem, options, needs), problem, options), batch)
+    return from_batch(as_result(leading_pairs(problem, options), problem, options), batch)
 
 
 @program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
-def fit_dense(rows: RowSource, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
-    return fit_source(rows, hints, options, needs, rows.x.shape[:-2])
+def fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(rows, hints, options, rows.x.shape[:-2])
 
 
 @program
-def fit_sparse(rows: RowSource, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
-    return fit_source(SparseSource(as_sparse(rows.x), rows.weights), hints, options, needs)
+def fit_sparse(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(SparseSource(as_sparse(rows.x), rows.weights), hints, options)

@@ -18,7 +18,7 @@ from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import Eigenpairs, PCAResult
 from jaxpca._data.covariance import CovarianceSource, HermitianSource, UncheckedSource
 from jaxpca._data.source import Source
-from jaxpca._engine.problem import Decomposition, Needs, Options
+from jaxpca._engine.problem import Decomposition, Options
 from jaxpca._impl.fitting import as_result, final_components, pose_batch, voided
 from jaxpca._impl.options import Hints
 from jaxpca._input.arrays import cast
@@ -127,13 +127,7 @@ def _as_variances(answer: Decomposition, variances: Array, options: Options) -> 
 
 @program_split_by(_by_element)
 def solve_covariance(
-    cov: Array,
-    mean: Array | None,
-    count: Array | None,
-    hints: Hints,
-    *,
-    options: Options,
-    needs: Needs,
+    cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
     source, batch = _as_source(UncheckedSource, _symmetrised(cov), mean, count), cov.shape[:-2]
     deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
@@ -143,9 +137,7 @@ def solve_covariance(
     cov = jnp.where(valid[:, None, None], source.matrix, jnp.nan)
     problem = pose_batch(source._replace(matrix=cov), hints)
     scale = 1 if problem.scale is None else problem.scale
-    answer = _as_variances(
-        leading_pairs(problem, options, needs), diagonal(cov) / scale / scale, options
-    )
+    answer = _as_variances(leading_pairs(problem, options), diagonal(cov) / scale / scale, options)
     model = as_result(answer, problem, options)
 
     widest = (model.scale if answer.scale is None else answer.scale).max(-1)

@@ -24,7 +24,6 @@ from jaxpca._data.dense import RowSource
 from jaxpca._data.triangles import triangles
 from jaxpca._engine.problem import Options
 from jaxpca._impl.fitting import as_result, fit_dense, pose_batch, voided
-from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import Hints
 from jaxpca._input.placement import round_up
 
@@ -122,5 +121,5 @@ def fit_by_labels(
     if places is None:
         return _fit_reduced(rows, labels, hints, n_groups=n_groups, options=options)
     batch, count = _padded(rows, jax.device_put(places), ddof=options.ddof)
-    models = fit_on_demand(fit_dense, batch, hints, options=options)
+    models = fit_dense(batch, hints, options=options)
     return dataclasses.replace(models, n_samples=count)

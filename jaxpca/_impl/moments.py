@@ -24,9 +24,8 @@ from jaxpca._base.program import program
 from jaxpca._base.results import Moments, Names, PCAResult
 from jaxpca._data.covariance import CovarianceSource
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.problem import Needs, Options
+from jaxpca._engine.problem import Options
 from jaxpca._impl.fitting import fit_source, from_numpy
-from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import Hints, as_request
 from jaxpca._input import placement
 from jaxpca._input.device import checked_rows
@@ -181,9 +180,9 @@ def merged(a: Moments, b: Moments) -> Moments:
 
 
 @program
-def _solve(moments: Moments, hints: Hints, *, options: Options, needs: Needs) -> PCAResult:
+def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
     source = covariance_source(moments, options.center, options.ddof)
-    model = fit_source(source, hints, options, needs)
+    model = fit_source(source, hints, options)
     if not options.center:
         return model
     return dataclasses.replace(model, mean=jnp.where(jnp.isnan(model.mean), np.nan, moments.mean))
@@ -198,7 +197,7 @@ def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult
         request = as_request(hints, options, working_dtype(dtype))
         model = fit_scatter(host.from_moments(moments), stored, dtype, request)
         return from_numpy(model, stored if is_precise else working_dtype(dtype))
-    model = fit_on_demand(_solve, bare(moments), hints, options=options)
+    model = _solve(bare(moments), hints, options=options)
     if not (options.center and moments._is_far):
         return model
     if not is_concrete(model.mean):

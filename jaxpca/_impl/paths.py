@@ -10,7 +10,6 @@ from jaxpca._base.platforms import Platform
 from jaxpca._base.results import PCAResult
 from jaxpca._engine.problem import Options
 from jaxpca._impl.fitting import fit_dense, fit_sparse, from_numpy
-from jaxpca._impl.on_demand import fit_on_demand
 from jaxpca._impl.options import Hints, as_request
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import to_device
@@ -85,6 +84,6 @@ def fit_compiled(
     how = options.center, options.scale, length
     if is_sparse(table.x):
         rows, origin = sparse_to_device(table, *how, transposed=True)
-        return with_origin(fit_on_demand(fit_sparse, rows, hints, options=options), origin)
+        return with_origin(fit_sparse(rows, hints, options=options), origin)
     rows, origin = to_device(table, *how)
-    return with_origin(fit_on_demand(fit_dense, rows, hints, options=options), origin)
+    return with_origin(fit_dense(rows, hints, options=options), origin)

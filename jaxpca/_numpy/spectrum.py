@@ -19,8 +19,9 @@ from jaxpca._numpy.directions import lengths, orthonormal, outside
 from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
 from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
 from jaxpca._numpy.rows import Rows, deflate
-from jaxpca._numpy.threads import THREADED_FROM, blas_threads, cores
+from jaxpca._numpy.threads import blas_threads, cores
 
+_THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
 _SPARSE_WIDTH = 4  # a sparse product costs by the vector, and narrow blocks need the fewest
 # In later rounds, the residual as a share of the largest variance that is left.
 _LATER_TOL = 1e-6
@@ -47,7 +48,7 @@ def _count_above(values: np.ndarray, floor: float) -> int:
 def _eigh(matrix: np.ndarray, count: int, dtype: np.dtype) -> Pairs:
     """Of a matrix in 64 bits, which has only the digits of the `dtype` that it was formed in."""
     size, values = len(matrix), np.empty(0)
-    with blas_threads(cores()) if size >= THREADED_FROM else contextlib.nullcontext():
+    with blas_threads(cores()) if size >= _THREADED_FROM else contextlib.nullcontext():
         if 5 * count <= size and size > 32:
             values, columns = scipy.linalg.eigh(
                 matrix.astype(dtype, order="F"),

@@ -21,7 +21,6 @@ T = TypeVar("T")
 # restore the limit that another had set. A long turn uses all cores, so little is lost by waiting.
 _turn = threading.RLock()
 _holder = threading.local()
-THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
 
 
 @functools.cache
@@ -43,17 +42,6 @@ def blas_threads(count: int) -> Iterator[int]:
         finally:
             for library, threads in zip(_libraries(), before, strict=True):
                 library.set_num_threads(threads)
-
-
-@contextlib.contextmanager
-def blas_on_one_thread() -> Iterator[int]:
-    """Give the number that it had. If another caller has its turn, change nothing and give 1."""
-    with contextlib.ExitStack() as stack:
-        cores = 1
-        if _turn.acquire(blocking=False):
-            stack.callback(_turn.release)
-            cores = stack.enter_context(blas_threads(1))
-        yield cores
 
 
 @contextlib.contextmanager
