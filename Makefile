@@ -1,5 +1,6 @@
 # Every target makes the virtual environment that it needs.
-PYTHON ?= python3
+# The newest JAX needs Python 3.12, so that or a newer one is taken where there is one.
+PYTHON ?= $(shell PATH="$(PATH)" $(UV) python find --system '>=3.12' 2>/dev/null || echo python3)
 VENV ?= .venv
 # Extra requirements for $(VENV), such as jax==0.10.2.
 PIN ?=
@@ -24,10 +25,12 @@ LONG_TESTS := tests/engine tests/autodiff tests/base tests/fused/test_conformanc
 LONG_TESTS += $(foreach name,ascent export missing operators scale sharding sparse values verify,\
 	tests/api/test_$(name).py)
 LONG_TESTS += $(foreach name,accelerators default_flags docs hangs,tests/test_$(name).py)
-# What a new release of JAX is most likely to break.
+# What another release of JAX is most likely to break.
 COMPILER_TESTS := tests/engine/test_plans.py::test_every_platforms_plans
 COMPILER_TESTS += tests/test_default_flags.py::test_fits_with_and_without_deflation
 COMPILER_TESTS += tests/test_default_flags.py::test_a_gradient tests/test_hangs.py
+COMPILER_TESTS += tests/engine/test_small_variances.py::test_copies_totals_and_near_copies_of_large_columns
+COMPILER_TESTS += tests/api/test_export.py tests/api/test_files.py
 COMPILER_TESTS += tests/api/test_sharding.py::test_eager_calls
 COMPILER_TESTS += tests/api/test_operators.py::test_sharded_vectors_stay_sharded
 COMPILER_TESTS += 'tests/test_docs.py::test_page[README.md]'
@@ -57,12 +60,12 @@ test-interpret: $(VENV)/.test
 test-ptx: .venv-mosaic/.compiler
 	JAX_PLATFORMS=cpu $(OFFLINE) .venv-mosaic/bin/python $(PYTEST) tests/fused/test_conformance.py --mosaic=ptx
 
-# A sample of every test's cases on the oldest JAX, and all cases of a few tests on the newest.
+# A sample of every test's cases on the newest JAX, and of a few tests on the oldest.
 ci: $(UV)
 	$(MAKE) --jobs=2 --output-sync compile-check-h100 compile-check-mosaic test-ptx wheel-check \
-		lint docs $(ON_OLDEST) QUICK=--quick ARGS="-n 0 -k 'bad_elements and not 128'"
-	$(MAKE) test test-long $(ON_OLDEST)
-	$(MAKE) test-compiler $(ON_NEWEST) ARGS=
+		lint docs $(ON_NEWEST) QUICK=--quick ARGS="-n 0 -k 'bad_elements and not 128'"
+	$(MAKE) test test-long $(ON_NEWEST)
+	$(MAKE) test-compiler $(ON_OLDEST)
 
 # Every case of every test, on both.
 test-all:

@@ -2,8 +2,6 @@ import collections
 import contextlib
 import functools
 import gc
-import hashlib
-import math
 import os
 import tempfile
 from importlib.metadata import version
@@ -40,16 +38,16 @@ from tests.plans import (
     tuned,
 )
 from tests.reference import SOLVERS
+from tests.sample import covering
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
-_ONE_CASE_IN = 8
 _MOST_MAPS = 30_000  # Linux allows 65,530 by default
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run a few cases of each sampled test")
+    parser.addoption("--sample", action="store_true", help="run only some cases of sampled tests")
     parser.addoption(
         "--mosaic",
         choices=["interpret", "ptx", "device"],
@@ -63,21 +61,17 @@ def _is_by_numpy(case):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With `--sample`, keep the same few cases of each sampled test in every run."""
+    """With `--sample`, a sampled test keeps its NumPy cases and a cover of those that compile."""
     if not config.getoption("sample"):
         return
-    compiling, left_out = collections.defaultdict(list), set()
+    compiling, left_out = collections.defaultdict(dict), set()
     for item in items:
         if item.get_closest_marker("sampled") and not _is_by_numpy(item):
-            compiling[item.function].append(item)
+            compiling[item.function][item.nodeid] = item.callspec.params
     for cases in compiling.values():
-        options = cases[0].get_closest_marker("sampled").kwargs
-        count = options.get("cases", math.ceil(len(cases) / _ONE_CASE_IN))
-        # Shuffled by name, so that the tests of one fixture take different ways.
-        cases.sort(key=lambda case: hashlib.sha256(case.name.encode()).digest())
-        left_out.update(cases[count:])
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+        left_out |= cases.keys() - covering(cases)
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
+    items[:] = [item for item in items if item.nodeid not in left_out]
 
 
 def pytest_configure(config):
