@@ -23,7 +23,7 @@ from benchmarks.peers import PEERS, plain_jax
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
 from benchmarks.workloads import WORKLOADS, Truth, Workload, make_data, on_cpu, sized
-from jaxpca._fused.groups import MAX_COLUMNS
+from jaxpca._fused.backend import MAX_COLUMNS
 
 Rows = Iterator[dict[str, Any]]
 
@@ -69,6 +69,7 @@ def gradients(turns: int) -> Rows:
 def _pymanopt(host: np.ndarray, tolerance: float, form: bool) -> np.ndarray:
     import pymanopt
 
+    jax.config.update("jax_enable_x64", False)  # Pymanopt turns it on, for all later tables
     y = host - host.mean(0)
     y /= np.sqrt(len(y) - 1)
     covariance = y.T @ y if form else None

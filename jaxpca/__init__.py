@@ -1,8 +1,13 @@
-"""Principal component analysis for JAX: fast, differentiable, and never silently wrong."""
+"""Principal component analysis for JAX: fast, batched, differentiable and accurate in float32."""
 
-from jaxpca._api.ascent import ascent_step, maximize_variance
+from jaxpca._api.ascent import (
+    ascent_step,
+    lagrangian,
+    maximize_variance,
+    projection_variance,
+    reconstruction_error,
+)
 from jaxpca._api.compare import align, principal_angles
-from jaxpca._api.distances import hotelling_t2, log_likelihood, noise_variance, q_residual
 from jaxpca._api.eigenpairs import eigenpairs
 from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
@@ -13,11 +18,22 @@ from jaxpca._api.kernels import fit_kernel
 from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
-from jaxpca._api.moments import fit_moments, init_moments, merge_moments, psum_moments
-from jaxpca._api.objective import lagrangian, projection_variance, reconstruction_error
+from jaxpca._api.moments import (
+    fit_moments,
+    init_moments,
+    merge_moments,
+    psum_moments,
+    update_moments,
+)
 from jaxpca._api.stream import fit_stream
-from jaxpca._api.transform import inverse_transform, transform
-from jaxpca._api.update import update_moments
+from jaxpca._api.transform import (
+    hotelling_t2,
+    inverse_transform,
+    log_likelihood,
+    noise_variance,
+    q_residual,
+    transform,
+)
 from jaxpca._api.verify import verify
 from jaxpca._base.results import (
     AscentResult,

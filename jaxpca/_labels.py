@@ -51,9 +51,8 @@ def _strikes(a: np.ndarray, b: np.ndarray, centres: np.ndarray, halves: np.ndarr
 
 def _crosses(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> np.ndarray:
     """Whether the segments `ab` and `cd` cross."""
-    return (_cross(b - a, c - a) * _cross(b - a, d - a) < 0) & (
-        _cross(d - c, a - c) * _cross(d - c, b - c) < 0
-    )
+    parts_cd = _cross(b - a, c - a) * _cross(b - a, d - a) < 0
+    return parts_cd & (_cross(d - c, a - c) * _cross(d - c, b - c) < 0)
 
 
 def _candidates(tip: np.ndarray, half: np.ndarray, room: np.ndarray) -> np.ndarray:

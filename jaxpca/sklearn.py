@@ -11,15 +11,16 @@ import numpy as np
 
 import jaxpca
 from jaxpca._base.extras import needs_extra
-from jaxpca._impl.rowwise import by_numpy
+from jaxpca._base.signs import orient
 from jaxpca._input.arguments import choice
 from jaxpca._input.containers import as_array
 from jaxpca._input.frames import as_frame
 from jaxpca._input.placement import require_room_for_moments
+from jaxpca._input.rowwise import by_numpy
 from jaxpca._input.table import as_table
 from jaxpca._model.projection import LOG_DENSITY, Axes, Q, RowFunction
 from jaxpca._model.rank import most_likely_rank
-from jaxpca._numpy.directions import completed, oriented
+from jaxpca._numpy.directions import completed
 from jaxpca._numpy.scatter import empty_moments
 
 with needs_extra("sklearn", "jaxpca.sklearn"):
@@ -136,7 +137,7 @@ def _completed(components: np.ndarray, count: int) -> np.ndarray:
     if len(components) == count:
         return components
     extra = completed(components.astype(float), count)[len(components) :]
-    return np.concatenate([components, oriented(extra, 0)], dtype=components.dtype)
+    return np.concatenate([components, orient(extra)], dtype=components.dtype)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):

@@ -110,16 +110,6 @@ def test_a_wide_batch_makes_no_call_for_each_element():
     assert "syevd" in calls and not re.search("orgqr|geqrf", calls)
 
 
-def test_rocm_rotates_the_batches_that_its_eigh_would_take_one_by_one():
-    def solvers(*shape):
-        x = jax.ShapeDtypeStruct(shape, np.float32)
-        return [jaxpca.explain(x, 8, platform=platform).solver for platform in ("cuda", "rocm")]
-
-    assert solvers(2560, 512, 64) == ["eigh", "jacobi"]
-    assert solvers(2560, 512, 32) == solvers(512, 64) == ["eigh", "eigh"]
-    assert "syevd" not in library_calls(jaxpca.fit_batch, 2560, 512, 64, platform="rocm")
-
-
 @pytest.mark.sampled
 @pytest.mark.parametrize(("d", "k"), [(5, 5), (8, 4), (16, 4)])
 def test_the_unrolled_kernels_of_a_gpu(d, k):

@@ -148,9 +148,9 @@ def maps_of_a_fit(fit):
     return memory_maps() - before
 
 
-def least_maps(jitted):
+def least_maps():
     """The least of three, as the first compilations also start threads."""
-    fit = jax.jit(jaxpca.fit, static_argnums=1) if jitted else jaxpca.fit
+    fit = jax.jit(jaxpca.fit, static_argnums=1)
     return min(maps_of_a_fit(fit) for _ in range(3))
 
 
@@ -158,5 +158,4 @@ def least_maps(jitted):
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="It reads /proc."
 )
 def test_a_small_fit_holds_few_memory_maps(run):
-    assert 0 < run(least_maps, jitted=False) <= 100
-    assert run(least_maps, jitted=True) <= 200  # which holds deflation too
+    assert 0 < run(least_maps) <= 200

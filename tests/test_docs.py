@@ -39,9 +39,22 @@ def test_page(page):
 
 
 def test_the_reference_has_every_public_name():
-    entries = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/api.md").read_text()
+    entries = re.findall(r"^::: (\S+)", page, re.MULTILINE)
     names = [f"{module.__name__}.{name}" for module in MODULES for name in module.__all__]
     assert sorted(entries) == sorted([*names, "jaxpca.flax"])
+    assert re.findall(r"^\| `([\w.]+)", page, re.MULTILINE) == [
+        entry.removeprefix("jaxpca.") for entry in entries
+    ]
+
+
+def test_the_files_and_functions_that_the_architecture_names_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    places = re.findall(r"`(_\w+/[\w/]+\.py)`(?:: `(\w+)`)?", page)
+    assert len(places) > 20
+    for path, function in places:
+        source = (ROOT / "jaxpca" / path).read_text()
+        assert not function or f"def {function}(" in source, (path, function)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

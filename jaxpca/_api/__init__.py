@@ -1,1 +1,1 @@
-"""The public functions, a family to a file. Each checks its arguments and calls `_impl`."""
+"""The public functions with their programs, a family to a file."""

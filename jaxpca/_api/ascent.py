@@ -1,20 +1,127 @@
-"""Principal components as the maximisers of projected variance."""
+"""Principal components as the maximisers of projected variance: the objective, and its ascent."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxpca._base.floats import working_dtype
-from jaxpca._base.host import on_host
-from jaxpca._base.noise import noise_level
-from jaxpca._base.results import AscentResult
-from jaxpca._impl.ascent import climb, take_step
-from jaxpca._impl.options import as_hints, as_options
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._base.batches import from_batch
+from jaxpca._base.directions import are_independent, outside
+from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.host import on_host, private_copy
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul
+from jaxpca._base.program import program
+from jaxpca._base.results import AscentResult, History
+from jaxpca._data.dense import RowSource
+from jaxpca._data.plain import deviations
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_directions, require_finite
+from jaxpca._input.arrays import as_directions, as_optional, require_finite
+from jaxpca._input.containers import as_array
 from jaxpca._input.device import checked_rows
+from jaxpca._input.directions import require_independent
+from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
+from jaxpca._model.fitting import as_result, pose
+from jaxpca._solvers import sphere
+
+
+def projection_variance(
+    directions: Any, x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1
+) -> Array:
+    """The variance of the data along the directions, `Σⱼ uⱼᵀCuⱼ`.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+        They are used as they are, and are not normalised.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> round(float(jaxpca.projection_variance([1.0, 0.0, 0.0, 0.0], x)), 3)
+    0.686
+    """
+    return _evaluate_variance(directions, x, center, weights, ddof, left_out=False)
+
+
+def reconstruction_error(
+    directions: Any, x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1
+) -> Array:
+    """The variance that the directions leave out, `‖Y - YUᵀU‖² / (n - ddof)` for centred rows `Y`.
+
+    It is computed from the residuals, so it stays accurate when it is a tiny share of the total.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+        They are used as they are, and are not normalised.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> round(float(jaxpca.reconstruction_error(jaxpca.fit(x, 2).components, x)), 3)
+    0.102
+    """
+    return _evaluate_variance(directions, x, center, weights, ddof, left_out=True)
+
+
+def lagrangian(
+    directions: Any,
+    multipliers: Any,
+    x: Any,
+    /,
+    *,
+    center: bool = True,
+    weights: Any = None,
+    ddof: float = 1,
+) -> Array:
+    """`uᵀCu - λ(uᵀu - 1)`, or for several directions `tr(UCUᵀ) - tr(Λ(UUᵀ - I))`.
+
+    Its gradient vanishes where the directions are eigenvectors and `Λ = UCUᵀ`.
+
+    Parameters
+    ----------
+    directions : (d,) or (k, d) array
+    multipliers : scalar, (k,) or (k, k) array
+        `Λ`, or its diagonal.
+    x : (n, d) array
+    center, weights, ddof
+        As for `fit`.
+
+    Returns
+    -------
+    float array
+
+    Examples
+    --------
+    >>> model = jaxpca.fit(x, 2)
+    >>> slope = jax.grad(jaxpca.lagrangian)(model.components, model.explained_variance, x)
+    >>> bool(abs(slope).max() < 1e-4)
+    True
+    """
+    variance = projection_variance(directions, x, center=center, weights=weights, ddof=ddof)
+    directions = as_array("directions", directions)
+    k = len(directions) if directions.ndim == 2 else 1
+    multipliers = as_optional("multipliers", as_array("multipliers", multipliers), (), (k,), (k, k))
+    if isinstance(multipliers, np.ndarray) and multipliers.dtype.kind == "f":
+        multipliers = multipliers.astype(variance.dtype)
+    return _less_constraints(variance, directions, jax.device_put(private_copy(multipliers)))
 
 
 def maximize_variance(
@@ -83,7 +190,7 @@ def maximize_variance(
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     rows = checked_rows(table, options.center, options.scale)
-    return climb(rows, step_size, hints, options=options)
+    return _climb(rows, step_size, hints, options=options)
 
 
 def ascent_step(
@@ -131,11 +238,80 @@ def ascent_step(
     directions = as_directions(directions, table.x.shape[1], table.names, orthonormal=True)
     require_finite("directions", directions)
     if on_host(directions):
-        lines = np.atleast_2d(directions).astype(complex)
-        lines /= np.maximum(abs(lines).max(-1, keepdims=True), np.finfo(float).tiny)
-        if np.linalg.matrix_rank(lines, noise_level(working_dtype(directions.dtype))) < len(lines):
-            raise ValueError("directions must be linearly independent. Start from random ones.")
+        require_independent("directions", np.atleast_2d(directions))
     if step_size is None:
         raise TypeError("step_size must be a number, got None.")
     size = check.number("step_size", step_size)
-    return take_step(directions, checked_rows(table, center), size, center=center, ddof=ddof)
+    return _take_step(directions, checked_rows(table, center), size, center=center, ddof=ddof)
+
+
+@program
+def _variance(u: Array, rows: RowSource, *, left_out: bool, center: bool, ddof: float) -> Array:
+    """Along the directions `u`, or else what they leave out."""
+    data = deviations(rows.guarded(ddof), center)
+    u = jnp.atleast_2d(u).astype(working_dtype(u.dtype, rows.dtype))
+    part = outside(data.y, u) if left_out else matmul(data.y, adjoint(u))
+    return (data.shares(ddof) * abs2(part)).sum()
+
+
+def _evaluate_variance(
+    u: Any, x: Any, center: Any, weights: Any, ddof: Any, left_out: bool
+) -> Array:
+    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
+    table = as_data_set(x, weights, ddof)
+    u = as_directions(u, table.x.shape[1], table.names)
+    require_finite("directions", u)
+    return _variance(u, checked_rows(table, center), left_out=left_out, center=center, ddof=ddof)
+
+
+@program
+def _less_constraints(variance: Array, directions: Array, multipliers: Array) -> Array:
+    u = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, variance.dtype))
+    excess = matmul(u, adjoint(u)) - jnp.eye(len(u), dtype=u.dtype)
+    excess = excess if multipliers.ndim == 2 else jnp.diagonal(excess)
+    return variance - (multipliers * excess).sum().real
+
+
+@program
+def _climb(
+    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options
+) -> AscentResult:
+    problem = pose(rows, hints, options)
+    if step_size is not None:
+        step_size = jnp.full(1, step_size, real_dtype(rows.dtype))
+        problem = problem._replace(start=problem.start._replace(step_size=step_size))
+    answer = leading_pairs(problem, options)
+    model, history = from_batch(as_result(answer, problem, options)), None
+    if answer.log is not None:
+        variances, residuals = answer.log[0].swapaxes(0, 1)
+        history = History(objective=variances * answer.unit * answer.unit, residual=residuals)
+    return AscentResult(
+        components=model.components,
+        explained_variance=model.explained_variance,
+        explained_variance_ratio=model.explained_variance_ratio,
+        info=model.info,
+        history=history,
+        scale=model.scale if options.scale or hints.scale is not None else None,
+    )
+
+
+@program
+def _take_step(
+    directions: Array, rows: RowSource, size: Array, *, center: bool, ddof: float
+) -> Array:
+    data = deviations(rows.guarded(ddof), center)
+    unit = power_of_two(abs(data.counted).max())
+    y, shares = data.y / unit, data.shares(ddof)
+
+    def objective(u: Array) -> Array:
+        return (shares * abs2(matmul(y, adjoint(u)))).sum()
+
+    given = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype))
+    u = sphere.retract(given / power_of_two(abs(given).max(-1, keepdims=True)))
+    size = jnp.where(size >= 0, size, jnp.nan).astype(unit.dtype)
+    # The variance that the earlier directions leave. A difference from the total would cancel.
+    along = (shares * abs2(matmul(y, adjoint(u)))).sum(0)
+    left = lax.cumsum(along, reverse=True) + (shares * abs2(outside(y, u))).sum()
+    moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, left[:, None]))
+    sound = jnp.isfinite(moved).all() & are_independent(given, u).all()
+    return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)

@@ -1,14 +1,26 @@
 """Comparing two models, or two sets of directions."""
 
+import dataclasses
 from typing import Any
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxpca._base.results import PCAResult
-from jaxpca._impl.compare import aligned, angles_between
-from jaxpca._impl.rowwise import require_model
+from jaxpca._base import linalg
+from jaxpca._base.control import repeat
+from jaxpca._base.directions import are_independent, outside
+from jaxpca._base.floats import cast, power_of_two, working_dtype
+from jaxpca._base.numerics import adjoint, matmul, norms
+from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.results import PER_COMPONENT, PCAResult
+from jaxpca._base.signs import pointing_like
+from jaxpca._data.dense import RowSource
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input.directions import as_bases, require_independent
 from jaxpca._input.names import named, names_of
+from jaxpca._input.rowwise import require_model
+from jaxpca._model.fitting import fit_source
 
 
 def principal_angles(a: Any, b: Any, /) -> Array:
@@ -38,7 +50,7 @@ def principal_angles(a: Any, b: Any, /) -> Array:
     a, b = as_bases(("a", a), ("b", b))
     require_independent("a", a)
     require_independent("b", b)
-    return angles_between(a, b)
+    return _angles_between(a, b)
 
 
 def align(model: PCAResult, reference: Any, /) -> PCAResult:
@@ -71,4 +83,74 @@ def align(model: PCAResult, reference: Any, /) -> PCAResult:
     """
     require_model(model)
     _, reference = as_bases(("model", model), ("reference", reference), within_first=True)
-    return named(aligned(model, reference), names_of(model))
+    fields = {name: getattr(model, name) for name in PER_COMPONENT}
+    fields, converged = _in_order(fields, model.info.converged, reference)
+    info = dataclasses.replace(model.info, converged=converged)
+    return named(dataclasses.replace(model, **fields, info=info), names_of(model))
+
+
+def _basis(rows: Array) -> Array:
+    """Orthonormal rows with the same span, or NaN if these are not independent."""
+    rows = rows / power_of_two(abs(lax.stop_gradient(rows)).max(-1, keepdims=True))
+    constant = lax.stop_gradient(jnp.where(jnp.isfinite(rows), rows, 0))
+    columns, triangle = linalg.qr(adjoint(constant))
+    identity = jnp.broadcast_to(jnp.eye(rows.shape[-2], dtype=rows.dtype), triangle.shape)
+    inverse = linalg.triangular_solve(triangle, identity, left_side=True)
+    is_basis = are_independent(constant, adjoint(columns)).all(-1)[..., None, None]
+
+    # Newton's iteration removes the rounding, and gives the constant factor its derivatives.
+    def polish(_: Array, rows: Array) -> Array:
+        return 1.5 * rows - 0.5 * matmul(matmul(rows, adjoint(rows)), rows)
+
+    return repeat(3, polish, matmul(jnp.where(is_basis, adjoint(inverse), jnp.nan), rows))
+
+
+@program_split_by(lambda a, b: leading_axes(a, a.ndim - 2 if a.ndim >= b.ndim else 0))
+def _angles_between(a: Array, b: Array) -> Array:
+    """From both their cosines and their sines, as each alone loses half the digits at one end."""
+    dtype = working_dtype(a.dtype, b.dtype)
+    few, many = sorted((_basis(rows.astype(dtype)) for rows in (a, b)), key=lambda q: q.shape[-2])
+    beyond = outside(few, many)
+    parts = jnp.stack([few - beyond, outside(beyond, many)]).mT
+    options = Options(k=few.shape[-2], solver="svd", center=False, ddof=0)
+    found = fit_source(RowSource(parts, None), Hints(), options, batch=parts.shape[:-2])
+    cosines, sines = found.singular_values
+    return jnp.arctan2(sines[..., ::-1], cosines)
+
+
+def _partners(overlaps: Array) -> Array:
+    """Each row's column, or one past the last. The largest of the `overlaps` is paired first."""
+    count, others = overlaps.shape
+
+    def pair_up(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        overlaps, partners = state
+        row, column = jnp.divmod(overlaps.argmax().astype("int32"), others)
+        return overlaps.at[row].set(-1).at[:, column].set(-1), partners.at[row].set(column)
+
+    start = jnp.nan_to_num(overlaps), jnp.full(count, others, "int32")
+    return repeat(min(count, others), pair_up, start)[1]
+
+
+def _matched(fields: dict[str, Array], reference: Array) -> tuple[dict[str, Array], Array]:
+    components = fields["components"]
+    reference = reference / power_of_two(abs(lax.stop_gradient(reference)).max(-1, keepdims=True))
+    cosines = matmul(components, adjoint(reference)) / norms(reference)
+    partners = _partners(abs(lax.stop_gradient(cosines)))
+    turned = pointing_like(components, reference.at[partners].get(mode="fill", fill_value=0))
+    is_valid = jnp.isfinite(reference).all()
+    fields = fields | {"components": jnp.where(is_valid, turned, jnp.nan)}
+    order = jnp.argsort(partners, stable=True)
+    return {name: field[order] for name, field in fields.items()}, is_valid
+
+
+@program_split_by(lambda fields, converged, reference: leading_axes(converged, converged.ndim))
+def _in_order(
+    fields: dict[str, Array], converged: Array, reference: Array
+) -> tuple[dict[str, Array], Array]:
+    reference = cast("reference", reference, fields["components"].dtype)
+    matched = _matched
+    for _ in converged.shape:
+        matched = jax.vmap(matched)
+    reference = jnp.broadcast_to(reference, converged.shape + reference.shape[-2:])
+    fields, is_valid = matched(fields, reference)
+    return fields, converged & is_valid

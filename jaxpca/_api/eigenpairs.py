@@ -1,21 +1,35 @@
 """Eigenpairs of Hermitian matrices and operators."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
 
+from jaxpca._base.batches import as_batch, from_batch, split_axes
+from jaxpca._base.floats import epsilon, working_dtype
 from jaxpca._base.host import on_host
+from jaxpca._base.noise import is_asymmetric, residual_level
+from jaxpca._base.numerics import adjoint, hermitian_part
+from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Eigenpairs
-from jaxpca._engine.problem import Options
-from jaxpca._impl.given import solve_hermitian
-from jaxpca._impl.operators import solve_function, solve_sparse
-from jaxpca._impl.options import Hints, as_hints, as_options
+from jaxpca._base.sparse import Sparse, as_sparse, prepared
+from jaxpca._data.covariance import hermitian_source
+from jaxpca._data.operator import OperatorSource
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import upload
 from jaxpca._input.directions import rows_in
 from jaxpca._input.functions import Linear, from_scipy_operator, is_scipy_operator
 from jaxpca._input.matrices import as_matrices, as_sparse_matrix
+from jaxpca._input.options import as_hints, as_options
+from jaxpca._model.fitting import pairs_of
 
 
 def eigenpairs(
@@ -57,8 +71,8 @@ def eigenpairs(
         Here "svd" is the same as "eigh". For all but a dense matrix, "auto" is "topk", and the
         direct solvers first form the dense matrix.
     init : Eigenpairs, or its vectors, optional
-        Each vector points the way that its counterpart here does. With `solver="topk"`, or with a
-        dense matrix, it is also a warm start.
+        Each vector points the way that its counterpart here does. With `solver="topk"`, it is
+        also a warm start.
     key, tol, max_steps, implementation
         As for `fit_batch`. If a function computes in fewer than 32 bits, the default `tol` is
         twice the machine epsilon of its dtype.
@@ -102,13 +116,81 @@ def eigenpairs(
         if init is not None:
             init = function.as_rows("init", rows_in(init), like, check.integer("k", k, 1))
         hints, options = checked((function.size, function.size), init)
-        return solve_function(function, arrays, like, hints, options, sign)
+        examples, structure = jax.tree.flatten(like)
+        examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
+        found, leaves = _program_of(function)(arrays, examples, hints, options=options, sign=sign)
+        return dataclasses.replace(found, vectors=jax.tree.unflatten(structure, leaves))
     if like is not None:
         raise TypeError(f"like= is for a function, but a is of type {type(a).__name__}.")
     if is_sparse(a):
         matrix = as_sparse_matrix("a", a)
         hints, options = checked(a.shape, init)
-        return solve_sparse(matrix, hints, options=options, sign=sign)
+        return _solve_sparse(matrix, hints, options=options, sign=sign)
     a, names = as_matrices("a", a)
     hints, options = checked(a.shape, init, names)
-    return solve_hermitian(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
+    return _solve_dense(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
+
+
+@program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))
+def _solve_dense(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
+    source = hermitian_source(sign * hermitian_part(a.astype(working_dtype(a.dtype))))
+    return from_batch(pairs_of(source, hints, options, sign), a.shape[:-2])
+
+
+def _negated(multiply: Partial, rows: Array) -> Array:
+    return -multiply(rows)
+
+
+def _solve_operator(
+    multiply: Partial, zeros: Array, hints: Hints, options: Options, sign: int
+) -> Eigenpairs:
+    # An iteration would span a small space, and take more products than it has dimensions.
+    if options.solver in ("auto", "topk") and len(zeros) > 4 * options.k + 32:
+        multiply = multiply if sign > 0 else Partial(_negated, multiply)
+        operator = as_batch(OperatorSource(multiply, zeros))
+        return from_batch(pairs_of(operator, hints, options, sign))
+    matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T
+    source = hermitian_source(sign * hermitian_part(matrix))
+    found = from_batch(pairs_of(source, hints, options, sign))
+    tol = residual_level(zeros.dtype) if hints.tol is None else hints.tol
+    is_skewed = is_asymmetric(abs(matrix - adjoint(matrix)).max(), abs(matrix).max(), tol)
+    info = dataclasses.replace(found.info, converged=found.info.converged & ~is_skewed)
+    return dataclasses.replace(found, info=info)
+
+
+def _sparse_product(a: Sparse, rows: Array) -> Array:
+    """With the Hermitian part of `a`."""
+    return (a.by_row.times(rows.T).T + adjoint(a.by_column.times(adjoint(rows)))) / 2
+
+
+@program
+def _solve_sparse(a: Any, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
+    a = prepared(as_sparse(a), None)[0]
+    return _solve_operator(
+        Partial(_sparse_product, a), jnp.zeros(len(a), a.dtype), hints, options, sign
+    )
+
+
+def _sharded_like(vectors: Array, example: Array | None) -> Array:
+    """Under automatic partitioning, only the compiler knows how the example is split."""
+    if example is None or not split_axes(example):
+        return vectors
+    # It splits the operands of an elementwise operation alike, if they have the same shape.
+    never = lax.optimization_barrier(jnp.array(False))
+    return lax.map(lambda vector: jnp.where(never, example.astype(vector.dtype), vector), vectors)
+
+
+@functools.lru_cache(maxsize=8)  # a program that is dropped frees what was compiled for it
+def _program_of(function: Linear) -> Callable[..., Any]:
+    @program_split_by(lambda *_: (jax.P(), function.specs))
+    def solve(arrays: list, like: list, hints: Hints, *, options: Options, sign: int) -> tuple:
+        if hints.tol is None and function.rounding > epsilon(function.dtype):
+            # No residual falls below the rounding of the products.
+            tol = max(2 * function.rounding, residual_level(np.float32))
+            hints = hints._replace(tol=jnp.asarray(tol))
+        zeros = jnp.zeros(function.size, function.dtype)
+        found = _solve_operator(Partial(function, arrays), zeros, hints, options, sign)
+        leaves = map(_sharded_like, function.leaves_of(found.vectors), lax.stop_gradient(like))
+        return dataclasses.replace(found, vectors=None), list(leaves)
+
+    return solve

@@ -5,16 +5,20 @@ from typing import Any
 
 import jax
 
-from jaxpca._base.platforms import backend_of, default_device, platform_of
+from jaxpca._api.fit import choose_path
+from jaxpca._base.platforms import Target, backend_of, default_device, platform_of
 from jaxpca._base.results import Explanation
 from jaxpca._data.dense import RowSource
+from jaxpca._engine.plan import Plan, choose_plan
 from jaxpca._engine.sizes import Shape
-from jaxpca._impl.explain import explain_numpy, explain_program
-from jaxpca._impl.options import as_hints, as_options
-from jaxpca._impl.paths import choose_path, padded_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
+from jaxpca._input.options import as_hints, as_options
+from jaxpca._input.placement import padded_rows
 from jaxpca._input.table import Table, as_table
+from jaxpca._numpy import plan as numpy_plan
+
+_BY_NUMPY = "Host data on a CPU, or too large for the device, goes to LAPACK with no compiling."
 
 
 def explain(
@@ -67,22 +71,39 @@ def explain(
 
     table = table._replace(weights=weights if isinstance(weights, jax.Array) else None)
     is_host_table = x.ndim == 2 and table.host_platform(hints) is not None
+    path = choose_path(table, options, target if is_host_table else None)
     *batch, n, d = x.shape
+    if path == "numpy":
+        route, solver, reason = numpy_plan.choose_plan(n, d, options.k, is_sparse(x))
+        return Explanation(
+            route=route,
+            solver=solver,
+            implementation="numpy",
+            repair="deflation in 64 bits",
+            reasons=(_BY_NUMPY, reason),
+        )
     typed: Any = jax.ShapeDtypeStruct(x.shape, table.dtype) if table.on_host or is_sparse(x) else x
     shape = Shape.of_source(RowSource(typed, None))._replace(
         elements=math.prod(batch),
+        n=padded_rows(n, d) if path == "padded" else n,
         sparse=is_sparse(x),
         may_cancel=is_sparse(x) and weights is not None and not table.on_host,
-        warm=hints.init is not None,
         divided=hints.scale is not None,
     )
-    match choose_path(table, options, target if is_host_table else None):
-        case "numpy":
-            return explain_numpy(table, options.k)
-        case "stream":
-            reason = "The data would not fit on the device, so it is streamed into its covariance."
-            return explain_program(shape._replace(n=None), options, target, reason)
-        case "padded":
-            return explain_program(shape._replace(n=padded_rows(n, d)), options, target)
-        case "as it is":
-            return explain_program(shape, options, target)
+    plan = choose_plan(shape, options, Target(target, exported=False))
+    return Explanation(
+        route=plan.first.route,
+        solver=plan.first.solver.name,
+        implementation=plan.fusion.implementation if plan.fusion else "xla",
+        repair=_later_rounds(plan),
+        reasons=plan.reasons,
+    )
+
+
+def _later_rounds(plan: Plan) -> str:
+    first, fallback = plan.first, plan.fallback
+    if fallback is None:
+        return "deflation, and eigh if topk fails" if first.direct else "deflation"
+    if first.deflates:
+        return f"deflation, and {fallback.solver.name} if {first.solver.name} fails"
+    return f"deflation with {fallback.solver.name}"

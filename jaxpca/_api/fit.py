@@ -1,24 +1,31 @@
 """Fitting data, and batches of data."""
 
-from typing import Any
+from typing import Any, Literal
 
 from jax import Array
 
-from jaxpca._api.stream import fit_stream
+from jaxpca._base.host import on_host
+from jaxpca._base.platforms import Platform
+from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import PCAResult
-from jaxpca._impl.options import as_hints, as_options
-from jaxpca._impl.paths import (
-    as_keywords,
-    choose_path,
-    fit_by_numpy,
-    fit_compiled,
-    may_have_lost_variance,
-    padded_rows,
-    require_sparse_solver,
-)
+from jaxpca._base.sparse import as_sparse
+from jaxpca._data.dense import RowSource
+from jaxpca._data.sparse import SparseSource
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input.containers import is_sparse
+from jaxpca._input.device import to_device
 from jaxpca._input.names import named
-from jaxpca._input.table import as_data_set
+from jaxpca._input.options import as_hints, as_options, as_request
+from jaxpca._input.placement import has_room, padded_rows, require_room
+from jaxpca._input.sparse import sparse_to_device
+from jaxpca._input.table import Table, as_data_set
+from jaxpca._model.fitting import fit_source
+from jaxpca._model.mean import from_numpy, with_origin
+from jaxpca._numpy.fit import fit_rows
+
+_COPIES_OF_ROWS = 3  # that a compiled fit may hold
+_COPIES_OF_COMPONENTS = 8  # about, that a solver holds
+Path = Literal["numpy", "padded", "as it is"]
 
 
 def fit(
@@ -62,8 +69,8 @@ def fit(
         the weights are not counts, as with probabilities, kernel weights and exponential decay.
     init : PCAResult or (k, d) array, optional
         With any solver, each component gets the sign that makes it point like its counterpart
-        here. "topk" and "ascent" also start from it. If "auto" does so, it then proves that the
-        start has hidden no larger variance.
+        here. "topk" and "ascent" also start from it. "auto" does not, as a start could hide a
+        larger variance.
     key : JAX key, optional
         It seeds the random directions of "topk" and "ascent". The default is one fixed key.
     tol : float, optional
@@ -100,21 +107,12 @@ def fit(
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     if is_sparse(table.x):
-        require_sparse_solver(table, options)
-    match choose_path(table, options, table.host_platform(hints)):
-        case "numpy":
-            model = fit_by_numpy(table, hints, options)
-        case "stream":
-            model = fit_stream(
-                table.x, options.k, weights=table.weights, **as_keywords(hints, options)
-            )
-            if options.solver == "auto" and may_have_lost_variance(model):
-                model = fit_by_numpy(table, hints, options)
-        case "padded":
-            model = fit_compiled(table, hints, options, padded_rows(*shape))
-        case "as it is":
-            model = fit_compiled(table, hints, options)
-    return named(model, names)
+        _require_sparse_solver(table, options)
+    path = choose_path(table, options, table.host_platform(hints))
+    if path == "numpy":
+        return named(fit_by_numpy(table, hints, options), names)
+    length = padded_rows(*shape) if path == "padded" else None
+    return named(_fit_compiled(table, hints, options, length), names)
 
 
 def fit_batch(
@@ -162,4 +160,55 @@ def fit_batch(
     table = as_data_set(x, weights, options.ddof, batched=True)
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
-    return named(fit_compiled(table, hints, options), names)
+    return named(_fit_compiled(table, hints, options), names)
+
+
+def choose_path(table: Table, options: Options, platform: Platform | None) -> Path:
+    """How one data set is fitted. `platform` is its `host_platform`."""
+    if platform is None or options.implementation != "auto":
+        return "as it is"
+    if platform == "cpu" and options.solver == "auto":
+        return "numpy"
+    needed = _COPIES_OF_ROWS * table.x.size * table.dtype.itemsize
+    return "numpy" if on_host(table.x) and not has_room(needed) else "padded"
+
+
+def _require_sparse_solver(table: Table, options: Options) -> None:
+    n, d = table.x.shape
+    if options.solver == "ascent" or (options.solver == "svd" and d > n):
+        raise ValueError(
+            f"solver={options.solver!r} would hold this sparse matrix dense. Use another solver, "
+            "or densify it with .todense()."
+        )
+    needed = _COPIES_OF_COMPONENTS * options.k * d * table.dtype.itemsize
+    what = f"{options.k:,} components of {d:,} columns are dense, and"
+    require_room(needed, what, "Lower n_components.")
+
+
+def fit_by_numpy(table: Table, hints: Hints, options: Options) -> PCAResult:
+    model = fit_rows(table.x, table.weights, as_request(hints, options, table.dtype))
+    if not model.info.converged:  # only now is a search for NaN and inf worth its pass
+        table.require_finite()
+    return from_numpy(model, table.x.dtype)
+
+
+def _fit_compiled(
+    table: Table, hints: Hints, options: Options, length: int | None = None
+) -> PCAResult:
+    table.require_finite()
+    how = options.center, options.scale, length
+    if is_sparse(table.x):
+        rows, origin = sparse_to_device(table, *how, transposed=True)
+        return with_origin(_fit_sparse(rows, hints, options=options), origin)
+    rows, origin = to_device(table, *how)
+    return with_origin(fit_dense(rows, hints, options=options), origin)
+
+
+@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
+def fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(rows, hints, options, rows.x.shape[:-2])
+
+
+@program
+def _fit_sparse(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    return fit_source(SparseSource(as_sparse(rows.x), rows.weights), hints, options)

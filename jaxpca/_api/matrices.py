@@ -1,23 +1,31 @@
 """The centred data, its covariance, and functions of that which stay smooth through ties."""
 
+import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxpca._base.results import PCAResult
-from jaxpca._engine.problem import Options
-from jaxpca._impl.matrices import (
-    centred_rows,
-    form_covariance,
-    form_projector,
-    form_whitening_matrix,
-    whitening_of_model,
-)
-from jaxpca._impl.moments import as_data
-from jaxpca._impl.options import as_hints, as_options
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._autodiff.roots import matrix_roots
+from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._autodiff.ties import unless_tied
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.floats import real_dtype
+from jaxpca._base.numerics import divide, hermitian_part, matmul, root
+from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.results import Moments, PCAResult
+from jaxpca._data.covariance import covariance_source
+from jaxpca._data.dense import RowSource
+from jaxpca._data.plain import deviations
+from jaxpca._data.source import Source
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.device import checked_rows
+from jaxpca._input.moments import as_data
+from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
+from jaxpca._model.fitting import pose
 
 
 def center(x: Any, /, *, weights: Any = None) -> Array:
@@ -38,7 +46,7 @@ def center(x: Any, /, *, weights: Any = None) -> Array:
     >>> jaxpca.center([[1.0, 10.0], [3.0, 30.0]]).tolist()
     [[-1.0, -10.0], [1.0, 10.0]]
     """
-    return centred_rows(checked_rows(as_data_set(x, weights, 0), center=True))
+    return _centred_rows(checked_rows(as_data_set(x, weights, 0), center=True))
 
 
 def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1) -> Array:
@@ -60,7 +68,7 @@ def covariance(x: Any, /, *, center: bool = True, weights: Any = None, ddof: flo
     [[2.0, 20.0], [20.0, 200.0]]
     """
     ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
-    return form_covariance(as_data(x, weights, ddof, center).held, center=center, ddof=ddof)
+    return _form_covariance(as_data(x, weights, ddof, center)[0], center=center, ddof=ddof)
 
 
 def projector(
@@ -101,7 +109,7 @@ def projector(
     options = as_options(solver, center, scale, ddof, max_steps)
     data, shape, names = as_data(x, weights, options.ddof, options.center, options.scale)
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
-    return form_projector(data, hints, options=options)
+    return _form_projector(data, hints, options=options)
 
 
 def whitening_matrix(
@@ -117,14 +125,14 @@ def whitening_matrix(
 ) -> Array:
     """The ZCA whitening matrix `W = (C + ridge·I)^(-1/2)`. `center(x) @ W.T` is white.
 
-    Its derivative stays accurate through exact and near ties, as in data that is already white.
+    Its derivative by data stays accurate through exact and near ties, as when the data is white.
 
     Parameters
     ----------
     x : (n, d) array, Moments or PCAResult
         A model, or a batch of them, stands for the covariance that its components span. Its own
-        scaling applies, and the derivative is that of its components. Moments that have seen no
-        rows stand for a covariance of 0, if the `ridge` is positive.
+        scaling applies, and its derivative is NaN if two of its variances are tied. Moments that
+        have seen no rows stand for a covariance of 0, if the `ridge` is positive.
     ridge : float
         It is added to every variance. With 0, directions of no variance map to zero.
     solver, center, scale, weights, ddof
@@ -147,7 +155,71 @@ def whitening_matrix(
     if isinstance(x, PCAResult):
         if weights is not None or scale is not False or options != Options():
             raise TypeError("A model is fitted already, so ridge is the only option that it takes.")
-        return whitening_of_model(x.components, x.explained_variance, x.info.converged, ridge)
+        return _whitening_of_model(x.components, x.explained_variance, x.info.converged, ridge)
     data, (_, d), names = as_data(x, weights, options.ddof, options.center, options.scale)
     hints, options = as_hints((d, d), d, options, None, None, None, scale, names)
-    return form_whitening_matrix(data, ridge, hints, options=options)
+    return _form_whitening_matrix(data, ridge, hints, options=options)
+
+
+@program_split_by(lambda rows: leading_axes(rows.x, 2))
+def _centred_rows(rows: RowSource) -> Array:
+    data = deviations(rows.guarded(0), center=True)
+    return jnp.where(jnp.isfinite(data.offset).all(), data.counted, jnp.nan)
+
+
+@program
+def _form_covariance(data: RowSource | Moments, *, center: bool, ddof: float) -> Array:
+    if isinstance(data, Moments):
+        matrix, unit, _, count = covariance_source(data, center, ddof)
+    else:
+        count, _, _, unit, _, matrix = from_batch(scatter_of(as_batch(data.guarded(ddof)), center))
+        matrix *= count / (count - ddof)
+    matrix = hermitian_part(matrix.conj() * unit[:, None] * unit)
+    return jnp.where((count > ddof) & jnp.isfinite(matrix).all(), matrix, jnp.nan)
+
+
+def _source(data: RowSource | Moments, options: Options) -> Source:
+    if isinstance(data, Moments):
+        return covariance_source(data, options.center, options.ddof)
+    return data
+
+
+@program
+def _form_projector(data: RowSource | Moments, hints: Hints, *, options: Options) -> Array:
+    problem = pose(_source(data, options), hints, options)
+    answer = from_batch(leading_pairs(problem, options, rotates=False))
+    # There is no `info` here to say that a solver ran out of steps.
+    components = jnp.where(answer.info.converged, answer.components, jnp.nan)
+    return matmul(components.T, components.conj())
+
+
+@program
+def _form_whitening_matrix(
+    data: RowSource | Moments, ridge: Array, hints: Hints, *, options: Options
+) -> Array:
+    if isinstance(data, RowSource) and (missing := options.k - len(data.x)) > 0:
+        # All d directions are needed, and rows of weight 0 make room for them.
+        weights = jnp.ones(len(data.x), bool) if data.weights is None else data.weights
+        data = RowSource(jnp.pad(data.x, ((0, missing), (0, 0))), jnp.pad(weights, (0, missing)))
+    if isinstance(data, Moments):
+        # Empty moments hold zeros. With enough rows, those are a covariance.
+        is_empty = (data.count == 0) & (ridge > 0)
+        count = jnp.where(is_empty, 2 * options.ddof + 1, data.count)
+        data = dataclasses.replace(data, count=count)
+    problem = pose(_source(data, options), hints, options)
+    ridge = jnp.asarray(ridge, real_dtype(problem.source.dtype))
+    roots, unit, (answer, _) = matrix_roots(problem, jnp.where(ridge >= 0, ridge, jnp.nan), options)
+    return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)
+
+
+@program_split_by(lambda components, *_: leading_axes(components, components.ndim - 2))
+def _whitening_of_model(
+    components: Array, variances: Array, converged: Array, ridge: Array
+) -> Array:
+    (k, d), ridge = components.shape[-2:], jnp.asarray(ridge, variances.dtype)
+    along = divide(1, root(unless_tied(variances) + ridge))
+    matrix = matmul(components.mT * along[..., None, :], components.conj())
+    if k < d:
+        others = jnp.eye(d, dtype=matrix.dtype) - matmul(components.mT, components.conj())
+        matrix += others * divide(1, root(ridge))
+    return jnp.where(converged[..., None, None] & (ridge >= 0), hermitian_part(matrix), jnp.nan)

@@ -2,13 +2,17 @@
 
 import dataclasses
 
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jaxpca._base.results import PCAResult, Summary
-from jaxpca._impl.model import count_components, leading_fields, summarise
-from jaxpca._impl.rowwise import require_model
+from jaxpca._base.noise import noise_level
+from jaxpca._base.numerics import root
+from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.results import PER_COMPONENT, PCAResult, Summary
 from jaxpca._input import arguments as check
 from jaxpca._input.names import named, names_of
+from jaxpca._input.rowwise import require_model
 
 
 def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
@@ -33,7 +37,7 @@ def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Arr
     require_model(model)
     if fraction is None:
         raise TypeError("fraction must be a number from 0 to 1, got None.")
-    return count_components(named(model, None), check.number("fraction", fraction, most=1))
+    return _count_components(named(model, None), check.number("fraction", fraction, most=1))
 
 
 def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
@@ -57,7 +61,7 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
     k, most = check.integer("n_components", n_components, 1, hint), model.components.shape[-2]
     if k > most:
         raise ValueError(f"n_components is {k}, but the model has only {most}. Fit more of them.")
-    fields = leading_fields(named(model, None), k=k)  # one program serves all names
+    fields = _leading_fields(named(model, None), k=k)  # one program serves all names
     return named(dataclasses.replace(model, **fields), names_of(model))
 
 
@@ -82,4 +86,34 @@ def summary(model: PCAResult, /) -> Summary:
       column 3           0.358  -0.075
     """
     require_model(model)
-    return summarise(model)
+    return _summarise(model)
+
+
+def _by_element(model: PCAResult, *_: Array) -> PartitionSpec:
+    return leading_axes(model.mean, model.mean.ndim - 1)
+
+
+@program_split_by(_by_element)
+def _count_components(model: PCAResult, fraction: Array) -> Array:
+    ratios = model.explained_variance_ratio
+    # All of the variance is reached although rounding may leave the shares just short of 1.
+    reached = ratios.cumsum(-1) >= fraction - noise_level(ratios.dtype)
+    reached |= (model.total_variance == 0)[..., None]
+    return 1 + (~reached).sum(-1, dtype=np.int32)
+
+
+@program_split_by(_by_element)
+def _leading_fields(model: PCAResult, *, k: int) -> dict[str, Array]:
+    axis = model.mean.ndim - 1
+    return {name: lax.slice_in_dim(getattr(model, name), 0, k, 1, axis) for name in PER_COMPONENT}
+
+
+@program_split_by(_by_element)
+def _summarise(model: PCAResult) -> Summary:
+    return Summary(
+        standard_deviations=root(model.explained_variance),
+        shares=model.explained_variance_ratio,
+        cumulative_shares=model.explained_variance_ratio.cumsum(-1),
+        loadings=model.components,
+        feature_names=model.feature_names,
+    )

@@ -5,28 +5,33 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxpca._base.batches import as_batch
-from jaxpca._base.floats import (
-    working_dtype,
-)
-from jaxpca._base.printing import is_concrete
+from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._base import floats
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.host import is_concrete, is_scipy, spans
+from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult
-from jaxpca._impl.moments import (
-    bare,
-    combine,
-    in_order_of,
-    merged,
-    no_moments,
-    require_moments,
-    solve_moments,
-)
-from jaxpca._impl.options import as_hints, as_options
+from jaxpca._data.covariance import covariance_source
+from jaxpca._data.dense import RowSource
+from jaxpca._data.moments import Sum, merge_along, merge_pair, of_precise_rows, pack_moments
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
+from jaxpca._input.chunks import default_rows
+from jaxpca._input.device import require_in_range, samples_to_device
+from jaxpca._input.moments import bare, in_order_of, require_moments
 from jaxpca._input.names import joined, named, names_of
+from jaxpca._input.options import as_hints, as_options, as_request
+from jaxpca._input.table import Table, as_table
+from jaxpca._model.fitting import fit_source
+from jaxpca._model.mean import exact_mean, from_numpy, with_exact_mean
+from jaxpca._numpy import scatter as host
+from jaxpca._numpy.fit import fit_scatter
 
 
 def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
@@ -45,9 +50,57 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     Moments(count=0, mean=[0, 0, 0])
     """
     d = check.integer("n_features", n_features, 1)
-    dtype = working_dtype(float if dtype is None else dtype)
+    dtype = floats.working_dtype(float if dtype is None else dtype)
     placement.require_room_for_moments(d, dtype)
-    return no_moments(d, dtype)
+    if placement.eager_platform() == "cpu":
+        return jax.device_put(host.empty_moments(d, dtype))
+    return _zeros(d=d, dtype=dtype)
+
+
+def update_moments(
+    moments: Moments, x: Any, /, *, weights: Any = None, decay: float | Array | None = None
+) -> Moments:
+    """Add a chunk of rows.
+
+    Parameters
+    ----------
+    moments : Moments
+    x : (..., d) array, data frame or `scipy.sparse` matrix
+        All axes but the last are rows, as in `(batch, time, d)`. It may be empty or fully masked.
+        The moments keep their own dtype.
+    weights : (...) array, optional
+        As for `fit`.
+    decay : float, optional
+        A factor from 0 to 1, which multiplies the weights of all earlier rows. Those are then no
+        counts, so read the moments with `ddof=0`.
+
+    Returns
+    -------
+    Moments
+        If a JAX array held bad values, they are NaN, and later updates leave them so.
+
+    Examples
+    --------
+    >>> jaxpca.update_moments(jaxpca.init_moments(4), x)
+    Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
+    """
+    require_moments(moments)
+    table, d = as_table(x, weights, sparse=is_scipy(x)), len(moments.mean)
+    if table.x.shape[-1] != d:
+        raise ValueError(
+            f"x has {table.x.shape[-1]} columns, but the moments have {d} features. Its shape "
+            f"is {table.x.shape}, and the features must be on its last axis."
+        )
+    floats.require_castable("x", table.x, moments.mean.dtype)
+    table, decay = table.in_order_of(names_of(moments)), check.number("decay", decay, most=1)
+    platform = table.host_platform(moments, decay)
+    if platform == "cpu":
+        updated = _update_by_numpy(moments, table, decay)
+    else:
+        updated = _update_compiled(bare(moments), table, decay, padded=platform is not None)
+    if moments._is_far:
+        updated = dataclasses.replace(updated, _is_far=True)
+    return named(of_precise_rows(updated) if table.is_precise else updated, table.names)
 
 
 def merge_moments(a: Moments, b: Moments, /) -> Moments:
@@ -68,7 +121,7 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     require_moments(b)
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
-    both = merged(bare(a), bare(in_order_of(b, names_of(a))))
+    both = _merged(bare(a), bare(in_order_of(b, names_of(a))))
     # A traced merge keeps the structure of `a`, so that a `scan` can carry it.
     both = dataclasses.replace(both, _is_far=a._is_far or (b._is_far and is_concrete(both.mean)))
     return named(both, joined(names_of(a), names_of(b)))
@@ -96,7 +149,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     [150.0, 150.0, 150.0]
     """
     require_moments(moments)
-    pooled = combine(as_batch(moments), axis_name)
+    pooled = merge_along(moments, axis_name)
     return jax.tree.unflatten(jax.tree.structure(moments), jax.tree.leaves(pooled))
 
 
@@ -114,7 +167,7 @@ def fit_moments(
     tol: float | Array | None = None,
     max_steps: int | None = None,
 ) -> PCAResult:
-    """The model that `fit` would give for all the rows in `moments`.
+    """The model of all the rows in `moments`, from their mean and covariance.
 
     Parameters
     ----------
@@ -140,3 +193,98 @@ def fit_moments(
     names = names_of(moments)
     hints, options = as_hints((d, d), n_components, options, init, key, tol, scale, names)
     return named(solve_moments(moments, hints, options), names)
+
+
+@program
+def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array | None) -> Moments:
+    if decay is not None:
+        decay = jnp.where((decay >= 0) & (decay <= 1), decay, jnp.nan).astype(moments.count.dtype)
+        count, error = moments.count * decay, moments._count_error * decay
+        moments = dataclasses.replace(moments, count=count, _count_error=error)
+    if not rows.x.size:
+        return moments
+    rows = RowSource(rows.x.reshape(-1, len(moments.mean)), jax.tree.map(jnp.ravel, rows.weights))
+    if rows.dtype != moments.mean.dtype:
+        rows = rows._replace(x=floats.cast("x", rows.x, moments.mean.dtype))
+    scatter = scatter_of(as_batch(rows.guarded(None)), True)
+    count, shift, offset, unit, _, matrix = from_batch(scatter)
+    counted, formed = ((a, jnp.zeros_like(a)) for a in (count, matrix))
+    mean = floats.two_sum(shift, offset)
+    if origin is not None:
+        high, error = floats.two_sum(origin[0].astype(shift.dtype), mean[0])
+        mean = floats.two_sum(high, error + origin[1].astype(shift.dtype) + mean[1])
+    return merge_pair(moments, pack_moments(counted, mean, unit, formed))
+
+
+def absorb(
+    moments: Moments, table: Table, decay: Array | None = None, length: int | None = None
+) -> Moments:
+    """Add dense rows by the compiled program. Host rows may be padded to a `length`."""
+    rows, origin = samples_to_device(table, center=True, length=length)
+    if origin is not None:
+        origin = floats.split_float(origin, table.dtype)
+    return _absorb(moments, rows, origin, decay)
+
+
+def _update_compiled(moments: Moments, table: Table, decay: Array | None, padded: bool) -> Moments:
+    table.require_finite()
+    if not (padded or is_scipy(table.x)) or 0 in table.x.shape:
+        return absorb(moments, table, decay)
+    table = table.flattened()
+    n, d = table.x.shape
+    for rows in spans(n, default_rows(d)):
+        part = table.part(rows)
+        part = part._replace(x=part.x.toarray()) if is_scipy(part.x) else part
+        length = placement.padded_length(len(part.x)) if padded else None
+        moments, decay = absorb(moments, part, decay, length), None
+    return moments
+
+
+def _update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Moments:
+    dtype, (x, weights, _) = moments.mean.dtype, table.flattened()
+    added = host.scatter_of(x, weights, dtype)
+    limits = np.finfo(dtype)
+    # Bad values and those out of range show in the deviations, so only then is there a search.
+    if not limits.tiny < added.deviations.max() < limits.max:
+        table.require_finite()
+        if limits.bits == 32:
+            require_in_range("x", x, weights)
+    kept = 1.0 if decay is None else float(np.asarray(decay))
+    earlier = host.from_moments(moments, kept if 0 <= kept <= 1 else np.nan)
+    updated = host.to_moments(host.merged(earlier, added), dtype)
+    signed: Any = np.copysign(updated._unit, np.asarray(moments._unit))
+    return jax.device_put(dataclasses.replace(updated, _unit=signed))
+
+
+@program
+def _zeros(*, d: int, dtype: np.dtype) -> Moments:
+    return host.empty_moments(d, dtype, jnp)
+
+
+_merged = program(merge_pair)
+
+
+@program
+def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
+    source = covariance_source(moments, options.center, options.ddof)
+    model = fit_source(source, hints, options)
+    if not options.center:
+        return model
+    return dataclasses.replace(model, mean=jnp.where(jnp.isnan(model.mean), np.nan, moments.mean))
+
+
+def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
+    """`fit_moments` without its checks."""
+    dtype = moments.mean.dtype
+    if placement.eager_platform(moments, hints) == "cpu" and options.solver == "auto":
+        is_precise = np.asarray(moments._unit)[0] < 0
+        stored = floats.wide_dtype(dtype) if is_precise else dtype
+        request = as_request(hints, options, floats.working_dtype(dtype))
+        model = fit_scatter(host.from_moments(moments), stored, dtype, request)
+        return from_numpy(model, stored if is_precise else floats.working_dtype(dtype))
+    model = _solve(bare(moments), hints, options=options)
+    if not (options.center and moments._is_far):
+        return model
+    if not is_concrete(model.mean):
+        return dataclasses.replace(model, mean_remainder=moments._mean_error)
+    return with_exact_mean(model, exact_mean(model.mean, moments._mean_error))

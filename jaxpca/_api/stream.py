@@ -1,23 +1,31 @@
-"""Exact PCA of data that is larger than memory."""
+"""PCA of data that is larger than memory."""
 
 import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from jax import Array
 
+from jaxpca._api.moments import absorb, init_moments, solve_moments
+from jaxpca._base.extras import needs_extra
+from jaxpca._base.floats import stored_rounding
+from jaxpca._base.host import on_host
 from jaxpca._base.noise import count_slack
-from jaxpca._base.results import PCAResult
-from jaxpca._impl.fitting import from_numpy
-from jaxpca._impl.moments import of_precise_rows, solve_moments
-from jaxpca._impl.options import as_hints, as_options, as_request
-from jaxpca._impl.stream import progress_bar, sum_by_numpy, sum_compiled
+from jaxpca._base.results import Moments, PCAResult
+from jaxpca._data.moments import of_precise_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import require_enough
-from jaxpca._input.chunks import Chunks, default_rows, pack
+from jaxpca._input.chunks import Chunks, Parcel, default_rows, pack
 from jaxpca._input.names import named
-from jaxpca._input.placement import require_room_for_moments
+from jaxpca._input.options import as_hints, as_options, as_request
+from jaxpca._input.placement import require_room_for_moments, round_up
+from jaxpca._model.mean import from_numpy
 from jaxpca._numpy.fit import fit_scatter
+from jaxpca._numpy.scatter import Scatter, empty_moments, from_moments, merged, scatter_of
+
+_SMALLEST_PARCEL = 256  # rows
 
 
 def fit_stream(
@@ -37,7 +45,7 @@ def fit_stream(
     tol: float | Array | None = None,
     max_steps: int | None = None,
 ) -> PCAResult:
-    """Fit data that is read once, a chunk at a time. The answer is that of `fit`.
+    """Fit data that is read once, a chunk at a time. It keeps only the mean and covariance.
 
     Parameters
     ----------
@@ -71,7 +79,7 @@ def fit_stream(
     options = as_options(solver, center, scale, ddof, max_steps)
     rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
     source = Chunks(source, rows, weights)
-    counted = progress_bar(check.flag("progress", progress), source)
+    counted = _progress_bar(check.flag("progress", progress), source)
     if source.shape:  # before anything is read
         require_room_for_moments(source.shape[-1], np.dtype("float32"))
     chunks = iter(source)
@@ -88,10 +96,10 @@ def fit_stream(
 
     parcels = counted(pack(itertools.chain([first], chunks), rows, stable=bool(source.shape)))
     if by_numpy:
-        scatter, stored = sum_by_numpy(parcels, d, wide)
+        scatter, stored = _sum_by_numpy(parcels, d, wide)
         count = np.asarray(scatter.n_samples)
     else:
-        moments = sum_compiled(parcels, d, dtype, rows)
+        moments = _sum_compiled(parcels, d, dtype, rows)
         count = np.asarray(moments.count)
     n, names = source.count, source.names
     if not n:
@@ -112,3 +120,55 @@ def fit_stream(
             'or call jax.config.update("jax_enable_x64", True) and pass float64.'
         )
     return named(model, names)
+
+
+def _progress_bar(shown: bool, source: Chunks) -> Callable[[Iterable[Parcel]], Iterator[Parcel]]:
+    """A function that passes parcels on, and counts their rows if the bar is `shown`."""
+    if not shown:
+        return iter
+    with needs_extra("progress", "progress=True"):
+        from tqdm.auto import tqdm
+
+    def counted(parcels: Iterable[Parcel]) -> Iterator[Parcel]:
+        total = math.prod(source.shape[:-1]) if source.shape else None
+        with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
+            for parcel in parcels:
+                yield parcel
+                bar.update(len(parcel.x))
+
+    return counted
+
+
+def _require_sound(mean: Any, parcel: Parcel) -> None:
+    """Only if a parcel has spoiled the mean is it searched for the cause."""
+    if not np.isfinite(mean).all():
+        parcel.require_finite()
+        raise ValueError(f"chunk {parcel.pieces[0].chunk} has values too large for {mean.dtype}.")
+
+
+def _sum_by_numpy(parcels: Iterable[Parcel], d: int, wide: np.dtype) -> tuple[Scatter, np.dtype]:
+    """With the coarsest dtype that the rows had.
+
+    There is no second pass to recover small variances, so the products are formed in 64 bits.
+    """
+    total, dtypes = from_moments(empty_moments(d, wide)), {np.dtype(int)}
+    for parcel in parcels:
+        total = merged(total, scatter_of(np.asarray(parcel.x), parcel.table.weights, wide))
+        _require_sound(total.mean, parcel)
+        dtypes.add(parcel.x.dtype)
+    return total, max(dtypes, key=stored_rounding)
+
+
+def _sum_compiled(parcels: Iterable[Parcel], d: int, dtype: np.dtype, rows: int) -> Moments:
+    moments, running = init_moments(d, dtype=dtype), None
+    for parcel in parcels:
+        length = min(max(round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
+        is_short = on_host(parcel.x) and len(parcel.x) < length
+        # The device works on one parcel while the next is read.
+        updated = absorb(moments, parcel.table, None, length if is_short else None)
+        if running:
+            _require_sound(moments.mean, running)
+        moments, running = updated, parcel
+    if running:
+        _require_sound(moments.mean, running)
+    return moments

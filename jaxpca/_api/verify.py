@@ -1,22 +1,37 @@
 """An independent check of any answer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxpca._base.results import (
-    AscentResult,
-    Eigenpairs,
-    KernelPCAResult,
-    Moments,
-    PCAResult,
-    Verification,
-)
-from jaxpca._impl.moments import as_data
-from jaxpca._impl.verify import CERTIFIED_SIZE, examine
+from jaxpca._base import linalg, results
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.directions import seed_of
+from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
+from jaxpca._base.noise import floors_of_rows, is_flat, noise_level, promised_level, stray_distance
+from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
+from jaxpca._base.printing import Findings
+from jaxpca._base.program import program
+from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
+from jaxpca._data.covariance import covariance_source
+from jaxpca._data.dense import RowSource
+from jaxpca._data.plain import deviations, rough_mean
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import as_directions
+from jaxpca._input.moments import as_data
 from jaxpca._input.names import names_of
+from jaxpca._proof.components import Rounding
+from jaxpca._proof.ranks import Claim, check_ranks
+from jaxpca._proof.report import Case, Standard, judge
+
+# The largest min(n, d) whose matrix is formed and factorised: a few seconds on two CPU cores.
+CERTIFIED_SIZE = 4096
+
+
+_BAD_INPUT = "The data or the directions hold NaN or inf, or the weights are faulty or too few."
 
 
 def verify(
@@ -62,7 +77,7 @@ def verify(
     >>> bool(jaxpca.verify(first, x).ok), bool(jaxpca.verify(second, x).ok)
     (True, False)
     """
-    if isinstance(model_or_directions, Eigenpairs | KernelPCAResult):
+    if isinstance(model_or_directions, results.Eigenpairs | results.KernelPCAResult):
         raise TypeError(
             "verify takes a PCAResult, an AscentResult or an array of directions, and the data. It "
             f"got {type(model_or_directions).__name__}, whose .info says how accurate it is. To "
@@ -83,6 +98,91 @@ def verify(
     directions = as_directions(directions, d, names, orthonormal=True)
     arrays = directions, stated, scale, data, check.number("tol", tol), check.random_key(key)
     subspace = check.flag("subspace", subspace)
-    report, findings = examine(*arrays, center=center, ddof=ddof, prove=prove, subspace=subspace)
+    report, findings = _examine(*arrays, center=center, ddof=ddof, prove=prove, subspace=subspace)
     object.__setattr__(report, "_findings", findings)
     return report
+
+
+class _Rows(NamedTuple):
+    y: Array  # (n, d), whose `yᴴy` is the covariance
+    mean: Array  # (d,), that was subtracted from them
+    matrix_error: Array  # (), as in `Rounding`
+
+
+def _left_out(flat: Array, scale: Array) -> Array:
+    """A scaled model leaves out the columns that vary by rounding, and gives them the scale 1."""
+    return flat & (scale == 1) & (scale != 1).any()
+
+
+def _from_rows(rows: RowSource, scale: Array | None, center: bool, ddof: float) -> _Rows:
+    rows = rows.guarded(ddof)
+    data = deviations(rows, center, unit=scale)
+    y, mean = data.counted * jnp.sqrt(data.shares(ddof)), rough_mean(rows) * center
+    if scale is not None:
+        flat = abs(data.counted).max(0) <= stray_distance(mean)
+        y, mean = jnp.where(_left_out(flat, scale), 0, y), mean / scale
+    return _Rows(y, mean, jnp.zeros((), y.real.dtype))
+
+
+def _from_moments(moments: Moments, scale: Array | None, center: bool, ddof: float) -> _Rows:
+    """`d` rows with the same covariance, from a factor of the correlations, which have no units."""
+    matrix, unit, mean, _ = covariance_source(moments, center, ddof)
+    own = root(diagonal(matrix))
+    std, inverse = unit * own, divide(1, own)
+    if scale is not None:
+        std = jnp.where(_left_out(is_flat(std, mean), scale), 0, std / scale)
+    correlations = matrix * inverse[:, None] * inverse
+    correlations = jnp.where(jnp.isfinite(correlations), correlations, 0) + jnp.diag(own == 0)
+    vectors, values = linalg.eigh(correlations)
+    # Cholesky's factor is the more accurate. A singular matrix has none, and its null variances
+    # come out at any size up to the noise.
+    eps = epsilon(values.dtype)
+    is_definite = values[0] > 64 * eps * values[-1]
+    factor = jnp.where(is_definite, linalg.cholesky(correlations), vectors * root(values))
+    error = jnp.where(is_definite, eps, noise_level(values.dtype) * values[-1])
+    return _Rows(adjoint(factor) * std, jnp.zeros_like(mean), error)
+
+
+def _rounding(rows: _Rows, dtype: DTypeLike) -> Rounding:
+    """For rows that were stored in this dtype, or checked with directions that were."""
+    (n, d), variances = rows.y.shape, abs2(rows.y).sum(0)
+    floors = floors_of_rows(variances, abs2(rows.mean), d / n, dtype)
+    # `fit` may leave out a variance that it does not promise, and we must see one that it does.
+    floors += (promised_level(dtype) / 16 + rows.matrix_error) * variances
+    return Rounding(noise_level(dtype), rows.matrix_error, floors)
+
+
+@program
+def _examine(
+    *arrays: Any, center: bool, ddof: float, prove: bool, subspace: bool
+) -> tuple[Verification, Findings]:
+    u, stated, scale, data, tol, key = lax.stop_gradient(arrays)
+    given = working_dtype(u.dtype), data.mean.dtype if isinstance(data, Moments) else data.dtype
+    dtype, coarser = working_dtype(*given), max(given, key=epsilon)
+    standard = Standard(prove, subspace, by_own_variance=tol is None)
+    tol = (3e-5 if epsilon(coarser) > 1e-10 else 1e-9) if tol is None else tol
+    if isinstance(data, Moments):
+        rows = _from_moments(data, scale, center, ddof)
+    else:
+        rows = _from_rows(data._replace(x=data.x.astype(dtype)), scale, center, ddof)
+    y, u = rows.y.astype(dtype), jnp.atleast_2d(u).astype(dtype)
+    if subspace:
+        u /= power_of_two(abs(u).max(-1, keepdims=True))
+    unit, valid = power_of_two(abs(y).max()), jnp.isfinite(y).all() & jnp.isfinite(abs2(u).sum())
+    stated = None if stated is None or subspace else stated / unit / unit
+    y, mean = jnp.where(valid, y / unit, 0), jnp.where(valid, rows.mean / unit, 0)
+    rounding = _rounding(rows._replace(y=y, mean=mean), coarser)
+    u, ranks = jnp.where(valid, u, 0), None
+    has_32_bit_rows = isinstance(data, RowSource) and real_dtype(coarser) == jnp.float32
+    if has_32_bit_rows and stated is not None and standard.by_own_variance:
+        variances = abs2(y).sum(0)
+        scale_factor = jnp.where(variances > 0, 1 / unit / (1 if scale is None else scale), 0)
+        claim = Claim(data.guarded(ddof), scale_factor, variances, u, stated.astype(jnp.float32))
+        ranks = from_batch(check_ranks(as_batch(claim), center, ddof, prove))
+    case = Case(y, unit, rounding, u, stated, ranks)
+    report, findings = judge(case, tol, seed_of(key), standard)
+    report, findings = jax.tree.map(
+        lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan), (report, findings)
+    )
+    findings[_BAD_INPUT] = (~valid,)
+    return report, findings

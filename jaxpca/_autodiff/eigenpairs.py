@@ -26,7 +26,7 @@ from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.source import Signs
 from jaxpca._engine.case import affords_basis
-from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 
@@ -186,33 +186,27 @@ def _element_tangent(
     return {"components": moved, "variances": grown, **rest}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _pairs(problem: Problem, options: Options, rotates: bool, needs: Needs) -> Decomposition:
-    return decompose(problem._replace(smooth=None), options, needs)
-
-
-@_pairs.defjvp
-@standard_promotion()
-def _pairs_jvp(
-    options: Options, rotates: bool, needs: Needs, primals: tuple, tangents: tuple
-) -> tuple:
-    (problem,), (change,) = primals, tangents
-    shape = Shape.of(problem)
-    own_needs = Needs(tie_widths=True, basis=options.k < shape.d and affords_basis(shape, options))
-    answer = _pairs(problem, options, rotates, own_needs)
-    element_tangent = functools.partial(_element_tangent, options, rotates)
-    moved = each_element(element_tangent, problem, change, answer)
-    tangent = vary_like(zero_tangent(answer)._replace(**moved), answer)
-    if needs == own_needs:  # the caller is this rule, for a derivative of higher order
-        return answer, tangent
-    if problem.source.signs != "any":
-        answer = answer._replace(variances=drawn_together(answer.variances, _tie_widths(answer)))
-    return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))
-
-
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def leading_pairs(problem: Problem, options: Options, rotates: bool = True) -> Decomposition:
     """The one differentiable boundary around the solvers, for a batch.
 
     Unless it `rotates`, the derivative leaves out how the components turn towards each other.
     """
-    return _pairs(problem, options, rotates, Needs())
+    return decompose(problem._replace(smooth=None), options)
+
+
+@leading_pairs.defjvp
+@standard_promotion()
+def _pairs_jvp(options: Options, rotates: bool, primals: tuple, tangents: tuple) -> tuple:
+    (problem,), (change,) = primals, tangents
+    shape = Shape.of(problem)
+    basis = options.k < shape.d and affords_basis(shape, options)
+    answer = leading_pairs(problem, options._replace(tie_widths=True, basis=basis), rotates)
+    element_tangent = functools.partial(_element_tangent, options, rotates)
+    moved = each_element(element_tangent, problem, change, answer)
+    tangent = vary_like(zero_tangent(answer)._replace(**moved), answer)
+    if options.tie_widths:  # the caller is this rule, for a derivative of higher order
+        return answer, tangent
+    if problem.source.signs != "any":
+        answer = answer._replace(variances=drawn_together(answer.variances, _tie_widths(answer)))
+    return tuple(part._replace(basis=None, tie_widths=None) for part in (answer, tangent))

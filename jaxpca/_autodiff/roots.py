@@ -11,7 +11,7 @@ from jaxpca._autodiff.eigenpairs import hermitian_solve, working_covariance, zer
 from jaxpca._base.batches import from_batch
 from jaxpca._base.floats import power_of_two, standard_promotion
 from jaxpca._base.numerics import adjoint, divide, matmul, root
-from jaxpca._engine.problem import Needs, Options, Problem
+from jaxpca._engine.problem import Options, Problem
 from jaxpca._engine.run import decompose
 
 
@@ -27,7 +27,7 @@ class Roots(NamedTuple):
 @standard_promotion()
 def matrix_roots(problem: Problem, ridge: Array, options: Options) -> tuple[Roots, Array, tuple]:
     """The roots, their `unit`, and the eigenpairs from which the derivative rule solves."""
-    answer = from_batch(decompose(problem, options, Needs()))
+    answer = from_batch(decompose(problem, options))
     unit = jnp.maximum(answer.unit, jnp.where(ridge > 0, power_of_two(root(ridge)), 0))
     roots = root(answer.variances * (answer.unit / unit) ** 2 + ridge / unit / unit)
     vectors = answer.components

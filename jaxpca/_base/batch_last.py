@@ -4,6 +4,7 @@ A step of a scalar algorithm is then one vector operation on the whole batch. A 
 batch of one, for which these helpers are ordinary sums and products.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpca._base.host import on_host
 from jaxpca._base.numerics import abs2, add_up, matmul
 
 # Across a batch, sums this short are written out term by term, which XLA fuses into one vectorised
@@ -83,10 +85,13 @@ def inner(a: Array, b: Array) -> Array:
     return fold(jnp.multiply, a, b)
 
 
-def largest(a: Array) -> Array:
-    if unrolls(a):
-        return stored(jax.tree.reduce(jnp.maximum, list(a)))
-    return _reduce(jnp.max, a, -jnp.inf)
+def largest(a: Any) -> Any:
+    """Along the first axis. Like `first_true`, it also serves NumPy, and a fused kernel's lists."""
+    if isinstance(a, list):
+        return functools.reduce(lax.max, a)
+    if on_host(a):
+        return a.max(0)
+    return stored(largest(list(a))) if unrolls(a) else _reduce(jnp.max, a, -jnp.inf)
 
 
 def squared_norms(rows: Array) -> Array:
@@ -107,14 +112,18 @@ def diagonal(a: Array) -> Array:
     return a.reshape(d * d, -1)[:: d + 1].real
 
 
-def first_true(mask: Array, values: Array) -> Array:
+def first_true(mask: Any, values: Any) -> Any:
     """The entry of `values` at the first true entry of `mask` along the first axis."""
-    mask, values = jnp.broadcast_arrays(mask, values)
-    if unrolls(mask):
+    if isinstance(values, list):
         *entries, found = values
         for chosen, entry in reversed(list(zip(mask, entries, strict=False))):
             found = lax.select(chosen, entry, found)
-        return stored(found)
+        return found
+    if on_host(values):
+        return np.take_along_axis(values, mask.argmax(0)[None], 0)[0]
+    mask, values = jnp.broadcast_arrays(mask, values)
+    if unrolls(mask):
+        return stored(first_true(list(mask), list(values)))
 
     def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return lax.min(a[0], b[0]), lax.select(a[0] < b[0], a[1], b[1])

@@ -44,13 +44,7 @@ def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], start: 
 
 @jax.disable_jit(False)
 def scan(
-    step: Callable[[T, Any], tuple[T, Any]],
-    start: T,
-    xs: Any,
-    length: int | None = None,
-    *,
-    reverse: bool = False,
-    unroll: int | bool = False,
+    step: Callable[[T, Any], tuple], start: T, xs: Any, reverse: bool = False, unroll: bool = False
 ) -> tuple[T, Any]:
     @jax.disable_jit()
     def marked(state: T, x: Any) -> tuple[T, Any]:
@@ -58,7 +52,7 @@ def scan(
         return vary_like(state, start), y
 
     start = _matched(start, lambda state: step(state, jax.tree.map(lambda a: a[0], xs)))
-    return lax.scan(marked, start, xs, length, reverse=reverse, unroll=unroll)
+    return lax.scan(marked, start, xs, reverse=reverse, unroll=unroll)
 
 
 @jax.disable_jit(False)

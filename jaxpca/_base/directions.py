@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import each_element
-from jaxpca._base.control import cond, repeat, while_loop
+from jaxpca._base.control import cond, repeat, scan, while_loop
 from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms
@@ -123,3 +123,26 @@ def orthonormalise_batch(rows: Array, needed: Array, by_library: bool = True) ->
         return jnp.where(needed, orthogonal / lengths[:, None], rows)
 
     return cond(batch_last.in_any(needed), across_the_batch, rows)
+
+
+def whitener(gram: Array, raised: bool = True) -> Array:
+    """The inverse of the Cholesky factor of each of `(k, k, batch)`, with a derivative.
+
+    If the diagonal is `raised` by a few ε, a matrix that rounding has made singular has one too.
+    """
+    k, real = len(gram), gram.real.dtype
+    identity, places = jnp.eye(k, dtype=real)[..., None], lax.iota("int32", k)
+    shift = raised * (2 + k / 2) * epsilon(real) * batch_last.diagonal(gram)
+    least = lax.stop_gradient(shift) / 2 + jnp.finfo(real).tiny ** 0.5
+
+    def eliminate(a: Array, i: Array) -> tuple[Array, None]:
+        """In place: the columns that are eliminated make room for those of the inverse."""
+        row, column = (lax.dynamic_index_in_dim(a, i, axis, keepdims=False) for axis in (0, 1))
+        pivot = lax.dynamic_index_in_dim(row, i).real
+        size = jnp.sqrt(jnp.maximum(pivot, lax.dynamic_index_in_dim(least, i)))
+        here, below = places[:, None] == i, places[:, None] > i
+        row, column = jnp.where(here, 1, row) / size, jnp.where(below, column, 0) / size
+        return jnp.where(here[:, None], row, jnp.where(here, 0, a) - column[:, None] * row), None
+
+    eliminated = scan(eliminate, gram + identity * shift, places)[0]
+    return jnp.where((places[:, None] >= places)[..., None], eliminated, 0)

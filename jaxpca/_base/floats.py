@@ -13,6 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 
+_default_float = jax.make_user_context(default_value=None)
+
 
 def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
     """The rounded sum and, exactly, what the rounding lost (Knuth)."""
@@ -46,8 +48,10 @@ def _bits(a: Array) -> tuple[Array, Any, Any]:
     return bits, np.ones((), a.dtype).view(integer)[()], integer.type(-1 << info.nmant)
 
 
-def power_of_two(a: Array) -> Array:
+def power_of_two(a: Any) -> Any:
     """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact and cannot overflow."""
+    if not isinstance(a, Array):
+        return np.ldexp(1.0, np.minimum(np.maximum(np.frexp(a)[1], -1000), 1000))
     info = jnp.finfo(a.dtype)
     bits, _, exponent = _bits(jnp.where(a > 0, jnp.clip(a, info.tiny / info.eps, info.max / 4), 1))
     return lax.bitcast_convert_type(bits & exponent, a.dtype)
@@ -79,16 +83,26 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 @functools.cache
-def _promoted(*dtypes: np.dtype) -> np.dtype:
+def _promoted(*dtypes: np.dtype) -> np.dtype | None:
     native = [dtype.newbyteorder("=") for dtype in dtypes]
     inexact = [dtype for dtype in native if jnp.issubdtype(dtype, jnp.inexact)]
     widened = [dtype if dtype.itemsize >= 4 else np.dtype("float32") for dtype in inexact]
-    return np.result_type(*widened) if widened else np.dtype(float)
+    return np.result_type(*widened) if widened else None
 
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that inputs of these dtypes compute in: at least 32 bits, and never integer."""
-    return jax.dtypes.canonicalize_dtype(_promoted(*[np.dtype(dtype) for dtype in dtypes]))
+    dtype = _promoted(*[np.dtype(dtype) for dtype in dtypes])
+    if dtype is None:
+        dtype = np.dtype(_default_float.value or float)
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+@contextlib.contextmanager
+def allowing_64_bits() -> Iterator[None]:
+    """For some steps of a program. Integers are still computed in the caller's default float."""
+    with _default_float(working_dtype(int).name), jax.enable_x64(True):
+        yield
 
 
 def exact_dtype(dtype: np.dtype) -> np.dtype:
@@ -131,3 +145,13 @@ def standard_promotion() -> Iterator[None]:
     """Trace under JAX's default promotion rules, even if the caller's are strict."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def require_castable(name: str, a: Any, dtype: DTypeLike) -> None:
+    if jnp.iscomplexobj(a) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is complex but the data is real. Make the data complex too.")
+
+
+def cast(name: str, a: Array, dtype: DTypeLike) -> Array:
+    require_castable(name, a, dtype)
+    return a.astype(dtype)

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 
 from jaxpca._base.floats import split_integers
 
@@ -12,6 +14,11 @@ _ALIGNMENT = 64  # bytes; a CPU device computes on such an array where it lies
 
 def on_host(a: Any) -> bool:
     return isinstance(a, np.ndarray)
+
+
+def is_concrete(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic | Array)
+    return is_array and not isinstance(value, jax.core.Tracer)
 
 
 def is_scipy(value: Any) -> bool:

@@ -12,14 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpca._base.batches import (
-    absorbs_vmap,
-    as_batch,
-    batch_size,
-    from_batch,
-    in_tiles,
-    on_each_device,
-)
+from jaxpca._base import batches
 from jaxpca._base.control import scan
 
 Batch = tuple[Array, ...]
@@ -31,21 +24,21 @@ def _in_turn(routine: Callable[..., Any], batch: Batch) -> Any:
     def loop(batch: Batch) -> Any:
         return scan(lambda _, element: (None, routine(*element)), None, batch)[1]
 
-    return on_each_device(loop, batch)
+    return batches.on_each_device(loop, batch)
 
 
 def _by_tiles(routine: Callable[..., Any], batch: Batch) -> Any:
     def call(tile: Batch) -> Any:
         return routine(*tile)
 
-    if batch_size(batch) <= MOST_MATRICES:
+    if batches.batch_size(batch) <= MOST_MATRICES:
         return call(batch)
-    return on_each_device(lambda share: in_tiles(call, share, MOST_MATRICES), batch)
+    return batches.on_each_device(lambda share: batches.in_tiles(call, share, MOST_MATRICES), batch)
 
 
-@absorbs_vmap
+@batches.absorbs_vmap
 def _on_batch(batch: Batch, routine: Callable[..., Any]) -> Any:
-    elements = batch_size(batch)
+    elements = batches.batch_size(batch)
     if elements == 1:
         return routine(*batch)
     batch = tuple(jnp.broadcast_to(a, (elements, *a.shape[1:])) for a in batch)
@@ -55,11 +48,11 @@ def _on_batch(batch: Batch, routine: Callable[..., Any]) -> Any:
 
 def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
     def call(*matrices: Array, **options: Any) -> Any:
-        batch_shape, bound = (
-            matrices[0].shape[:-2],
-            functools.partial(routine, **defaults | options),
+        batch_shape = matrices[0].shape[:-2]
+        bound = functools.partial(routine, **defaults | options)
+        return batches.from_batch(
+            _on_batch(batches.as_batch(matrices, batch_shape), bound), batch_shape
         )
-        return from_batch(_on_batch(as_batch(matrices, batch_shape), bound), batch_shape)
 
     return call
 

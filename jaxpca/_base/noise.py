@@ -5,8 +5,8 @@ numbers, where ε is the machine epsilon. An eigensolver errs by ε·λ₁. The 
 component `v`, only the columns that it mixes cancel, and their variance is `s = Σ |vⱼ|² Sⱼⱼ`. A
 covariance matrix errs by ε·s, and rows by ε²·s, as their errors are squared along with them.
 
-So each column has a noise floor, from `floors_of_rows` or `floors_of_matrix`. The last variances
-of a fit are returned as 0 if they are not above the floors that they mix, which `is_noise` decides.
+So each column has a noise floor, from `floors_of_rows` or `floors_of_matrix`. In every engine, the
+last variances of a fit are 0 if they are not above the floors that they mix: that is `is_noise`.
 """
 
 import math
@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from jaxpca._base import batch_last
 from jaxpca._base.floats import epsilon, power_near_root, working_dtype
+from jaxpca._base.host import on_host
 from jaxpca._base.numerics import AnyArray, abs2, divide, namespace
 
 PROMISED_ERROR = 0.01  # of each variance, as a share of itself
@@ -93,9 +94,9 @@ def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
     return (difference > level * norm) & (difference > 4 * tol * norm)
 
 
-def is_flat(spread: Array, mean: Array) -> Array:
+def is_flat(spread: Any, mean: Any, rounding: float | None = None) -> Any:
     """Whether a column's standard deviation is no more than rounding gives to a constant."""
-    return spread <= 2 * epsilon(spread.dtype) * abs(mean)
+    return spread <= stray_distance(mean, rounding) / 4
 
 
 def is_far_from_zero(mean: Any, spread: Any) -> bool:
@@ -104,9 +105,9 @@ def is_far_from_zero(mean: Any, spread: Any) -> bool:
     return bool((rounding > VISIBLE_SHIFT * abs(np.asarray(spread))).any())
 
 
-def stray_distance(mean: Array) -> Array:
-    """An entry this far from the mean is no rounding of it, however flat its column is."""
-    return 8 * epsilon(mean.dtype) * abs(mean)
+def stray_distance(mean: Any, rounding: float | None = None) -> Any:
+    """An entry this far from the mean is no `rounding` of it, which is by default its own ε."""
+    return 8 * (epsilon(mean.dtype) if rounding is None else rounding) * abs(mean)
 
 
 def floors_of_rows(
@@ -126,6 +127,13 @@ def floors_of_rows(
 def floors_of_matrix(variances: Any, dtype: DTypeLike, correlated: Array | float = 1) -> Any:
     """The same for a covariance, in which each column is `correlated` with so many on average."""
     return noise_level(dtype) * correlated**0.5 * variances
+
+
+def floor_of_kernel(top: Array, trace: Array, means: Array, weights: Array) -> Array:
+    """The same for the eigenvalues of a centred kernel, whose entries had these column `means`."""
+    entry_size = (abs(means) * weights).sum(-1)
+    rounding = 4 * epsilon(top.dtype) * entry_size / jnp.sqrt((weights != 0).sum(-1))
+    return noise_level(top.dtype) * jnp.maximum(top, -trace) + rounding
 
 
 def deflation_floors(variances: Array) -> Array:
@@ -161,17 +169,29 @@ def is_beside_a_total(values: Array, vectors: Array, variances: Array) -> Array:
     return ((values > 0) & (values < 4 * rows_level(values.dtype) * cancelled)).any(0)
 
 
-def is_noise(values: AnyArray, mixed_floors: AnyArray, mixed_precisions: AnyArray) -> AnyArray:
+def is_noise(values: Any, mixed_floors: Any, mixed_precisions: Any = None) -> Any:
     """The rule, given `Σⱼ |vⱼ|² floorⱼ` and `Σⱼ |vⱼ|² / Sⱼⱼ` for each component.
 
     The second spares a variance to which small columns owe 1% of theirs. Its component may have
-    picked up a trace of large columns, whose floors then say nothing about it.
+    picked up a trace of large columns, whose floors then say nothing about it. Only deflation
+    resolves such a variance, so a single round leaves the second out.
     """
-    return (values <= mixed_floors) & (values * mixed_precisions < 0.01)
+    is_under = values <= mixed_floors
+    return is_under if mixed_precisions is None else is_under & (values * mixed_precisions < 0.01)
 
 
-def mixed(vectors: Array, per_column: Array) -> Array:
-    """`Σⱼ |vⱼ|² aⱼ` for each of the `vectors` `(m, d, batch)`, given `a` `(d, batch)`."""
+def without_noise(values: Any, vectors: Any, floors: Any, variances: Any) -> Any:
+    """The falling `values` that deflation has found, with 0 for the last ones if they are noise."""
+    marks = is_noise(values, mixed(vectors, floors), mixed(vectors, divide(1, variances)))
+    places = np.arange(len(values), dtype=values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+    xp = namespace(values)
+    return xp.where(places <= batch_last.largest(xp.where(marks, -1, places)), values, 0)
+
+
+def mixed(vectors: Any, per_column: Any) -> Any:
+    """`Σⱼ |vⱼ|² aⱼ` for `vectors` `(m, d, batch)` and `a` `(d, batch)`. NumPy has no batch axis."""
+    if on_host(vectors):
+        return np.einsum("md,md,d->m", vectors, vectors.conj(), per_column).real
     return batch_last.fold(lambda v, a: abs2(v) * a, vectors.swapaxes(0, 1), per_column[:, None])
 
 

@@ -52,15 +52,14 @@ def _safe_strip(m: Any, length: Any, n: Any) -> int | None:
     return max(_LONG_STRIP, 4 * min(m, n)) if length > _LONG_SUM else None
 
 
-def _in_strips(a: Array, axis: int, strip: int, shards: int) -> Array:
-    """With an axis, counted from the end, cut into strips. Each shard is padded on its own."""
+def _in_strips(a: Array, axis: int, strip: int, shards: int) -> list[Array]:
+    """With an axis, counted from the end, cut into whole strips, and what each shard has left."""
     before, length, after = a.shape[:axis], a.shape[axis] // shards, a.shape[axis:][1:]
-    strip = min(strip, length)
-    count = -(-length // strip)
-    padding = [(0, 0)] * (a.ndim + 1)
-    padding[axis] = (0, count * strip - length)
-    padded = jnp.pad(a.reshape(*before, shards, length, *after), padding)
-    return padded.reshape(*before, shards * count, strip, *after)
+    # A strip that divides the length leaves no rest, for which XLA would copy the others.
+    strip = next((size for size in range(strip, strip // 2, -1) if length % size == 0), strip)
+    count = length // strip
+    whole, rest = jnp.split(a.reshape(*before, shards, length, *after), [count * strip], axis)
+    return [whole.reshape(*before, shards * count, strip, *after), rest]
 
 
 def _product_by_strips(a: Array, b: Array, axis: int, strip: int) -> Array:
@@ -68,8 +67,8 @@ def _product_by_strips(a: Array, b: Array, axis: int, strip: int) -> Array:
     devices = max(jax.typeof(operand).sharding.mesh.size for operand in (a, b))
     shards = math.gcd(b.shape[-2], devices or 1)
     spec = "...isn,...snj->...sij" if axis == -1 else "...sni,...snj->...sij"
-    a, b = _in_strips(a, axis, strip, shards), _in_strips(b, -2, strip, shards)
-    return _einsum(spec, a, b).sum(-3)
+    pairs = zip(_in_strips(a, axis, strip, shards), _in_strips(b, -2, strip, shards), strict=True)
+    return add_up(_einsum(spec, *pair).sum(-3) for pair in pairs if math.prod(pair[1].shape[-3:-1]))
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import jax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxpca._base.control import vary_like
@@ -56,6 +58,13 @@ def _run(backend: str | None, exported: bool, *leaves: Any, run: Callable, like:
 
 def _lower(backend: str, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
     exported = context.module_context.lowering_parameters.for_export
+    if context.dim_var_values:
+        # An export passes the index of its platform to every function, as an integer whose width
+        # follows `enable_x64`. So the functions that are made here cannot be shared with others.
+        wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+        module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+        indices = [stablehlo.convert(wide, index) for index in context.dim_var_values]
+        context = context.replace(module_context=module, dim_var_values=indices)
     lower = mlir.lower_fun(functools.partial(_run, backend, exported))
     # A plan may enable 64 bits for some of its steps, and JAX needs them again to lower those.
     with jax.enable_x64(True):

@@ -8,12 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxpca._base.host import is_concrete
+
 _MOST_COMPONENTS, _MOST_COLUMNS = 8, 32  # in a table
-
-
-def is_concrete(value: Any) -> bool:
-    is_array = isinstance(value, np.ndarray | np.generic | Array)
-    return is_array and not isinstance(value, jax.core.Tracer)
 
 
 def brief(value: Any) -> str:

@@ -11,16 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import split_float
-from jaxpca._base.host import on_host
+from jaxpca._base.host import is_concrete, on_host
 from jaxpca._base.noise import is_far_from_zero
-from jaxpca._base.printing import (
-    Findings,
-    brief,
-    in_words,
-    is_concrete,
-    one_line,
-    table_of_components,
-)
+from jaxpca._base.printing import Findings, brief, in_words, one_line, table_of_components
 
 T = TypeVar("T")
 Names = tuple[Any, ...]  # of columns

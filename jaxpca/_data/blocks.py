@@ -12,13 +12,7 @@ from jaxpca._base import linalg
 from jaxpca._base.batch_last import fold, stored, summed, to_first, total
 from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import two_sum, working_dtype
-from jaxpca._base.numerics import (
-    SHORT_STRIP,
-    abs2,
-    adjoint,
-    matmul,
-    sum_of_outer,
-)
+from jaxpca._base.numerics import SHORT_STRIP, abs2, adjoint, matmul, sum_of_outer
 from jaxpca._base.sparse import Sparse
 
 T = TypeVar("T")
@@ -53,7 +47,6 @@ class Blocking(NamedTuple):
     strip: int | None = None  # terms that one product may sum before they are added pairwise
     split: bool = False  # multiply float32 as bfloat16 terms
     edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
-    outer: bool = False  # sum outer products, which XLA fuses across a batch where a product is not
     implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
 
     @property
@@ -174,8 +167,6 @@ def _split_square(y: Array, strip: int | None) -> Array:
 
 
 def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
-    if blocking.outer:
-        return [[(panels[0].conj()[..., None] * panels[0][:, None]).sum(0)]]
     if blocking.split:
         return [[_split_square(panels[0], blocking.strip)]]
     return [[sum_of_outer(a, b, blocking.strip) for b in panels[i:]] for i, a in enumerate(panels)]
@@ -211,15 +202,6 @@ def _sum_over_rows(
     return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows)
 
 
-def column_sums(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
-    """The weighted column sums."""
-
-    def term(y: Array, weights: Array | None) -> Array:
-        return summed(y if weights is None else y * jnp.sqrt(weights)[:, None])
-
-    return _sum_over_rows(term, rows, scaler, blocking)
-
-
 def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and the diagonal of `YᴴY`."""
 
@@ -244,17 +226,13 @@ def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Block
 
 
 def deflated_covariance(
-    to_scores: Array,
-    loadings: Array,
-    scale_factor: Array,
-    rows: Rows,
-    scaler: Scaler,
-    blocking: Blocking,
+    taken_out: tuple[Array, Array, Array], rows: Rows, scaler: Scaler, blocking: Blocking
 ) -> Array:
     """`RᴴR` for `R = (Y - Y AᴴZ) · scale_factor`, where `A` gives scores and `Z` their loadings.
 
     `R` is formed in the dtype of the scaler. Nothing cancels after that, so it is then rounded.
     """
+    to_scores, loadings, scale_factor = taken_out
 
     def term(y: Array, _: Array | None) -> Array:
         rest = y - matmul(matmul(y, adjoint(to_scores)), loadings)

@@ -1,7 +1,7 @@
 """Matrices that are already formed. `source.Source` says what the methods mean."""
 
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +9,16 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
-from jaxpca._base.noise import floors_of_matrix, noise_level
+from jaxpca._base.floats import cast, epsilon, real_dtype, working_dtype
+from jaxpca._base.merging import about_zero
+from jaxpca._base.noise import count_slack, floors_of_matrix, noise_level
 from jaxpca._base.numerics import abs2, diagonal, divide, matmul, root
+from jaxpca._base.results import Moments
 from jaxpca._data.blocks import Blocking, Scaler
+from jaxpca._data.moments import from_precise_rows
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.scatter import Guess, Scatter
-from jaxpca._data.source import Signs
+from jaxpca._data.source import Signs, Source
 
 
 class _Matrix(NamedTuple):
@@ -30,11 +34,10 @@ def _times(matrix: Array, scale_factor: Array, vectors: Array) -> Array:
     return matmul(vectors * scale_factor, matrix) * scale_factor
 
 
-class CovarianceSource(_Matrix):
+class CovarianceSource(_Matrix, Source):
     """A covariance that the package has formed."""
 
     __slots__ = ()
-    signs: Signs = "positive"
 
     @property
     def dtype(self) -> np.dtype:
@@ -44,15 +47,6 @@ class CovarianceSource(_Matrix):
     def sides(self) -> tuple[None, int]:
         return None, self.matrix.shape[-1]
 
-    def guarded(self, ddof: float) -> Self:
-        return self
-
-    def rank_bound(self, center: bool) -> int:
-        return self.sides[1]
-
-    def divisors(self, n_samples: Array, ddof: float) -> tuple[Array, Array]:
-        return jnp.ones_like(n_samples), jnp.ones_like(n_samples)
-
     def guess(self, center: bool, blocking: Blocking) -> Guess:
         return batch_last.from_first(Guess(self.mean, self.unit, None))
 
@@ -61,12 +55,6 @@ class CovarianceSource(_Matrix):
     ) -> tuple[Scatter, Guess]:
         matrix, unit, mean, count = batch_last.from_first(self)
         return Scatter(count, mean, 0 * mean, unit, batch_last.diagonal(matrix), matrix), guess
-
-    def sizes(self, scatter: Scatter) -> Array:
-        return scatter.variances
-
-    def have_strays(self, flat: Array, scatter: Scatter, blocking: Blocking) -> Array:
-        return jnp.zeros_like(flat)
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         matrix = batch_last.from_first(self.matrix)
@@ -78,9 +66,6 @@ class CovarianceSource(_Matrix):
 
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
         return Partial(_times, self.matrix, scaler.by_element().scale_factor * self.unit)
-
-    def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> bool:
-        return False
 
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         ratio = self.unit / unit
@@ -111,3 +96,35 @@ class HermitianSource(CovarianceSource):
 
     def sizes(self, scatter: Scatter) -> Array:
         return batch_last.fold(abs, scatter.matrix)
+
+
+def covariance_source(moments: Moments, center: bool, ddof: float) -> CovarianceSource:
+    """NaN if the count is not above `ddof`. Its mean says only how finely the rows were stored."""
+    count, mean, unit, matrix = moments.count, moments.mean, abs(moments._unit), moments._matrix
+    if center:
+        # Beside a mean as small as its own error, a timestamp does not look constant.
+        mean = jnp.where(from_precise_rows(moments), epsilon(mean.dtype) * mean, mean)
+    else:
+        unit, _, matrix = about_zero(mean, unit, diagonal(matrix), matrix)
+        mean = jnp.zeros_like(mean)
+    enough = count * (1 - count_slack(count.dtype, count.dtype)) > ddof
+    matrix *= count / jnp.where(enough, count - ddof, jnp.nan)
+    return CovarianceSource(matrix, unit, mean, count)
+
+
+def given_source(
+    kind: type[CovarianceSource], a: Array, mean: Array | None = None, count: Array | None = None
+) -> CovarianceSource:
+    """Of the conjugates, as components are left eigenvectors inside the package."""
+    d, dtype = a.shape[-1], working_dtype(a.dtype)
+    return kind(
+        a.astype(dtype).conj().reshape(-1, d, d),
+        jnp.ones((1, d), real_dtype(dtype)),
+        jnp.zeros((1, d), dtype) if mean is None else cast("mean", mean, dtype).reshape(-1, d),
+        jnp.asarray(0 if count is None else count, real_dtype(dtype)).reshape(-1),
+    )
+
+
+def hermitian_source(a: Array) -> CovarianceSource:
+    """Of matrices that are Hermitian already."""
+    return given_source(HermitianSource, a)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +18,7 @@ from jaxpca._data import blocks, plain, scatter
 from jaxpca._data.blocks import Blocking, Rows, Scaler
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.scatter import Guess, Scatter
-from jaxpca._data.source import Signs
+from jaxpca._data.source import Source
 
 
 def as_multiplier(kernel: Callable, rows: Rows, scaler: Scaler, blocking: Blocking) -> Partial:
@@ -28,9 +28,8 @@ def as_multiplier(kernel: Callable, rows: Rows, scaler: Scaler, blocking: Blocki
     return Partial(times, rows, scaler.by_element())
 
 
-class RowSource(Rows):
+class RowSource(Rows, Source):
     __slots__ = ()
-    signs: Signs = "positive"
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -62,9 +61,6 @@ class RowSource(Rows):
     ) -> tuple[Scatter, Guess]:
         return scatter.measure(self, center, blocking, diagonal_only, guess)
 
-    def sizes(self, scatter: Scatter) -> Array:
-        return scatter.variances
-
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         n, d = self.sides
         squared_means = abs2(scaler.shift * scaler.scale_factor * jnp.sqrt(n_samples))
@@ -73,33 +69,19 @@ class RowSource(Rows):
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
         return as_multiplier(blocks.times_covariance, self, scaler, blocking)
 
-    def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array | bool:
-        return False
-
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         return plain.differentiable(self, center, ddof, mean, unit)
 
-    def run_pass(
-        self, kernel: Callable, *arrays: Array, scaler: Scaler, blocking: Blocking
-    ) -> Array:
+    def run_pass(self, kernel: Callable, *arrays: Any, scaler: Scaler, blocking: Blocking) -> Array:
         """One of the passes of `blocks` over each element. Its own `arrays` are batch-last."""
         element = functools.partial(kernel, blocking=blocking)
         batches = *batch_last.to_first(arrays), self, scaler.by_element()
         return batch_last.from_first(each_element(element, *batches))
 
     def have_strays(self, flat: Array, scatter: Scatter, blocking: Blocking) -> Array:
-        """Which of the `flat` columns hold an entry that is no rounding of their mean."""
         scale_factor = divide(1, stray_distance(scatter.shift + scatter.offset))
         counted = None if self.weights is None else jnp.sign(self.weights)
-        rows, scaler = (
-            self._replace(weights=counted),
-            Scaler(scatter.shift, scatter.offset, scale_factor),
-        )
-        found = functools.partial(
-            rows.run_pass, blocks.count_strays, scaler=scaler, blocking=blocking
-        )
+        scaler = Scaler(scatter.shift, scatter.offset, scale_factor)
+        run_pass = self._replace(weights=counted).run_pass
+        found = functools.partial(run_pass, blocks.count_strays, scaler=scaler, blocking=blocking)
         return cond(flat.any(), lambda: flat & (found() > 0), flat)
-
-    def column_sums(self, scaler: Scaler, blocking: Blocking) -> Array:
-        """Of the working rows, with their weights."""
-        return self.run_pass(blocks.column_sums, scaler=scaler, blocking=blocking)

@@ -16,11 +16,6 @@ from jaxpca._data.blocks import Blocking, Rows, Scaler, standardise
 from jaxpca._data.plain import Differentiable
 
 
-def matrix_of(rows: Rows) -> Sparse:
-    assert isinstance(rows.x, Sparse)
-    return rows.x
-
-
 def _weigh(a: Array, weights: Array | None) -> Array:
     return a if weights is None else jnp.where(weights[:, None] == 0, 0, a * weights[:, None])
 
@@ -55,25 +50,19 @@ def _images(u: Array, x: Sparse, scaler: Scaler) -> Array:
 
 
 def times_covariance(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
-    x = matrix_of(rows)
-    return _images(_weigh(scores(vectors, x, scaler), rows.weights), x, scaler)
-
-
-def column_sums(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
-    ones = jnp.ones((len(rows.x), 1), scaler.shift.dtype)
-    return _images(_weigh(ones, rows.weights), matrix_of(rows), scaler)[0]
+    return _images(_weigh(scores(vectors, rows.x, scaler), rows.weights), rows.x, scaler)
 
 
 def units(rows: Rows) -> Array:
     """Powers of two within a factor √n of the largest entry of each column."""
-    lines = matrix_of(rows).by_column
+    lines = rows.x.by_column
     sizes = abs(lines.values)
     sizes = sizes if rows.weights is None else jnp.where(rows.weights[lines.minor] == 0, 0, sizes)
     return power_of_two(lines.sums(sizes) / len(rows.x) ** 0.5)
 
 
 def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Any = None) -> tuple[Array, Array]:
-    x, weights = matrix_of(rows), rows.weights
+    x, weights = rows.x, rows.weights
     lines, ones = x.by_column, jnp.ones(len(x), scaler.scale_factor.dtype)
     weights = ones if weights is None else weights
     shares, zero = weights[lines.minor], -scaler.shift * scaler.scale_factor
@@ -84,17 +73,15 @@ def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Any = None) -> tuple[
     squares = lines.sums(abs2(y) * shares) + absent * abs2(zero)
     y = _dense_part(x, scaler._replace(offset=None))
     y = jnp.where((weights[:, None] == 0) & ~(abs2(y) < jnp.inf), 0, y)
-    return (
-        with_full(sums, x.full, (y * weights[:, None]).sum(0)),
-        with_full(squares, x.full, (abs2(y) * weights[:, None]).sum(0)),
-    )
+    sums = with_full(sums, x.full, (y * weights[:, None]).sum(0))
+    return sums, with_full(squares, x.full, (abs2(y) * weights[:, None]).sum(0))
 
 
 def differentiable(
     rows: Rows, center: bool, ddof: float, mean: Array, unit: Array
 ) -> Differentiable:
     """As `plain.differentiable`."""
-    x, weights = matrix_of(rows), rows.weights
+    x, weights = rows.x, rows.weights
     count = jnp.asarray(len(x), unit.dtype) if weights is None else weights.sum()
     scale_factor = jnp.broadcast_to(1 / unit, mean.shape)
     sums, squares = sums_and_squares(rows, Scaler(mean, None, scale_factor))

@@ -1,7 +1,7 @@
 """Matrices that are known only by their products. `source.Source` says what the methods mean."""
 
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from jaxpca._base.numerics import divide
 from jaxpca._data.blocks import Blocking, Scaler
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.scatter import Guess, Scatter
-from jaxpca._data.source import Signs
+from jaxpca._data.source import Signs, Source
 
 
 def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
@@ -33,15 +33,16 @@ def _size(multiply: Partial, zeros: Array) -> Array:
     return jnp.where(jnp.isfinite(row).all(), abs(row).max(), jnp.nan)
 
 
-class OperatorSource(NamedTuple):
-    """A Hermitian operator, with eigenvalues of any signs."""
-
+class _Operator(NamedTuple):
     multiply: Partial  # V ↦ V S
     zeros: Array  # (d,), which shows the size and the dtype of a vector
 
-    @property
-    def signs(self) -> Signs:
-        return "any"
+
+class OperatorSource(_Operator, Source):
+    """A Hermitian operator, with eigenvalues of any signs."""
+
+    __slots__ = ()
+    signs: Signs = "any"
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,15 +51,6 @@ class OperatorSource(NamedTuple):
     @property
     def sides(self) -> tuple[None, int]:
         return None, self.zeros.shape[-1]
-
-    def guarded(self, ddof: float) -> Self:
-        return self
-
-    def rank_bound(self, center: bool) -> int:
-        return self.sides[1]
-
-    def divisors(self, n_samples: Array, ddof: float) -> tuple[Array, Array]:
-        return jnp.ones_like(n_samples), jnp.ones_like(n_samples)
 
     def guess(self, center: bool, blocking: Blocking) -> Guess:
         zeros = batch_last.from_first(self.zeros)
@@ -73,20 +65,8 @@ class OperatorSource(NamedTuple):
         count = jnp.zeros_like(size)
         return Scatter(count, guess.shift, guess.shift, guess.unit, sizes, None), guess
 
-    def sizes(self, scatter: Scatter) -> Array:
-        return scatter.variances
-
-    def have_strays(self, flat: Array, scatter: Scatter, blocking: Blocking) -> Array:
-        return jnp.zeros_like(flat)
-
-    def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
-        return jnp.zeros_like(variances)
-
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
         return Partial(_scaled, self.multiply, scaler.scale_factor[0])
-
-    def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> bool:
-        return False
 
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         times = functools.partial(_scaled, self.multiply, 1 / unit)

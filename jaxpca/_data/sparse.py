@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size, each_element
 from jaxpca._base.numerics import abs2
-from jaxpca._base.sparse import Sparse, prepared
+from jaxpca._base.sparse import prepared
 from jaxpca._data import blocks, implicit, scatter
 from jaxpca._data.blocks import Blocking, Rows, Scaler
 from jaxpca._data.dense import RowSource, as_multiplier
@@ -23,31 +23,24 @@ _FARTHEST = 16
 class SparseSource(RowSource):
     __slots__ = ()
 
-    @property
-    def matrix(self) -> Sparse:
-        return implicit.matrix_of(self)
-
     def guarded(self, ddof: float | None) -> Self:
-        x, weights = prepared(self.matrix, RowSource.guarded(self, ddof).weights)
+        x, weights = prepared(self.x, RowSource.guarded(self, ddof).weights)
         return self._replace(x=x, weights=weights)
 
     def _at_full(self, a: Array, part: Array) -> Array:
         """`a` `(d, batch)`, with `part` in the places of the dense columns."""
         a, part = batch_last.to_first((a, part))
-        return batch_last.from_first(each_element(implicit.with_full, a, self.matrix.full, part))
+        return batch_last.from_first(each_element(implicit.with_full, a, self.x.full, part))
 
     def guess(self, center: bool, blocking: Blocking) -> Guess:
-        n, _, m, *_ = self.matrix.layout
+        n, _, m, *_ = self.x.layout
         unit = batch_last.from_first(each_element(implicit.units, self))
         shift = jnp.zeros_like(unit, self.dtype)
         if m:
-            dense = Rows(self.matrix.dense, self.weights)
+            dense = Rows(self.x.dense, self.weights)
             part = scatter.first_guess(dense, center, Blocking(False, n, m, n))
             shift, unit = self._at_full(shift, part.shift), self._at_full(unit, part.unit)
         return Guess(shift, unit, jnp.ones(batch_size(self), bool))
-
-    def column_sums(self, scaler: Scaler, blocking: Blocking) -> Array:
-        return self.run_pass(implicit.column_sums, scaler=scaler, blocking=blocking)
 
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
         kernel = implicit.times_covariance if blocking.implicit else blocks.times_covariance
@@ -56,7 +49,7 @@ class SparseSource(RowSource):
     def products_cancel(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         """Weights can make more columns nearly full than there is room to hold dense."""
         far = abs2(scaler.shift * scaler.scale_factor) * n_samples > _FARTHEST**2 * variances
-        return self._at_full(far, jnp.zeros((self.matrix.layout.full, 1), bool)).any(0)
+        return self._at_full(far, jnp.zeros((self.x.layout.full, 1), bool)).any(0)
 
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         return implicit.differentiable(self, center, ddof, mean, unit)

@@ -5,16 +5,21 @@ shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 2020)
 covariance, and if that is ill-conditioned, whiten the rows by the factor and go on with theirs.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
+from jaxpca._base.batches import absorbs_vmap, each_element
 from jaxpca._base.control import cond, repeat, while_loop
-from jaxpca._base.floats import epsilon
+from jaxpca._base.floats import allowing_64_bits, epsilon, wide_dtype
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, root
-from jaxpca._data.groups import Adder, Spread, weighted_products
+from jaxpca._base.platforms import Target, by_platform, has_float64
+from jaxpca._data.groups import Adder, Blocks, Spread, measure, weighted_products
 
 _ACROSS_THE_BATCH = 16  # columns; a library call for each of such matrices costs more than it does
 _BIAS = 1e-3  # of any variance, that the shift may leave
@@ -63,8 +68,7 @@ def _cholesky(matrices: Array) -> tuple[Array, Array]:
     return jnp.triu(both[..., :d]), adjoint(both[..., d:])
 
 
-def triangles(spread: Spread, add: Adder, is_valid: Array) -> tuple[Array, Array]:
-    """`R` `(groups, d, d)` with `RᴴR` equal to the spread's matrix, and whether each was found."""
+def _refined(spread: Spread, add: Adder, is_valid: Array, passes: int) -> tuple[Array, Array]:
     y, weights, groups = spread.centred
     eps, identity = epsilon(y.dtype), jnp.eye(y.shape[-1], dtype=y.dtype)
 
@@ -76,9 +80,8 @@ def triangles(spread: Spread, add: Adder, is_valid: Array) -> tuple[Array, Array
         upper, inverse = _cholesky(correlations)
         precision = abs2(inverse).sum((1, 2))  # at least 1 over the least eigenvalue
         has_failed = ~jnp.isfinite(precision)
-        upper, inverse = (
-            jnp.where(has_failed[:, None, None], identity, a) for a in (upper, inverse)
-        )
+        upper = jnp.where(has_failed[:, None, None], identity, upper)
+        inverse = jnp.where(has_failed[:, None, None], identity, inverse)
 
         factor = upper * sizes[:, None]
         bias = jnp.where(has_failed, state.bias, state.bias * state.shift)
@@ -101,5 +104,37 @@ def triangles(spread: Spread, add: Adder, is_valid: Array) -> tuple[Array, Array
     matrix = jnp.where(is_valid[:, None, None], spread.matrix, 0)
     ones, triangle = jnp.ones_like(spread.n_samples), jnp.broadcast_to(identity, matrix.shape)
     start = _Pass(y, matrix, triangle, 4 * eps * ones, ones, ones > 0, jnp.int32(0))
-    end = while_loop(lambda s: s.is_unfinished.any() & (s.passes < _MAX_PASSES), one_pass, start)
-    return end.triangle, ~end.is_unfinished
+    end = while_loop(lambda s: s.is_unfinished.any() & (s.passes < passes), one_pass, start)
+    return end.triangle * spread.unit[:, None], ~end.is_unfinished
+
+
+def _in_64_bits(blocks: Blocks, add: Adder, is_valid: Array, center: bool) -> tuple[Array, Array]:
+    """Beside a total and its parts, the rounding of 32 bits is as large as real variances."""
+    x, weights = blocks.x.astype(wide_dtype(blocks.x.dtype)), blocks.weights.astype("float64")
+    spread = measure(Blocks(x, weights, blocks.groups), add, center)
+    factor, is_found = _refined(spread, add, is_valid, _MAX_PASSES)
+    # With the large columns first, they have no entries in the rows of the small ones. Rounding
+    # the triangle then leaves the small variances as they are.
+    order = jnp.argsort(-abs2(factor).sum(1, keepdims=True))
+    factor = linalg.qr(jnp.take_along_axis(factor, order, 2), mode="r")
+    factor = jnp.take_along_axis(factor, jnp.argsort(order), 2)
+    return factor.astype(blocks.x.dtype), is_found
+
+
+@absorbs_vmap
+def triangles(batch: tuple[Blocks, Spread, Array], center: bool) -> tuple[Array, Array]:
+    """`R` `(groups, d, d)` with `RᴴR` equal to each valid covariance, and whether it was found."""
+
+    def find(target: Target, blocks: Blocks, spread: Spread, is_valid: Array) -> tuple:
+        add = Adder.of(blocks.groups, len(is_valid))
+        if not has_float64(target.platform) or blocks.weights.dtype == np.float64:
+            return _refined(spread, add, is_valid, _MAX_PASSES)
+        first = _refined(spread, add, is_valid, 1)
+        with allowing_64_bits():
+            return cond(~first[1].all(), lambda: _in_64_bits(blocks, add, is_valid, center), first)
+
+    def on_platform(target: Target, batch: tuple) -> tuple:
+        return each_element(functools.partial(find, target), *batch)
+
+    like = batch[1].matrix, batch[2]
+    return by_platform(on_platform, batch, jax.eval_shape(lambda: like))

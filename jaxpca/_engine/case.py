@@ -3,12 +3,11 @@
 import dataclasses
 
 from jaxpca._base.platforms import Platform
-from jaxpca._engine.problem import Needs, Options
+from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import VECTOR, Shape
 from jaxpca._engine.tuning import ASCENT_FORMS_UP_TO, BASIS_UP_TO, TUNING, Tuning
 from jaxpca._fused import xla
 from jaxpca._solvers.lanczos import MAX_STEPS, Lanczos, Wanted
-from jaxpca._solvers.library import Eigh
 from jaxpca._solvers.tridiagonal import Tridiagonal
 
 # After an eigh larger than this, OpenBLAS's threads spin for 0.1 s on the cores that XLA needs.
@@ -32,9 +31,10 @@ def affords_basis(shape: Shape, options: Options) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """Each property is one question of a rule, or a solver about which a rule must ask."""
+
     shape: Shape
     options: Options
-    needs: Needs
     platform: Platform
     # The choices so far.
     is_fused: bool = False
@@ -80,10 +80,6 @@ class Case:
         return VECTOR if self.is_unblocked and self.shape.elements >= VECTOR else xla.MAX_COLUMNS
 
     @property
-    def lacks_batched_eigh(self) -> bool:
-        return self.shape.elements >= VECTOR and self.size > self.tuning.batched_eigh_up_to
-
-    @property
     def gathers(self) -> bool:
         """Whether picking out the unresolved elements costs less than deflating their tiles."""
         if self.solver == "tridiagonal":  # which needs a second stage anyway
@@ -92,45 +88,39 @@ class Case:
         return is_picked_cheaply and self.solver == "eigh" and self.shape.signs != "any"
 
     @property
-    def eigh(self) -> Eigh:
-        return Eigh(by_qr=self.platform != "tpu" and not self.is_batch)
-
-    @property
     def tridiagonal(self) -> Tridiagonal:
         on_cpu = self.platform == "cpu"
         return Tridiagonal(by_library=on_cpu and self.shape.dtype.kind == "c", unroll=not on_cpu)
 
     @property
     def suits_bisection(self) -> bool:
-        pairs = self.size if self.needs.basis or self.options.by_magnitude else self.options.k
+        pairs = self.size if self.options.basis or self.options.by_magnitude else self.options.k
         work = self.size * max(pairs, self.size / 8)
         supported = self.tridiagonal.supports(self.size, self.shape.dtype)
         return supported and work <= self.tuning.tridiagonal_up_to
 
     @property
-    def wanted(self) -> Wanted:
-        if self.shape.signs != "any":
-            return "variances"
-        return "magnitude" if self.options.by_magnitude else "largest"
-
-    @property
     def lanczos(self) -> Lanczos:
+        """With the sizes of its blocks."""
         k, size, max_steps = self.options.k, self.size, self.options.max_steps or MAX_STEPS
+        wanted: Wanted = "magnitude" if self.options.by_magnitude else "largest"
+        wanted = wanted if self.shape.signs == "any" else "variances"
         if self.shape.operator and not (self.shape.warm and self.asked == "topk"):
             # An operator takes as long for each vector of a block, so narrow blocks are quickest.
-            return Lanczos(2, k + max(k // 2, 2), k // 2 + 2, max_steps, self.wanted)
+            return Lanczos(2, k + max(k // 2, 2), k // 2 + 2, max_steps, wanted)
         oversampling = max(8 - k % 8, 4, k // 8)
         width = k + max(min(oversampling, size // 4 - k), 2)
         if width > 24 and size >= VECTOR * width:  # 48 vectors multiply faster than 40
             width = -(-width // VECTOR) * VECTOR
         depth = min(_SPARSE_DEPTH if self.shape.sparse else self.tuning.depth, size // width - 2)
+        # Two blocks of Ritz vectors are kept, or somewhat fewer if that keeps the space quiet.
         room = _QUIET_SIZE - depth * width
         keep = room if 1.5 * width <= room < 2 * width else 2 * width
-        return Lanczos(width, keep, depth, max_steps, self.wanted)
+        return Lanczos(width, keep, depth, max_steps, wanted)
 
     @property
     def can_iterate(self) -> bool:
-        return self.lanczos.supports(self.size, self.shape.dtype) and not self.needs.basis
+        return self.lanczos.supports(self.size, self.shape.dtype) and not self.options.basis
 
     @property
     def wants_few(self) -> bool:
@@ -145,14 +135,9 @@ class Case:
             return False
         if self.shape.signs == "any":
             return True
-        # Sparse data is worth them only to prove a warm start, or if its products may cancel.
-        is_wanted = not self.shape.sparse or self.shape.warm or self.shape.may_cancel
+        # Sparse data is worth them only if its products may cancel.
+        is_wanted = not self.shape.sparse or self.shape.may_cancel
         return is_wanted and self.size <= self.tuning.exact_up_to
-
-    @property
-    def proves(self) -> bool:
-        """Whether the iteration could miss a larger eigenvalue, and its answer is proved."""
-        return self.affords_direct_solver and self.shape.warm
 
     @property
     def is_dear_to_form(self) -> bool:

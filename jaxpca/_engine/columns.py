@@ -51,11 +51,9 @@ def with_sizes(source: Source, scatter: Scatter, options: Options, blocking: Blo
 
 def scaled_units(problem: Problem, scatter: Scatter) -> Array:
     """The scatter's units, once the columns are divided by a given scale."""
-    return (
-        scatter.unit
-        if problem.scale is None
-        else scatter.unit / batch_last.from_first(problem.scale)
-    )
+    if problem.scale is None:
+        return scatter.unit
+    return scatter.unit / batch_last.from_first(problem.scale)
 
 
 def describe(problem: Problem, scatter: Scatter, options: Options, blocking: Blocking) -> Columns:

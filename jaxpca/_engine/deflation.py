@@ -20,10 +20,10 @@ from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
 from jaxpca._base.control import while_loop
 from jaxpca._base.directions import orthonormalise_batch, random_rows
-from jaxpca._base.floats import power_near_root, real_dtype, reciprocal
-from jaxpca._base.noise import is_beside_a_total, is_negative, is_noise, mixed, promised_level
+from jaxpca._base.floats import allowing_64_bits, power_near_root, real_dtype, reciprocal
+from jaxpca._base.noise import is_beside_a_total, is_negative, promised_level, without_noise
 from jaxpca._base.numerics import divide
-from jaxpca._engine.problem import Basis, Options, Problem
+from jaxpca._engine.problem import Basis, Problem
 from jaxpca._engine.routes.route import Attempt, Remainder, Route, share_left
 from jaxpca._solvers.solver import Spectrum, Start
 
@@ -57,11 +57,11 @@ def _rolled(rows: Array, places: Array) -> Array:
     return jnp.take_along_axis(rows, (target - places) % len(rows), 0, mode="promise_in_bounds")
 
 
-def _nothing_found(route: Route, batch: int, log_length: int | None) -> Found:
-    columns, k, size = route.columns, route.k, route.stage.size
+def _nothing_found(route: Route, batch: int) -> Found:
+    columns, k, size = route.columns, route.options.k, route.stage.size
     live = (columns.variances > 0) & ~columns.idle
     d, real, dtype = len(live), columns.total.dtype, columns.scaler.shift.dtype
-    zero = jnp.zeros(batch, jnp.int32)
+    zero, log_length = jnp.zeros(batch, jnp.int32), route.options.log_length
     pairs = Spectrum(
         values=jnp.zeros((k, batch), real),
         vectors=jnp.zeros((k, d, batch), dtype),
@@ -71,7 +71,7 @@ def _nothing_found(route: Route, batch: int, log_length: int | None) -> Found:
         log=None if log_length is None else jnp.zeros((k, 2, log_length, batch), real),
     )
     basis = None
-    if route.needs.basis:
+    if route.options.basis:
         basis = Basis(jnp.zeros((size, batch), real), jnp.zeros((size, size, batch), dtype))
     return Found(pairs, basis, zero, jnp.broadcast_to(live, (d, batch)))
 
@@ -99,53 +99,48 @@ def _start_of_round(route: Route, start: Start, found: Found, remainder: Remaind
     return start._replace(init=batch_last.to_first(init))
 
 
+def _next_vectors(
+    route: Route, found: Found, remainder: Remainder, attempt: Attempt, kept: Array
+) -> Array:
+    """The old vectors, then the attempt's first `kept`, and random ones, all made orthonormal."""
+    old, slots = found.pairs.vectors, _slots(found.pairs.values)
+    # When one round has resolved all, the solver's own vectors are the answer.
+    is_tidy = (kept == route.options.k) & route.is_orthonormal
+    needs_work = remainder.is_active & ~is_tidy
+    new = jnp.where(is_tidy, attempt.pairs.vectors, attempt.sharpened(needs_work))
+    filler = random_rows(jnp.uint32(0), remainder.is_later, old.shape[:2], old.dtype)[..., None]
+    vectors = jnp.where((slots < found.filled + kept)[:, None], _rolled(new, found.filled), filler)
+    vectors = jnp.where(((slots < found.filled) | ~remainder.is_active)[:, None], old, vectors)
+    by_library = route.stage.solver.calls_library(route.stage.size) or not route.is_orthonormal
+    return orthonormalise_batch(vectors, needs_work, by_library)
+
+
 def _append(
     route: Route, found: Found, remainder: Remainder, attempt: Attempt, kept: Array
 ) -> Found:
     """Put each element's first `kept` pairs of the attempt into its next slots."""
     old, new, filled, active = found.pairs, attempt.pairs, found.filled, remainder.is_active
     slots, unit = _slots(old.values), reciprocal(remainder.magnification**2)
-    is_old = (slots < filled) | ~active
-    is_new = ~is_old & (slots < filled + kept)
-
+    is_new = (slots >= filled) & (slots < filled + kept)
     # Rounding must not put the two halves of a tie that rounds share in the wrong order.
     ceiling = jnp.where(filled > 0, _rolled(old.values, 1 - filled)[0], jnp.inf)
-    values = jnp.clip(_rolled(new.values, filled) * unit, 0, ceiling)
-    values = jnp.where(is_new, values, old.values)
-
-    # When one round has resolved all, the solver's own vectors are the answer.
-    is_tidy = (kept == route.k) & route.is_orthonormal
-    needs_work = active & ~is_tidy
-    vectors = jnp.where(is_tidy, new.vectors, attempt.sharpened(needs_work))
-    filler = random_rows(jnp.uint32(0), remainder.is_later, vectors.shape[:2], vectors.dtype)
-    vectors = jnp.where(is_new[:, None], _rolled(vectors, filled), filler[..., None])
-    vectors = jnp.where(is_old[:, None], old.vectors, vectors)
-    by_library = route.stage.solver.calls_library(route.stage.size) or not route.is_orthonormal
-    vectors = orthonormalise_batch(vectors, needs_work, by_library)
-
+    values = jnp.where(is_new, jnp.clip(_rolled(new.values, filled) * unit, 0, ceiling), old.values)
     # The attempt's residuals are shares of its own largest value.
     share = divide(new.values[0] * unit, values[0])
-    log = None
-    if old.log is not None and new.log is not None:
-        log = _rolled(new.log * jnp.stack([unit, share])[:, None], filled)
-        log = jnp.where(is_new[:, None, None], log, old.log)
     pairs = Spectrum(
         values=values,
-        vectors=vectors,
+        vectors=_next_vectors(route, found, remainder, attempt, kept),
         converged=old.converged & (new.converged | ~active),
         steps=jnp.maximum(old.steps, jnp.where(active, new.steps, 0)),
         residual=jnp.maximum(old.residual, jnp.where(active, new.residual * share, 0)),
-        log=log,
     )
-
-    basis = None
-    if found.basis is not None and attempt.basis is not None:
-        is_other = _slots(attempt.basis.values) >= kept
-        others = jnp.where(is_other[:, None], attempt.basis.vectors, 0)
-        basis = Basis(
-            jnp.where(active, attempt.basis.values * unit, found.basis.values),
-            jnp.where(active, others, found.basis.vectors),
-        )
+    if old.log is not None and new.log is not None:
+        log = _rolled(new.log * jnp.stack([unit, share])[:, None], filled)
+        pairs = pairs._replace(log=jnp.where(is_new[:, None, None], log, old.log))
+    basis = attempt.basis and attempt.basis.beyond(kept)
+    if basis:
+        basis = basis._replace(values=basis.values * unit)
+        basis = jax.tree.map(lambda new, old: jnp.where(active, new, old), basis, found.basis)
     return Found(pairs, basis, filled + kept, found.live)
 
 
@@ -170,54 +165,55 @@ def _is_solved(
     return is_solved
 
 
-def _one_round(route: Route, start: Start, found: Found) -> Found:
-    remainder = _remainder(route, found)
-    start = _start_of_round(route, start, found, remainder)
-    attempt = route.solve(remainder, start)
-    pairs, floors = attempt.pairs, route.floors(remainder)
-    noise = jnp.broadcast_to(route.noise_in(pairs.vectors, floors), pairs.values.shape)
-    resolved = _count_leading((pairs.values > noise) & route.are_accurate(attempt, start))
+def _is_all_noise(route: Route, top: Array, noise: Array) -> Array:
+    """The floors of very many large columns can be above a promised variance, which is no noise."""
+    return (top <= noise) & (not route.has_rows or top < promised_level(top.dtype))
 
-    # With nothing resolved, the first value bounds all that is left, and should be noise. Then at
-    # least one column is spent, so the loop ends. The floors of very many large columns can be
-    # above a variance that is promised, which must not pass for noise.
-    is_stuck, top = resolved == 0, pairs.values[0]
-    is_spent = is_stuck & (2 * floors >= top)
-    may_retire = top <= noise[0]
-    if route.has_rows:
-        may_retire &= top < promised_level(top.dtype)
 
-    # Where a round has failed, its answer stands, and says so.
-    converged = _is_solved(route, found, remainder, pairs, start, noise[0])
-    converged &= may_retire | ~is_stuck
-    attempt = attempt._replace(pairs=pairs._replace(converged=converged))
-    kept = jnp.minimum(jnp.where(converged, resolved, route.k), route.k - found.filled)
-    found = _append(route, found, remainder, attempt, jnp.where(remainder.is_active, kept, 0))
-
-    is_complete = found.filled >= jnp.minimum(route.k, route.source.rank_bound(route.center))
+def _retire(route: Route, found: Found, is_stuck: Array, top: Array, floors: Array) -> Found:
+    """A round that `is_stuck` has resolved nothing, so its `top` value bounds all that is left."""
+    is_complete = found.filled >= jnp.minimum(
+        route.options.k, route.source.rank_bound(route.options.center)
+    )
     # Noise tilts the directions, so a spent column can leave a trace of its axis in other columns.
     is_exhausted = share_left(found.directions) <= jnp.where(is_stuck, _TRACE, 0)
+    is_spent = is_stuck & (2 * floors >= top)  # at least one is, so the loop ends
     return found._replace(live=found.live & ~(is_complete | is_exhausted | is_spent))
 
 
-def _without_noise(route: Route, pairs: Spectrum) -> Spectrum:
-    """With 0 for the last variances, if they are only the rounding of the data."""
-    floors, precisions = route.own_floors, divide(1, route.columns.variances)
-    marks = is_noise(pairs.values, mixed(pairs.vectors, floors), mixed(pairs.vectors, precisions))
-    signal = len(marks) - _count_leading(marks[::-1])
-    return pairs._replace(values=jnp.where(_slots(marks) < signal, pairs.values, 0))
+def _one_round(route: Route, start: Start, found: Found) -> Found:
+    """Solve what is left, keep the leading pairs that are resolved, and retire columns."""
+    remainder = _remainder(route, found)
+    start = _start_of_round(route, start, found, remainder)
+    attempt = route.solve(remainder, start)
+
+    pairs, floors = attempt.pairs, route.floors(remainder)
+    noise = jnp.broadcast_to(route.noise_in(pairs.vectors, floors), pairs.values.shape)
+    resolved = _count_leading((pairs.values > noise) & route.are_accurate(attempt, start))
+    is_stuck, top = resolved == 0, pairs.values[0]
+    converged = _is_solved(route, found, remainder, pairs, start, noise[0])
+    converged &= ~is_stuck | _is_all_noise(route, top, noise[0])
+
+    # Where a round has failed, its whole answer stands, and says so.
+    kept = jnp.minimum(
+        jnp.where(converged, resolved, route.options.k), route.options.k - found.filled
+    )
+    attempt = attempt._replace(pairs=pairs._replace(converged=converged))
+    found = _append(route, found, remainder, attempt, jnp.where(remainder.is_active, kept, 0))
+    return _retire(route, found, is_stuck, top, floors)
 
 
-def deflate(route: Route, problem: Problem, options: Options) -> tuple[Spectrum, Basis | None]:
+def deflate(route: Route, problem: Problem) -> tuple[Spectrum, Basis | None]:
     """The `k` leading pairs of each element."""
-    with jax.enable_x64(route.has_spare_digits or jax.enable_x64.value):
+    with allowing_64_bits():
         found = while_loop(
             lambda found: batch_last.in_any(found.live.ravel()),
             lambda found: _one_round(route, problem.start, found),
-            _nothing_found(route, batch_size(problem), options.log_length),
+            _nothing_found(route, batch_size(problem)),
         )
     pairs = found.pairs
     if route.has_rows and real_dtype(route.stage.deflated_dtype) == jnp.float32:
         is_unsure = is_beside_a_total(pairs.values, pairs.vectors, route.columns.variances)
         pairs = pairs._replace(converged=pairs.converged & ~is_unsure)
-    return _without_noise(route, pairs), found.basis
+    values = without_noise(pairs.values, pairs.vectors, route.own_floors, route.columns.variances)
+    return pairs._replace(values=values), found.basis

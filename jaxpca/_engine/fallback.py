@@ -49,6 +49,5 @@ def redo_unresolved(
 
         return while_loop(is_unfinished, next_group, (answer, jnp.int32(0)))[0]
 
-    return cond(
-        batch_last.in_any(unresolved), all_at_once if elements <= group else by_groups, answer
-    )
+    solve_again = all_at_once if elements <= group else by_groups
+    return cond(batch_last.in_any(unresolved), solve_again, answer)

@@ -2,45 +2,19 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
 from jaxpca._base.floats import epsilon
-from jaxpca._base.noise import mixed, resolution_level, sign_tie_level, tie_widths
-from jaxpca._base.numerics import abs2
+from jaxpca._base.noise import mixed, resolution_level, tie_widths
 from jaxpca._base.results import Info
+from jaxpca._base.signs import orient
 from jaxpca._data.source import Source
 from jaxpca._engine.columns import Columns
 from jaxpca._engine.plan import Stage
-from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._solvers.solver import Spectrum
-
-
-def _phase(a: Array) -> Array:
-    """`conj(a) / |a|`, and 1 for 0."""
-    if not jnp.iscomplexobj(a):
-        return jnp.where(a < 0, -1, 1).astype(a.dtype)
-    a = jnp.where(a == 0, 1, a)
-    return a.conj() / abs(a)
-
-
-def orient(vectors: Array) -> Array:
-    """Make the largest entry of each of `(k, d, batch)` real and positive; at a tie, the first."""
-    entries = vectors.swapaxes(0, 1)
-    sizes = abs2(lax.stop_gradient(entries))
-    tied = sizes >= batch_last.largest(sizes) * (1 - sign_tie_level(vectors.dtype))
-    if not jnp.iscomplexobj(entries):
-        signs = _phase(batch_last.first_true(tied, lax.stop_gradient(entries)))
-        return (entries * signs).swapaxes(0, 1)
-    first = tied & (tied.cumsum(0) == 1)
-    entries = entries * _phase(batch_last.total(jnp.where(first, entries, 0)))
-    return jnp.where(first, entries.real, entries).swapaxes(0, 1)
-
-
-def align(components: Array, init: Array) -> Array:
-    """Make each of `(..., k, d)` point the way its row of `init` does."""
-    return components * _phase((components * init.conj()).sum(-1, keepdims=True))
 
 
 def _is_in_range(values: Array, columns: Columns) -> Array:
@@ -71,7 +45,6 @@ def finish(
     problem: Problem,
     stage: Stage,
     options: Options,
-    needs: Needs,
 ) -> Decomposition:
     """Fix the signs, make bad elements NaN and constant ones zero, and put the elements first."""
     valid, idle = columns.valid, columns.idle
@@ -95,7 +68,9 @@ def finish(
         n_samples=columns.n_samples,
         info=Info(converged=converged, steps=pairs.steps, residual=residual),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
-        tie_widths=_tie_widths(pairs, columns, problem.source, stage) if needs.tie_widths else None,
+        tie_widths=_tie_widths(pairs, columns, problem.source, stage)
+        if options.tie_widths
+        else None,
         log=None if pairs.log is None else or_nan(pairs.log),
     )
     elements, batch = batch_size(problem), batch_last.to_first(result)

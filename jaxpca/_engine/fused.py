@@ -10,9 +10,9 @@ from jaxpca._base.results import Info
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.columns import scaled_units, with_sizes
 from jaxpca._engine.plan import Fusion, Stage
-from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._fused import mosaic, xla
-from jaxpca._fused.body import Answer, Task
+from jaxpca._fused.body import Task
 from jaxpca._fused.moments import Given
 
 
@@ -34,20 +34,8 @@ def _given(problem: Problem, stage: Stage, options: Options) -> Given:
     return Given(scatter.n_samples[None], mean, unit, matrix, uneven[None].astype(count.dtype))
 
 
-def _launch(problem: Problem, stage: Stage, fusion: Fusion, options: Options, task: Task) -> Answer:
-    source, by_mosaic = problem.source, fusion.implementation == "mosaic"
-    if fusion.reads_rows and isinstance(source, RowSource):
-        if by_mosaic:
-            return mosaic.run_on_rows(task, source)
-        return xla.run_on_rows(task, fusion.platform, source)
-    given = _given(problem, stage, options)
-    if by_mosaic:
-        return mosaic.run_on_given(task, given)
-    return xla.run_on_given(task, fusion.platform, given)
-
-
 def run_fused(
-    problem: Problem, stage: Stage, fusion: Fusion, options: Options, needs: Needs
+    problem: Problem, stage: Stage, fusion: Fusion, options: Options
 ) -> tuple[Decomposition, Array]:
     """As `run_stage`."""
     source, (n, d) = problem.source, problem.source.sides
@@ -57,17 +45,22 @@ def run_fused(
         center=options.center,
         scale=options.scale,
         ddof=options.ddof,
-        tie_widths=needs.tie_widths,
-        basis=needs.basis,
+        tie_widths=options.tie_widths,
+        basis=options.basis,
         signed=source.signs == "any",
         has_rows=n is not None,
+        platform=fusion.platform,
     )
-    found = _launch(problem, stage, fusion, options, task)
+    backend = mosaic if fusion.implementation == "mosaic" else xla
+    if fusion.reads_rows and isinstance(source, RowSource):
+        found = backend.run_on_rows(task, source)
+    else:
+        found = backend.run_on_given(task, _given(problem, stage, options))
     unresolved = found.unresolved.astype(bool)
     if source.signs == "unchecked":  # the body takes a negative variance for noise
         unresolved |= found.residual > noise_level(found.residual.dtype)
     basis = None
-    if needs.basis:
+    if options.basis:
         is_other = np.arange(d)[:, None] >= options.k
         basis = Basis(found.basis_values, jnp.where(is_other, found.basis_vectors, 0))
 

@@ -13,14 +13,12 @@ from jaxpca._base.floats import wide_dtype
 from jaxpca._base.platforms import Platform, Target, has_float64
 from jaxpca._data.blocks import Blocking
 from jaxpca._engine.case import Case
-from jaxpca._engine.problem import Needs, Options
+from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, even_size, tile_size
 from jaxpca._fused import mosaic, xla
 from jaxpca._solvers.ascent import MAX_STEPS, Ascent
 from jaxpca._solvers.jacobi import Jacobi
-from jaxpca._solvers.library import Svd
-from jaxpca._solvers.magnitude import ByMagnitude
-from jaxpca._solvers.safeguard import Safeguarded
+from jaxpca._solvers.library import Eigh, Svd
 from jaxpca._solvers.solver import Solver
 
 
@@ -29,13 +27,13 @@ class Stage(NamedTuple):
 
     route: str  # a choice of `ROUTES`
     solver: Solver
+    direct: Solver | None  # which solves the same matrix if an iteration runs out of steps
     size: int  # of the matrix that is solved
     blocking: Blocking
     deflated_blocking: Blocking  # of the passes of later rounds
     deflated_dtype: np.dtype  # in which those passes take the directions out
     deflates: bool  # or else it stops after one round
     reuses_matrix: bool  # later rounds start from the first covariance, and not from the rows
-    takes_init: bool
 
     @property
     def is_relative(self) -> bool:
@@ -83,11 +81,7 @@ SOLVERS = (
         lambda case: case.asked == "svd" and not case.has_rows,
         "There is no data to take the SVD of.",
     ),
-    Rule(
-        "as asked",
-        lambda case: case.asked != "auto",
-        "The solver {case.asked!r} was asked for.",
-    ),
+    Rule("as asked", lambda case: case.asked != "auto", "The solver {case.asked!r} was asked for."),
     Rule(
         "jacobi",
         lambda case: case.is_batch and case.size <= case.rotates_up_to,
@@ -97,11 +91,6 @@ SOLVERS = (
         "tridiagonal",
         lambda case: case.is_large_batch and case.suits_bisection,
         "Bisection across a large batch finds only the pairs that are wanted.",
-    ),
-    Rule(
-        "jacobi",
-        lambda case: case.lacks_batched_eigh and case.size <= case.tuning.jacobi_up_to,
-        "This platform's eigh would take matrices of this size one by one.",
     ),
     Rule(
         "topk",
@@ -127,7 +116,7 @@ ROUTES = (
     Rule("covariance", lambda case: case.solver == "ascent"),
     Rule(
         "matrix-free",
-        lambda case: case.solver == "topk" and not case.proves and case.is_dear_to_form,
+        lambda case: case.solver == "topk" and case.is_dear_to_form,
         "Iterating on the data costs less than forming a matrix.",
     ),
     Rule(
@@ -157,33 +146,27 @@ def _consult(rules: Sequence[Rule], case: Case) -> Rule:
     return rule._replace(reason=rule.reason.format(case=case))
 
 
-def _ordered(case: Case, direct: Solver) -> Solver:
-    return ByMagnitude(direct) if case.options.by_magnitude else direct
-
-
 def _iteration(case: Case) -> Solver:
     lanczos = case.lanczos
-    # It gives up after about a third of the direct solver's time. Sparse steps cost far less.
-    if case.affords_direct_solver and not case.shape.sparse:
-        budget = max(6, max(12, case.size // (3 * lanczos.width)) // lanczos.depth)
-        lanczos = dataclasses.replace(lanczos, max_steps=min(budget, lanczos.max_steps))
-    if case.affords_direct_solver and case.route != "matrix-free":
-        return Safeguarded(lanczos, _ordered(case, case.eigh), case.proves)
-    return lanczos
+    if not case.affords_direct_solver or case.shape.sparse:  # whose steps cost far less
+        return lanczos
+    # It gives up after about a third of the direct solver's time.
+    budget = max(6, max(12, case.size // (3 * lanczos.width)) // lanczos.depth)
+    return dataclasses.replace(lanczos, max_steps=min(budget, lanczos.max_steps))
 
 
 def _solver(case: Case) -> Solver:
     options, platform = case.options, case.platform
     match case.solver:
         case "eigh":
-            return _ordered(case, case.eigh)
+            return Eigh(by_qr=platform != "tpu" and not case.is_batch)
         case "svd":
             is_batched = case.is_batch and case.shape.d <= 32
             return Svd(by_qr=platform in ("gpu", "rocm") and not is_batched)
         case "jacobi":
-            return _ordered(case, Jacobi(case.shape.d, platform))
+            return Jacobi(case.shape.d, platform)
         case "tridiagonal":
-            return _ordered(case, case.tridiagonal)
+            return case.tridiagonal
         case "topk":
             return _iteration(case)
         case _:
@@ -194,21 +177,19 @@ def _stage(case: Case, deflates: bool) -> Stage:
     shape, solver = case.shape, _solver(case)
     # Small data is read again sooner than the alternative compiles. A derivative and a solver with
     # relative accuracy can use all the digits of the rows.
-    reuses_matrix = not (
-        case.is_batch or case.is_unblocked or case.needs.tie_widths or solver.relative
-    )
+    rereads = case.is_batch or case.is_unblocked or case.options.tie_widths or solver.relative
+    can_finish = case.affords_direct_solver and case.route != "matrix-free"
     widens = case.has_rows and has_float64(case.platform)
     return Stage(
         route=case.route,
         solver=solver,
+        direct=_solver(dataclasses.replace(case, solver="eigh")) if can_finish else None,
         size=case.size,
         blocking=choose_blocking(shape, case.platform, case.route),
         deflated_blocking=choose_blocking(shape, case.platform, case.route, deflated=True),
         deflated_dtype=wide_dtype(shape.dtype) if widens else shape.dtype,
         deflates=deflates and shape.signs != "any",
-        reuses_matrix=reuses_matrix,
-        # A start could hide a larger variance, so "auto" takes one only if it proves the answer.
-        takes_init=case.asked != "auto" or case.proves,
+        reuses_matrix=not rereads,
     )
 
 
@@ -242,18 +223,16 @@ def _fusion(case: Case, target: Target) -> Fusion | None:
             raise mosaic.refusal("it orders eigenvalues by their signed values")
         mosaic.require_problem(shape.d, shape.dtype, target)
         return Fusion("mosaic", platform, reads_rows and mosaic.reads(n, shape.d))
-    if shape.dtype.kind == "c" or shape.d > xla.MAX_COLUMNS or shape.sparse or not rotates:
+    if shape.dtype.kind == "c" or shape.sparse or case.options.by_magnitude or not rotates:
         return None
-    if case.options.by_magnitude:
-        return None
-    is_short = n * shape.d <= case.tuning.fused_entries
+    is_short = shape.d <= xla.MAX_COLUMNS and n * shape.d <= case.tuning.fused_entries
     if is_short and case.is_batch and not case.is_unblocked:
         return Fusion("xla", platform, reads_rows)
     return None
 
 
-def choose_plan(shape: Shape, options: Options, needs: Needs, target: Target) -> Plan:
-    case = Case(shape, options, needs, target.platform)
+def choose_plan(shape: Shape, options: Options, target: Target) -> Plan:
+    case = Case(shape, options, target.platform)
     fusion = _fusion(case, target)
     case = dataclasses.replace(case, is_fused=fusion is not None)
     solver = _consult(SOLVERS, case)
@@ -266,8 +245,6 @@ def choose_plan(shape: Shape, options: Options, needs: Needs, target: Target) ->
     reasons = [solver.reason, route.reason, fallback.reason]
     if case.is_unblocked and not fusion:
         reasons.append("The data is small, so it is taken whole and the program stays short.")
-    if case.proves:
-        reasons.append("A warm start could hide a larger variance, so the answer is proved.")
 
     first = _stage(case, deflates=fallback.choice != "unresolved")
     calls_library = first.solver.calls_library(case.size) or case.route != "covariance"

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The user's static options."""
+    """All that is static in a request."""
 
     k: int = 1
     solver: str = "auto"
@@ -37,17 +37,22 @@ class Options(NamedTuple):
     by_magnitude: bool = False  # order eigenvalues of any signs by `|λ|`
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
+    # The derivative rule asks for these two.
+    tie_widths: bool = False  # and that near ties are resolved as well as can be
+    basis: bool = False
 
     @property
     def log_length(self) -> int | None:
         return (self.max_steps or MAX_STEPS) if self.history else None
 
 
-class Needs(NamedTuple):
-    """What the derivative rule asks of the engine, besides the answer."""
+class Hints(NamedTuple):
+    """The options that may be traced, as the user gave them."""
 
-    tie_widths: bool = False  # and that near ties are resolved as well as can be
-    basis: bool = False
+    init: Array | None = None
+    key: Array | None = None
+    tol: Array | None = None
+    scale: Array | None = None
 
 
 class Basis(NamedTuple):
@@ -58,6 +63,11 @@ class Basis(NamedTuple):
 
     values: Array  # (m,)
     vectors: Array  # (m, m)
+
+    def beyond(self, count: Array | int) -> "Basis":
+        """In batch-last layout, with the first so many pairs taken for components."""
+        is_other = jnp.arange(len(self.values), dtype=jnp.int32)[:, None] >= count
+        return self._replace(vectors=jnp.where(is_other[:, None], self.vectors, 0))
 
 
 class Decomposition(NamedTuple):

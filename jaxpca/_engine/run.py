@@ -16,28 +16,26 @@ from jaxpca._data.scatter import Scatter, recentred
 from jaxpca._engine.fallback import redo_unresolved
 from jaxpca._engine.fused import run_fused
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._engine.sizes import Shape, choose_blocking, tile_size
 from jaxpca._engine.stage import run_stage
 
 
-def _follow_plan(
-    shape: Shape, options: Options, needs: Needs, target: Target, problem: Problem
-) -> Decomposition:
-    plan = choose_plan(shape, options, needs, target)
+def _follow_plan(shape: Shape, options: Options, target: Target, problem: Problem) -> Decomposition:
+    plan = choose_plan(shape, options, target)
     fallback = plan.fallback
 
     def first_stage(tile: Problem) -> tuple[Decomposition, jax.Array]:
         if plan.fusion:
-            return run_fused(tile, plan.first, plan.fusion, options, needs)
-        return run_stage(tile, plan.first, options, needs)
+            return run_fused(tile, plan.first, plan.fusion, options)
+        return run_stage(tile, plan.first, options)
 
     answer, unresolved = in_tiles(first_stage, problem, plan.tile)
     if fallback is None:
         return answer
 
     def redo(chosen: jax.Array | None) -> Decomposition:
-        return run_stage(pick(problem, chosen), fallback, options, needs)[0]
+        return run_stage(pick(problem, chosen), fallback, options)[0]
 
     return redo_unresolved(redo, answer, unresolved, plan.group)
 
@@ -46,7 +44,7 @@ def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
     return jax.ShapeDtypeStruct((shape.elements, *axes), dtype)
 
 
-def _answer_like(shape: Shape, options: Options, needs: Needs) -> Decomposition:
+def _answer_like(shape: Shape, options: Options) -> Decomposition:
     own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
     k, d, size = options.k, shape.d, shape.size(options)
     return Decomposition(
@@ -58,18 +56,18 @@ def _answer_like(shape: Shape, options: Options, needs: Needs) -> Decomposition:
         scale=real(d) if options.scale else None,
         n_samples=real(),
         info=Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real()),
-        basis=Basis(real(size), own(size, size)) if needs.basis else None,
-        tie_widths=real(k) if needs.tie_widths else None,
+        basis=Basis(real(size), own(size, size)) if options.basis else None,
+        tie_widths=real(k) if options.tie_widths else None,
         log=real(k, 2, options.log_length) if options.log_length else None,
     )
 
 
 @absorbs_vmap
-def decompose(problem: Problem, options: Options, needs: Needs) -> Decomposition:
+def decompose(problem: Problem, options: Options) -> Decomposition:
     """The leading eigenpairs of each element's covariance."""
     shape = Shape.of(problem)
-    follow = partial(_follow_plan, shape, options, needs)
-    return by_platform(follow, problem, _answer_like(shape, options, needs))
+    follow = partial(_follow_plan, shape, options)
+    return by_platform(follow, problem, _answer_like(shape, options))
 
 
 @absorbs_vmap

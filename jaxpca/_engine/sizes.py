@@ -40,7 +40,7 @@ class Shape(NamedTuple):
         n, d = source.sides
         shape = cls(batch_size(source), n, d, source.dtype, False, signs=source.signs)
         if isinstance(source, SparseSource):
-            may_cancel = source.weights is not None and not source.matrix.layout.holds_all_full
+            may_cancel = source.weights is not None and not source.x.layout.holds_all_full
             return shape._replace(sparse=True, may_cancel=may_cancel)
         shape = shape._replace(operator=isinstance(source, OperatorSource))
         return shape._replace(sharded=any(map(split_axes, jax.tree.leaves(source))))
@@ -83,12 +83,8 @@ def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
 def _by_entry(shape: Shape, platform: Platform) -> bool:
     """Whether the entrywise kernel forms the covariance. Its code grows as the square of `d`."""
     most = 4 if shape.is_unblocked(platform) else TUNING[platform].entrywise_up_to
-    return (
-        shape.elements > 1
-        and shape.d <= most
-        and not shape.sparse
-        and entrywise.supports(shape.n or 1)
-    )
+    is_dense_batch = shape.elements > 1 and not shape.sparse
+    return is_dense_batch and shape.d <= most and entrywise.supports(shape.n or 1)
 
 
 def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
@@ -115,41 +111,49 @@ def _panel_edges(side: int) -> tuple[int, ...]:
     return tuple(edge + i * skew for i, edge in enumerate(edges))[1:]
 
 
+def _sample_rows(shape: Shape) -> int:
+    """Those that give the guess of the mean. With √n, one stray entry cannot spoil it."""
+    n = shape.n or 1
+    if n <= (32 if shape.elements > 1 else 64):  # a guess from all rows needs no check
+        return n
+    return max(16, min(round(math.sqrt(n)), MB // (4 * shape.d)))
+
+
+def _block_depth(side: int, length: int, blocks: float, formed: bool) -> int:
+    """The terms of a product in one block, which must be enough to pay for adding it up."""
+    depth = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
+    return max(depth, min(side, length // 2)) if formed and side > 1024 else depth
+
+
 def choose_blocking(
     shape: Shape, platform: Platform, route: str, deflated: bool = False
 ) -> Blocking:
     """For the first pass of a route, or for the `deflated` passes of its later rounds."""
-    tuning, n, d, size = TUNING[platform], shape.n or 1, shape.d, shape.element_bytes
-    side, length = (n, d) if route == "gram" else (d, n)  # of the product, and of its sums
-    formed, unblocked = route != "matrix-free", shape.is_unblocked(platform)
-    by_entry, implicit = _by_entry(shape, platform), shape.sparse and not formed
+    tuning, n, d = TUNING[platform], shape.n or 1, shape.d
+    whole = Blocking(_by_entry(shape, platform), rows=n, columns=d, sample=n)
     if shape.sharded:
-        return Blocking(by_entry, n, d, n)
+        return whole
 
-    split = formed and side >= tuning.split_from and size >= tuning.block_bytes
-    split &= shape.dtype == np.float32 and not deflated
-    strip = strip_length(side if formed else 0, side < 8, split)
-    strips = strip if side < tuning.strips_below else None
-    if unblocked:
-        return Blocking(by_entry, n, d, n, strips, split, implicit=implicit)
+    # How a product is summed. It has `side` rows and columns, and `length` terms.
+    side, length = (n, d) if route == "gram" else (d, n)
+    formed = route != "matrix-free"
+    is_large = side >= tuning.split_from and shape.element_bytes >= tuning.block_bytes
+    split = formed and is_large and shape.dtype == np.float32 and not deflated
+    strip = strip_length(side * formed, side < 8, split) if side < tuning.strips_below else None
+    whole = whole._replace(strip=strip, split=split, implicit=shape.sparse and not formed)
+    if shape.is_unblocked(platform):
+        return whole
 
-    # With √n rows, one stray entry in a sparse column cannot spoil the guess of its mean.
-    sample = max(16, min(round(math.sqrt(n)), MB // (4 * d)))
-    if n <= (32 if shape.elements > 1 else 64):  # a guess from all rows needs no check
-        sample = n
-    whole = side < tuning.panels_from or length < 1024 or split or not formed
-    blocks = max(size / tuning.block_bytes, 1)
+    # How the data is cut up.
+    blocks = max(shape.element_bytes / tuning.block_bytes, 1)
     if not shape.sparse:  # whose blocks must not grow with its dense size
         blocks = min(blocks, tuning.max_blocks * (2 if split else 1))  # split terms need room
-    # A block must be deep enough to pay for adding up its product.
-    deep = max(math.ceil(length / blocks), min(1024 if formed else 64, length // 8))
-    deep = max(deep, min(side, length // 2)) if formed and side > 1024 else deep
+    deep = _block_depth(side, length, blocks, formed)
     if deflated:  # a block is in 64 bits, and its remainder needs room beside it
         deep = math.ceil(deep / 4)
-    deep = even_size(length, deep, strips or VECTOR)
+    deep = even_size(length, deep, strip or VECTOR)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
-    edges = () if whole else _panel_edges(side)
-    outer = platform == "cpu" and shape.elements > 1 and shape.dtype == np.float32
-    outer &= 8 < side <= 64 and length < 1024 and route == "covariance"
-    return Blocking(by_entry, rows, columns, sample, strips, split, edges, outer, implicit)
+    has_panels = formed and not split and side >= tuning.panels_from and length >= 1024
+    edges = _panel_edges(side) if has_panels else ()
+    return whole._replace(rows=rows, columns=columns, sample=_sample_rows(shape), edges=edges)

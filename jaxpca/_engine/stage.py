@@ -19,7 +19,7 @@ from jaxpca._engine.columns import Columns, describe
 from jaxpca._engine.deflation import deflate
 from jaxpca._engine.finish import finish
 from jaxpca._engine.plan import Stage
-from jaxpca._engine.problem import Basis, Decomposition, Needs, Options, Problem
+from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._engine.routes.covariance import CovarianceRoute
 from jaxpca._engine.routes.factor import FactorRoute
 from jaxpca._engine.routes.gram import GramRoute
@@ -31,11 +31,9 @@ from jaxpca._solvers.solver import Spectrum, Start, checked
 Solved = tuple[Spectrum, Basis | None]
 
 
-def _open_route(
-    source: Source, stage: Stage, columns: Columns, options: Options, needs: Needs
-) -> Route:
+def _open_route(source: Source, stage: Stage, columns: Columns, options: Options) -> Route:
     """Form whatever the route solves in its first round."""
-    common = source, stage, columns, options.k, needs, options.center
+    common = source, stage, columns, options
     if stage.route == "matrix-free":
         return MatrixFreeRoute(*common)
     if columns.matrix is not None:
@@ -61,10 +59,7 @@ def _in_one_round(route: Route, start: Start) -> tuple[Solved, Array]:
         resolved &= route.are_accurate(attempt, start).all(0)
     if not route.is_orthonormal:
         pairs = pairs._replace(vectors=orthonormalise_batch(pairs.vectors, resolved))
-    if basis is not None:
-        is_other = jnp.arange(len(basis.values)) >= route.k
-        basis = basis._replace(vectors=jnp.where(is_other[:, None, None], basis.vectors, 0))
-    return (pairs, basis), resolved
+    return (pairs, basis and basis.beyond(route.options.k)), resolved
 
 
 def _allowing_negatives(route: Route, start: Start, deflated: Solved) -> Solved:
@@ -82,12 +77,10 @@ def _allowing_negatives(route: Route, start: Start, deflated: Solved) -> Solved:
     return cond(batch_last.in_any(is_indefinite), as_it_is, deflated)
 
 
-def run_stage(
-    problem: Problem, stage: Stage, options: Options, needs: Needs
-) -> tuple[Decomposition, Array]:
+def run_stage(problem: Problem, stage: Stage, options: Options) -> tuple[Decomposition, Array]:
     """The finished answers, and a mark on each element that the stage has not resolved."""
     source = problem.source
-    if not stage.takes_init:
+    if options.solver == "auto":  # a start could hide a larger variance, so it sets only the signs
         problem = problem._replace(start=problem.start._replace(init=None))
     diagonal_only = stage.route != "covariance"
     measure = functools.partial(source.scatter, options.center, stage.blocking, diagonal_only)
@@ -97,10 +90,10 @@ def run_stage(
     else:
         scatter, (_, _, misguessed) = measure(guess)
     columns = describe(problem, scatter, options, stage.blocking)
-    route = _open_route(source, stage, columns, options, needs)
+    route = _open_route(source, stage, columns, options)
 
     if stage.deflates:
-        solved = deflate(route, problem, options)
+        solved = deflate(route, problem)
         if source.signs == "unchecked":
             solved = _allowing_negatives(route, problem.start, solved)
         resolved = solved[0].converged
@@ -109,5 +102,5 @@ def run_stage(
     unresolved = ~resolved & ~columns.idle
     if misguessed is not None:
         unresolved |= misguessed
-    answer = finish(*solved, columns, problem, stage, options, needs)
+    answer = finish(*solved, columns, problem, stage, options)
     return answer, jnp.broadcast_to(unresolved, answer.total.shape)

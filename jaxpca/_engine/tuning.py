@@ -2,7 +2,7 @@
 
 Each stays only while removing it costs over 10% on some workload of `python -m benchmarks`, whose
 `sweep` looks for cliffs between them. The CPU's were measured on two x86-64 cores and the GPU's on
-an H200. The TPU's come from compiling alone, and ROCm's from jaxlib's source.
+an H200. The TPU's come from compiling alone.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,6 @@ class Tuning(NamedTuple):
     # Batches.
     tile_bytes: int  # data solved at a time
     max_tile: int  # elements in one call of the platform's own solver
-    batched_eigh_up_to: int  # the size; beyond it, that solver takes the elements one by one
     fused_entries: int  # of an element, that XLA keeps in one kernel
     entrywise_up_to: int  # columns
     tridiagonal_up_to: int  # the size of the matrix times k
@@ -49,7 +48,6 @@ CPU = Tuning(
     split_from=NEVER,
     tile_bytes=MB,  # with 2 MB, batches of 16 columns are 15% slower
     max_tile=4000,  # arrays of 4,096 elements compete for the same cache sets
-    batched_eigh_up_to=NEVER,  # one by one is how a CPU works best
     fused_entries=48 if jax.__version_info__ >= (0, 12) else 96,  # newer XLA allows 96 operands
     entrywise_up_to=10,
     tridiagonal_up_to=576,  # equal to LAPACK for all pairs of 24×24
@@ -70,7 +68,6 @@ GPU = Tuning(
     split_from=192,  # 1.2 times as fast at 256 columns, and 0.6 times at 32
     tile_bytes=512 * MB,
     max_tile=MOST_MATRICES,
-    batched_eigh_up_to=NEVER,
     fused_entries=96,
     entrywise_up_to=4,  # 16 columns take minutes to compile
     tridiagonal_up_to=64,  # faster than cuSOLVER for 4 pairs of 16×16, and slower at 64×64
@@ -82,10 +79,8 @@ GPU = Tuning(
     exact_up_to=8192,
 )
 
-ROCM = GPU._replace(
-    split_from=NEVER,  # its error has been measured only on NVIDIA's tensor cores
-    batched_eigh_up_to=32,
-)
+# The error of split products has been measured only on NVIDIA's tensor cores.
+ROCM = GPU._replace(split_from=NEVER)
 
 TPU = GPU._replace(
     max_blocks=10,

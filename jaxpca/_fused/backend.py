@@ -22,6 +22,16 @@ Upper = dict[tuple[int, int], Array]  # a Hermitian matrix's entries on and abov
 Row = tuple[Vector, Array | None]  # with its weight
 
 
+# How a GPU's threads divide a batch.
+MAX_COLUMNS = 16  # each thread holds the matrix's triangle, and 17 columns would spill registers
+THREADS = 128  # in a block
+
+
+def group_size(d: int) -> int:
+    """The threads that share an element."""
+    return 1 if d <= 10 else 4
+
+
 class Reduction(NamedTuple):
     combine: Callable[[Array, Array], Array]
     neutral: float
@@ -35,10 +45,6 @@ def combined(reductions: list[Reduction], terms: Iterable[Vector]) -> Vector:
         return [how.combine(*pair) for how, *pair in zip(reductions, a, b, strict=True)]
 
     return functools.reduce(combine, terms)
-
-
-def largest(values: Iterable[Array]) -> Array:
-    return functools.reduce(lax.max, values)
 
 
 def any_of(masks: Iterable[Array]) -> Array:

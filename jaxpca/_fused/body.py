@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base import noise
+from jaxpca._base.batch_last import largest
 from jaxpca._base.floats import epsilon, power_of_two, reciprocal
 from jaxpca._base.numerics import add_up
+from jaxpca._base.platforms import Platform
+from jaxpca._base.signs import sign_of
 from jaxpca._fused.backend import (
     Backend,
     Matrix,
@@ -19,7 +22,6 @@ from jaxpca._fused.backend import (
     any_of,
     inverse,
     inverse_root,
-    largest,
     square_root,
 )
 from jaxpca._fused.moments import Covariance, Elimination, measure
@@ -36,6 +38,7 @@ class Task(NamedTuple):
     basis: bool  # give all eigenpairs too
     signed: bool  # it is given a matrix of any signs, in units of 1
     has_rows: bool  # to which deflation could go back
+    platform: Platform
 
 
 class Answer(NamedTuple):
@@ -104,9 +107,8 @@ def _describe(task: Task, moments: Covariance) -> tuple[Upper, Setup]:
     least = (jnp.finfo(unit.dtype).tiny / epsilon(unit.dtype)) ** 0.5 * jnp.maximum(unit, 1)
     is_faint = any_of((size > 0) & (size < least) for size in std)
     uneven = moments.uneven if task.scale else jnp.where(is_faint, 1, moments.uneven)
-    return matrix, Setup(
-        moments.n_samples, moments.mean, scale, unit, uneven, factors, squared_means
-    )
+    setup = Setup(moments.n_samples, moments.mean, scale, unit, uneven, factors, squared_means)
+    return matrix, setup
 
 
 def _mixed(backend: Backend, share: Vector, per_column: Vector) -> Array:
@@ -114,38 +116,37 @@ def _mixed(backend: Backend, share: Vector, per_column: Vector) -> Array:
     return backend.total(add_up(map(lax.mul, map(lax.square, share), backend.share(per_column))))
 
 
-def _denoised(
-    backend: Backend, task: Task, values: Vector, shares: Matrix, own: Vector, columns: Setup
-) -> tuple[Matrix, Array]:
-    """For each pair: its value or 0, the variance `s` that it mixes, and its vector.
-
-    Also the variance down to which they are resolved. The matrix has lost a value that is far
-    below its `s`, and with it all values that are as small. If that is only one, its vector is
-    still right, being orthogonal to the others, and the factors or the noise floor give its value.
-    """
+def _noise_floors(
+    backend: Backend, shares: Matrix, mixed: Vector, own: Vector, columns: Setup
+) -> Vector:
+    """Of each pair. The factors have all the digits of the rows, and the matrix has half."""
     dtype = own[0].dtype
-    level = noise.resolution_level(dtype) if task.has_rows else noise.floors_of_matrix(1.0, dtype)
-    if columns.factors:
-        pairs = zip(own, columns.squared_means, strict=True)
-        floors = [noise.floors_of_rows(variance, mean, 1, dtype) for variance, mean in pairs]
-    items, limits, unresolved = [], [], []
-    for value, share in zip(values, shares, strict=True):
-        mixed = _mixed(backend, share, own)
-        floor = noise.floors_of_matrix(mixed, dtype)
-        if columns.factors:
-            floor = _mixed(backend, share, floors)
-            # Just above the floor, a value may be no more than the error of its vector.
-            unresolved.append((value > floor) & (value < 256 * noise.rows_level(dtype) * mixed))
-        items.append([backend.once(jnp.where(value > floor, value, 0)), mixed, *share])
-        limits.append(jnp.where(value < level * mixed, level * mixed, 0))
-    resolution = largest(limits)
-    if task.has_rows and not columns.factors:
-        return items, resolution
+    if not columns.factors:
+        return [noise.floors_of_matrix(s, dtype) for s in mixed]
+    pairs = zip(own, columns.squared_means, strict=True)
+    floors = [noise.floors_of_rows(variance, mean, 1, dtype) for variance, mean in pairs]
+    return [_mixed(backend, share, floors) for share in shares]
 
+
+def _resolution(task: Task, values: Vector, mixed: Vector, floors: Vector, setup: Setup) -> Array:
+    """The variance under which the values need deflation, or 0 if none does.
+
+    The matrix has lost a value that is far below the variance that it mixes, and with it all that
+    are as small. If that is only one, its vector is still right, being orthogonal to the others.
+    Its value then comes from the factors, or is noise if there are no rows to go back to.
+    """
+    dtype, pairs = values[0].dtype, list(zip(values, mixed, strict=True))
+    level = noise.resolution_level(dtype) if task.has_rows else noise.floors_of_matrix(1.0, dtype)
+    resolution = largest([jnp.where(value < level * s, level * s, 0) for value, s in pairs])
+    if task.has_rows and not setup.factors:
+        return resolution
     # The value of a constant column is exactly 0, and mixes with no other.
-    lost = [(value < resolution) & (item[1] > 0) for value, item in zip(values, items, strict=True)]
-    unresolved.append(add_up(mark.astype(dtype) for mark in lost) > 1)
-    return items, jnp.where(any_of(unresolved), resolution, 0)
+    lost = add_up(((value < resolution) & (s > 0)).astype(dtype) for value, s in pairs)
+    is_unsure = lost > 1
+    if setup.factors:  # just above its floor, a value may be no more than the error of its vector
+        for (value, s), floor in zip(pairs, floors, strict=True):
+            is_unsure |= (value > floor) & (value < 256 * noise.rows_level(dtype) * s)
+    return jnp.where(is_unsure, resolution, 0)
 
 
 def _falling(items: Matrix, count: int) -> Matrix:
@@ -157,15 +158,6 @@ def _falling(items: Matrix, count: int) -> Matrix:
             swapped = functools.partial(lax.select, lower[0] > upper[0])
             items[i : i + 2] = list(map(swapped, lower, upper)), list(map(swapped, upper, lower))
     return items[:count]
-
-
-def _sign(vector: Vector) -> Array:
-    """Of the largest entry; at a tie, of the first."""
-    sizes = list(map(lax.square, vector))
-    bar, pivot = largest(sizes) * (1 - noise.sign_tie_level(sizes[0].dtype)), vector[-1]
-    for size, a in reversed(list(zip(sizes, vector[:-1], strict=False))):
-        pivot = lax.select(size >= bar, a, pivot)
-    return jnp.where(pivot < 0, -1, jnp.ones_like(pivot))
 
 
 def _squared_residual(
@@ -190,14 +182,17 @@ def _conclude(
 
     if task.signed:  # every value errs by a few ε of the largest, and none is noise
         total = backend.total(add_up(abs(a) for row in rows for a in row))
-        top = largest(map(abs, values))
-        items = [
-            [backend.once(v), 4 * top, *share] for v, share in zip(values, shares, strict=True)
-        ]
+        top = largest(list(map(abs, values)))
+        mixed = [4 * top] * d
     else:
-        items, resolution = _denoised(backend, task, values, shares, own, columns)
+        mixed = [_mixed(backend, share, own) for share in shares]
+        floors = _noise_floors(backend, shares, mixed, own, columns)
+        resolution = _resolution(task, values, mixed, floors, columns)
+        is_noise = map(noise.is_noise, values, floors)
+        values = [jnp.where(mark, 0, v) for mark, v in zip(is_noise, values, strict=True)]
+    items = [[backend.once(v), s, *rest] for v, s, rest in zip(values, mixed, shares, strict=True)]
     items = _falling(items, d if task.basis else k)
-    values, naturals = ([item[i] for item in items] for i in (0, 1))
+    values, mixed = ([item[i] for item in items] for i in (0, 1))
     shares = [item[2:] for item in items]
 
     valid = total * columns.unit * columns.unit < jnp.inf
@@ -206,13 +201,13 @@ def _conclude(
         unresolved.append((resolution > 0) & (values[k - 1] < resolution))
     for value, share in zip(values[:k], shares, strict=False):
         vector = backend.whole(share)
-        sign = backend.once(jnp.where(valid, _sign(vector), jnp.nan))
+        sign = backend.once(jnp.where(valid, sign_of(vector), jnp.nan))
         components += [a * sign for a in share]
         squares.append(_squared_residual(backend, rows, value, vector, share))
     size = top if task.signed else values[0]
     residual = jnp.where(total == 0, 0, square_root(largest(squares)) * inverse(size))
     residual = jnp.where(valid, residual, jnp.nan)
-    ties = map(functools.partial(noise.tie_widths, from_rows=False), map(abs, values[:k]), naturals)
+    ties = map(functools.partial(noise.tie_widths, from_rows=False), map(abs, values[:k]), mixed)
 
     def or_nan(vector: Vector) -> Vector:
         return [jnp.where(valid, a, jnp.nan) for a in backend.share(vector)]

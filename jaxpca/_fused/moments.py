@@ -126,9 +126,8 @@ def measure(backend: Backend, d: int, center: bool, scale: bool, ddof: float) ->
 
     def scatter(steps: Upper) -> tuple[Vector, Upper]:
         def term(x: Vector, weight: Array | None) -> Vector:
-            y = _counted(
-                [a * g - s for a, g, s in zip(x, scale_factor, shift, strict=True)], weight
-            )
+            y = [a * g - s for a, g, s in zip(x, scale_factor, shift, strict=True)]
+            y = _counted(y, weight)
             for (i, j), step in steps.items():
                 y[j] -= step * y[i]
             heavy = _weighted(y, weight, per_weight)

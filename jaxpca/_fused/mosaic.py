@@ -12,8 +12,8 @@ from jaxpca._base.batches import on_each_device
 from jaxpca._base.numerics import SHORT_STRIP
 from jaxpca._base.platforms import Target, default_device
 from jaxpca._data.blocks import Rows
+from jaxpca._fused.backend import MAX_COLUMNS, THREADS, group_size
 from jaxpca._fused.body import Answer, Task
-from jaxpca._fused.groups import MAX_COLUMNS, THREADS, group_size
 from jaxpca._fused.moments import Given
 
 _OLDEST_JAX = (0, 11, 2)

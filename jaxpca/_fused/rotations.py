@@ -15,15 +15,7 @@ from jax import Array, lax
 
 from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, add_up
-from jaxpca._fused.backend import (
-    Backend,
-    Matrix,
-    Upper,
-    Vector,
-    any_of,
-    inverse_root,
-    square_root,
-)
+from jaxpca._fused.backend import Backend, Matrix, Upper, Vector, any_of, inverse_root, square_root
 
 # Convergence is quadratic, so this only bounds the time that a fault could take.
 MAX_SWEEPS = 60

@@ -12,8 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxpca._fused import body
-from jaxpca._fused.backend import SUM, Backend, Reduction, Vector, combined
-from jaxpca._fused.groups import THREADS, group_size
+from jaxpca._fused.backend import SUM, THREADS, Backend, Reduction, Vector, combined, group_size
 from jaxpca._fused.moments import Covariance, upper_triangle
 
 T = TypeVar("T")
@@ -84,9 +83,9 @@ class Threads(Backend):
         def terms(start: Any, repeated: int = 0) -> Vector:
             """Of a row for each thread in the group, of which the first few may be `repeated`."""
             rows = self._places(start)
-            weight = (
-                self._load(self.refs["weights"].at[self.elements, rows]) if self.weighted else None
-            )
+            weight = None
+            if self.weighted:
+                weight = self._load(self.refs["weights"].at[self.elements, rows])
             found = term([self._load(x.at[self.elements, rows, j]) for j in range(self.d)], weight)
             if not repeated:
                 return found

@@ -73,7 +73,7 @@ class Plain(Backend):
         return lax.optimization_barrier(stage(values))
 
 
-def run_on_rows(task: body.Task, platform: Platform, rows: Rows) -> body.Answer:
+def run_on_rows(task: body.Task, rows: Rows) -> body.Answer:
     """With the elements first."""
     elements, (n, d) = batch_size(rows), rows.x.shape[1:]
 
@@ -84,11 +84,11 @@ def run_on_rows(task: body.Task, platform: Platform, rows: Rows) -> body.Answer:
     x = entries(rows.x)
     weights = [None] * n if rows.weights is None else entries(rows.weights)
     unrolled = [(x[i * d : (i + 1) * d], weight) for i, weight in enumerate(weights)]
-    return _stacked(task, body.solve_rows(Plain(platform, d, unrolled), task))
+    return _stacked(task, body.solve_rows(Plain(task.platform, d, unrolled), task))
 
 
-def run_on_given(task: body.Task, platform: Platform, given: Given) -> body.Answer:
-    backend, elements = Plain(platform, task.d), batch_size(batch_last.to_first(given))
+def run_on_given(task: body.Task, given: Given) -> body.Answer:
+    backend, elements = Plain(task.platform, task.d), batch_size(batch_last.to_first(given))
     count, mean, unit, matrix, uneven = (
         jnp.broadcast_to(a, (*a.shape[:-1], elements)) for a in given
     )

@@ -8,8 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import DTypeLike
 
 from jaxpca._base.host import is_scipy, on_host, spans
 from jaxpca._base.numerics import namespace
@@ -22,12 +20,15 @@ from jaxpca._input.names import in_order, names_of, row_order
 _SEARCHED = 2**20  # entries at a time
 
 
+def in_element(index: Any, preposition: str) -> str:
+    """Words that name a batch element, and none for an empty index."""
+    index = tuple(map(int, index))
+    return f" {preposition} batch element {index if index[1:] else index[0]}" if index else ""
+
+
 def _place(index: Any) -> str:
     """Words for an index `(..., row)`."""
-    *element, row = map(int, index)
-    if not element:
-        return f"row {row}"
-    return f"row {row} of batch element {element[0] if len(element) == 1 else tuple(element)}"
+    return f"row {index[-1]}{in_element(index[:-1], 'of')}"
 
 
 def _first_sparse_fault(x: Any, weights: Any) -> tuple[int, ...] | None:
@@ -161,13 +162,3 @@ def as_directions(value: Any, d: int, names: Names | None, *, orthonormal: bool 
     if orthonormal and value.size > d * d:
         raise ValueError(f"At most d = {d} directions can be orthonormal, got {len(value)}.")
     return value
-
-
-def require_castable(name: str, a: Any, dtype: DTypeLike) -> None:
-    if jnp.iscomplexobj(a) and not jnp.issubdtype(dtype, jnp.complexfloating):
-        raise TypeError(f"{name} is complex but the data is real. Make the data complex too.")
-
-
-def cast(name: str, a: Array, dtype: DTypeLike) -> Array:
-    require_castable(name, a, dtype)
-    return a.astype(dtype)

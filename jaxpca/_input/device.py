@@ -12,9 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import epsilon, loses_digits, split_integers, working_dtype
-from jaxpca._base.host import aligned, is_scipy, on_host, subtract
+from jaxpca._base.host import aligned, is_concrete, is_scipy, on_host, subtract
 from jaxpca._base.numerics import divide
-from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._data.dense import RowSource
 from jaxpca._input.table import Table
@@ -46,10 +45,8 @@ def far_origin(x: np.ndarray, weights: Any, scaled: bool) -> np.ndarray:
     # A few rows show that most data sets have no such column, and only all rows that one has.
     sample = np.linspace(0, x.shape[-2] - 1, _SAMPLE_ROWS, dtype=int)
     least, greatest = _extremes(x, weights, sample)
-    origin, candidates = (
-        np.zeros_like(greatest),
-        ~(_FAR * (greatest - least) >= abs(greatest)).all(-1),
-    )
+    origin = np.zeros_like(greatest)
+    candidates = ~(_FAR * (greatest - least) >= abs(greatest)).all(-1)
     if not candidates.any():
         return origin
     least, greatest = _extremes(x[candidates], None if weights is None else weights[candidates])

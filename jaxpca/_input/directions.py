@@ -62,6 +62,6 @@ def require_independent(name: str, rows: Any) -> None:
     faults = np.argwhere(added <= noise_level(working_dtype(rows.dtype)) * abs(rows).max(-1))
     if len(faults):
         raise ValueError(
-            f"The rows of {name} are not independent: row {faults[0][-1]} adds no direction to "
-            "those before it. Leave it out."
+            f"The rows of {name} are not linearly independent: row {faults[0][-1]} adds no "
+            "direction to those before it. Leave it out."
         )

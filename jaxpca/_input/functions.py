@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.batches import split_axes
-from jaxpca._base.floats import epsilon, working_dtype
-from jaxpca._input.arrays import cast
+from jaxpca._base.floats import cast, epsilon, working_dtype
 
 
 def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -159,9 +158,8 @@ def from_scipy_operator(a: Any) -> tuple[Callable[[Array], Array], jax.ShapeDtyp
     def times(vector: Array) -> Array:
         bits = vector.view(np.uint32)
         kind = jax.ShapeDtypeStruct(bits.shape, bits.dtype)
-        return jax.pure_callback(on_the_host, kind, bits, vmap_method="expand_dims").view(
-            like.dtype
-        )
+        images = jax.pure_callback(on_the_host, kind, bits, vmap_method="expand_dims")
+        return images.view(like.dtype)
 
     return times, like
 

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpca._base.floats import loses_digits
-from jaxpca._base.host import on_host, subtract
+from jaxpca._base.host import is_concrete, on_host, subtract
 from jaxpca._base.numerics import namespace
-from jaxpca._base.printing import is_concrete
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import in_row_order
 from jaxpca._input.containers import as_array

@@ -8,7 +8,7 @@ from jaxpca._base.floats import exact_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.noise import noise_level
 from jaxpca._base.results import Names
-from jaxpca._input.arrays import as_weights, require_finite
+from jaxpca._input.arrays import as_weights, in_element, require_finite
 from jaxpca._input.containers import as_array
 from jaxpca._input.frames import as_frame, as_names, index_of
 from jaxpca._input.names import column_order, in_order, names_of
@@ -33,9 +33,8 @@ def _require_both_triangles(name: str, a: np.ndarray) -> None:
     """LAPACK reads one triangle, so its users often fill no more. Symmetrising would halve it."""
     # Few matrices pass this test, which saves reading all the others.
     candidates = np.atleast_1d((a[..., 0, 1] == 0) | (a[..., 1, 0] == 0))
-    matrices = abs(
-        a.reshape(*candidates.shape, *a.shape[-2:])[candidates].astype(exact_dtype(a.dtype))
-    )
+    matrices = a.reshape(*candidates.shape, *a.shape[-2:])[candidates]
+    matrices = abs(matrices.astype(exact_dtype(a.dtype)))
     sizes = np.sqrt(matrices.diagonal(0, 1, 2))
     is_real = matrices > noise_level(matrices.dtype) * sizes[:, None] * sizes[..., None]
     above = ~np.tri(a.shape[-1], dtype=bool)
@@ -44,9 +43,9 @@ def _require_both_triangles(name: str, a: np.ndarray) -> None:
         is_empty = ~matrices.any((1, 2), where=triangle)
         faults = np.argwhere(candidates)[is_empty & is_real.any((1, 2), where=triangle.T)].tolist()
         if faults:
-            whose = f" in batch element {faults[0][0] if a.ndim == 3 else tuple(faults[0])}"
+            whose = in_element(faults[0][: a.ndim - 2], "in")
             raise ValueError(
-                f"The {side} triangle of {name} is all zeros{whose if a.ndim > 2 else ''}, and the "
+                f"The {side} triangle of {name} is all zeros{whose}, and the "
                 f"other is not. Fill it from the other, as in {name} + {other}.conj().mT."
             )
 

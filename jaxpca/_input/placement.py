@@ -50,9 +50,7 @@ def require_room(needed: int, what: str, advice: str) -> None:
 
 
 def require_room_for_moments(d: int, dtype: np.dtype) -> None:
-    advice = (
-        "Use fewer features, or fit, which forms no such array for wide data or with solver='topk'."
-    )
+    advice = "Use fewer features, or fit, which needs none for wide data or with solver='topk'."
     needed = _MATRICES_HELD * d * d * dtype.itemsize
     require_room(needed, f"The {d}×{d} arrays in the moments of {d} features", advice)
 
@@ -66,3 +64,8 @@ def round_up(count: int, fine: bool = False) -> int:
 def padded_length(n: int) -> int:
     """One of a few numbers of rows, so that few programs serve all."""
     return max(round_up(n, fine=n > 2**12), 16)
+
+
+def padded_rows(n: int, d: int) -> int:
+    """One of a few lengths. Wide data must stay wide, as its matrix is then the smaller one."""
+    return padded_length(n) if n >= d else min(round_up(n, fine=n > 64), d - 1)

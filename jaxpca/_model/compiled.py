@@ -29,6 +29,13 @@ def _result_spec(axes: Axes, rows: RowSource) -> PartitionSpec:
     return spec if any(spec) else leading_axes(axes.components, axes.components.ndim - 2)
 
 
+def _guarded(function: RowFunction, axes: Axes) -> Axes:
+    """Scores turn with the components of a tie, so they are not smooth there, and need no guard."""
+    if function.gives == "scores" or function.takes == "coordinates":
+        return axes
+    return axes._replace(variances=unless_tied(axes.variances))
+
+
 def _masked(y: Array, weights: Array | None) -> Array:
     if weights is None:
         return y
@@ -68,7 +75,7 @@ def _in_blocks_jvp(function: RowFunction, primals: tuple, tangents: tuple) -> tu
 
 @program_split_by(_result_spec)
 def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
-    axes = axes._replace(variances=unless_tied(axes.variances))
+    axes = _guarded(function, axes)
     x, size = rows.x, rows.x.size * rows.x.dtype.itemsize  # which an export may leave symbolic
     large = x.ndim == 2 and isinstance(size, int) and size > TUNING["cpu"].unblocked_bytes
     blocked = large and default_device().platform == "cpu" and not split_axes(x)
@@ -77,7 +84,7 @@ def map_dense(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
 
 @program
 def map_sparse(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
-    axes = axes._replace(variances=unless_tied(axes.variances))
+    axes = _guarded(function, axes)
     matrix, weights = prepared(as_sparse(rows.x), rows.weights)
     dtype, (n, d) = working_dtype(matrix.dtype, axes.mean.dtype), matrix.shape
     if function.takes == "scores":

@@ -20,7 +20,7 @@ from jaxpca._base.noise import noise_level, resolution_level
 from jaxpca._base.numerics import abs2, divide, matmul, norms, root
 from jaxpca._model import projection
 from jaxpca._model.projection import Axes, RowFunction
-from jaxpca._solvers.posterior import noise_of_columns, posterior
+from jaxpca._solvers.posterior import infer, noise_of_columns
 
 _TILE_ENTRIES = 2**22  # each row needs a k×k matrix
 
@@ -48,7 +48,7 @@ def _given_noise(axes: Axes, y: Array, seen: Array, most: Array, noise: Array) -
     # A component that is no more than the noise keeps a trace of signal, as we divide by that.
     signal_share = jnp.maximum(1 - divide(noise, variances[:, None]), resolution_level(real))
     prior = jnp.where(most > 0, divide(noise, most), 1) / signal_share
-    found = posterior(loadings / units, y / units, seen.astype(real), prior)
+    found = infer(loadings / units, y / units, seen.astype(real), prior)
 
     unknown = 1 - (1 - prior * found.variances) / signal_share
     undetermined = jnp.where(varies[:, None], jnp.clip(unknown, 0, 1), 0).sum(0)

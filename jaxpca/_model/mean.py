@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import epsilon, loses_digits, split_float, two_sum, wide_dtype
-from jaxpca._base.host import on_host
+from jaxpca._base.host import is_concrete, on_host
 from jaxpca._base.noise import VISIBLE_SHIFT
 from jaxpca._base.numerics import abs2, namespace
-from jaxpca._base.printing import is_concrete
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 
@@ -38,6 +37,15 @@ def with_exact_mean(model: PCAResult, mean: np.ndarray) -> PCAResult:
         return model
     exact: Any = np.broadcast_to(mean, model.mean.shape).copy()
     return dataclasses.replace(model, mean=exact)
+
+
+def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
+    """On the device, from the NumPy implementation's model of data of this dtype."""
+    mean = np.asarray(model.mean)
+    with np.errstate(all="ignore"):
+        rounded: Any = mean.astype(model.components.dtype)
+    placed = jax.device_put(dataclasses.replace(model, mean=rounded, mean_remainder=None))
+    return with_exact_mean(placed, mean) if loses_digits(stored) else placed
 
 
 def exact_mean(mean: Any, remainder: Any) -> np.ndarray:

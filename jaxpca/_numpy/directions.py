@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxpca._base.host import spans
-from jaxpca._base.numerics import abs2, adjoint
+from jaxpca._base.numerics import adjoint
 
 _PANEL_ENTRIES = 2**16
 
@@ -52,14 +52,3 @@ def completed(basis: np.ndarray, count: int) -> np.ndarray:
     random = np.random.default_rng(0).normal(size=(count - len(basis), basis.shape[1]))
     extra = np.linalg.qr(outside(random, basis).T)[0].T
     return np.concatenate([basis, outside(extra, basis)])
-
-
-def oriented(vectors: np.ndarray, tie: float) -> np.ndarray:
-    """With the largest entry of each real and positive. Within the share `tie`, the first wins."""
-    sizes = abs2(vectors)
-    first = (sizes >= sizes.max(1, keepdims=True) * (1 - tie)).argmax(1)
-    pivots = np.arange(len(vectors)), first
-    entries = vectors[pivots]
-    vectors = vectors * (abs(entries) / entries)[:, None]
-    vectors[pivots] = abs(entries)
-    return vectors

@@ -5,27 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpca._base.floats import epsilon, exact_dtype, real_dtype, stored_rounding
+from jaxpca._base import noise
+from jaxpca._base.floats import epsilon, exact_dtype, power_of_two, real_dtype, stored_rounding
 from jaxpca._base.host import is_scipy
-from jaxpca._base.noise import (
-    count_slack,
-    floors_of_rows,
-    is_noise,
-    noise_level,
-    resolution_level,
-    sign_tie_level,
-)
-from jaxpca._base.numerics import abs2, divide
+from jaxpca._base.numerics import abs2
 from jaxpca._base.results import Info, PCAResult
-from jaxpca._numpy.directions import completed, oriented
-from jaxpca._numpy.lanczos import Pairs
+from jaxpca._base.signs import orient, pointing_like, usable
+from jaxpca._numpy.directions import completed
+from jaxpca._numpy.lanczos import Effort, Pairs
 from jaxpca._numpy.plan import choose_plan
 from jaxpca._numpy.rows import Rows
-from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, power_of_two, weigh
-from jaxpca._numpy.spectrum import Effort, by_deflation, factor_of, first_round, solve_matrix
+from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, weigh
+from jaxpca._numpy.spectrum import by_deflation, factor_of, first_round, solve_matrix
 from jaxpca._numpy.threads import on_all_cores
-
-_TRACE = 1e-4  # of a component's largest squared entry
 
 
 class Request(NamedTuple):
@@ -56,18 +48,15 @@ class WorkingColumns(NamedTuple):
         return int(np.count_nonzero(self.variances)) if np.isfinite(self.variances).all() else 0
 
 
-def _varies(scatter: Scatter, stored: np.dtype) -> np.ndarray:
-    """Whether each column varies by more than rounding, which scaling would blow up."""
-    rounding = stored_rounding(stored) * abs(scatter.mean)
-    return ~((scatter.deviations <= 2 * rounding) & (scatter.peaks <= 8 * rounding))
-
-
 def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> WorkingColumns:
     scatter = scatter if request.center else scatter.uncentred()
     correction = np.sqrt(np.divide(scatter.n_samples, scatter.n_samples - request.ddof))
     deviations = np.sqrt(scatter.variances)
     if request.scale is True:
-        varies = _varies(scatter, stored)
+        # Scaling would blow up a column that varies by rounding alone, so it counts as constant.
+        mean, rounding = scatter.mean, stored_rounding(stored)
+        has_stray = scatter.peaks > noise.stray_distance(mean, rounding)
+        varies = has_stray | ~noise.is_flat(scatter.deviations, mean, rounding)
         scale = np.where(varies, scatter.unit * deviations * correction, 1)
         scale_factor, unit = np.where(varies, 1 / deviations, 0), 1.0
     else:
@@ -75,9 +64,8 @@ def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> Workin
         sizes = np.where(deviations == 0, 0, scatter.unit * correction / scale)
         unit = power_of_two((sizes * deviations).max())
         scale_factor = sizes / unit
-    return WorkingColumns(
-        scatter, stored, scale_factor, (scale_factor * deviations) ** 2, unit, scale
-    )
+    variances = (scale_factor * deviations) ** 2
+    return WorkingColumns(scatter, stored, scale_factor, variances, unit, scale)
 
 
 def _working_rows(rows: Rows, columns: WorkingColumns) -> Rows:
@@ -95,7 +83,7 @@ def _working_rows(rows: Rows, columns: WorkingColumns) -> Rows:
 def _deflated(rows: Rows, count: int, columns: WorkingColumns, request: Request) -> Pairs:
     # No component mixes less variance than the least column has, so under this all is noise.
     least = columns.variances[columns.variances > 0].min()
-    floor = noise_level(exact_dtype(columns.stored)) ** 2 * least
+    floor = noise.noise_level(exact_dtype(columns.stored)) ** 2 * least
     return by_deflation(rows, count, request.effort, columns.variances, floor)
 
 
@@ -111,7 +99,7 @@ def _from_covariance(
         return pairs
     # Mixed units alone lose nothing. Columns that nearly depend on each other do.
     factor, reciprocal_condition = factor_of(matrix, formed_in)
-    if not is_final and reciprocal_condition < resolution_level(formed_in):
+    if not is_final and reciprocal_condition < noise.resolution_level(formed_in):
         return None
     rows = Rows(factor, None, np.zeros(len(factor), factor.dtype))
     return _deflated(rows, count, columns, request)
@@ -137,30 +125,14 @@ def _solve(rows: Rows, columns: WorkingColumns, request: Request) -> Pairs | Non
 def _without_noise(pairs: Pairs, columns: WorkingColumns, dtype: np.dtype) -> np.ndarray:
     """The variances, with 0 for the last ones if they are only the rounding of the data."""
     values = pairs.values
-    if not len(values) or values[-1] > noise_level(np.float32) * values[0]:
+    if not len(values) or values[-1] > noise.noise_level(np.float32) * values[0]:
         return values
-    scatter, variances, values = columns.scatter, columns.variances, values.copy()
+    scatter, variances = columns.scatter, columns.variances
     squared_means = abs2(scatter.mean / scatter.unit * columns.scale_factor)
     wideness = len(variances) / max(scatter.n_samples, 1)
-    floors = floors_of_rows(variances, squared_means, wideness, exact_dtype(columns.stored))
+    floors = noise.floors_of_rows(variances, squared_means, wideness, exact_dtype(columns.stored))
     floors += epsilon(dtype) ** 2 * variances  # the components are rounded to this dtype
-    for i in reversed(range(len(values))):
-        weights = abs2(pairs.vectors[i])
-        # A small variance picks up a trace of any duplicated large column, and not its noise.
-        weights[weights < _TRACE * weights.max()] = 0
-        if not is_noise(values[i], weights @ floors, weights @ divide(1, variances)):
-            break
-        values[i] = 0
-    return values
-
-
-def _signed(components: np.ndarray, request: Request) -> np.ndarray:
-    components = oriented(components, sign_tie_level(request.dtype))
-    if request.init is None:
-        return components
-    along = np.vecdot(request.init, components)
-    along = np.where(np.isfinite(along) & (along != 0), along, 1)
-    return components * (abs(along) / along).astype(request.dtype)[:, None]
+    return noise.without_noise(values, pairs.vectors, floors, variances)
 
 
 def _as_model(pairs: Pairs, columns: WorkingColumns, request: Request) -> PCAResult:
@@ -181,14 +153,16 @@ def _as_model(pairs: Pairs, columns: WorkingColumns, request: Request) -> PCARes
         "residual": pairs.residuals.max(initial=0) / (values[0] or 1),
     }
     fields = {name: np.array(a, real) for name, a in fields.items()}
-    fields["components"] = _signed(completed(pairs.vectors, k).astype(request.dtype), request)
+    fields["components"] = orient(completed(pairs.vectors, k).astype(request.dtype))
+    if request.init is not None:
+        fields["components"] = pointing_like(fields["components"], usable(request.init))
     fields["mean"] = columns.scatter.mean
 
     tiny, scale = np.finfo(real).tiny, fields["scale"]
     underflows = (values > 0) & (variances < tiny)
     in_range = np.isfinite(fields["total_variance"]) and not underflows[0]
     in_range = in_range and tiny <= scale.min() and scale.max() < np.inf
-    if not (in_range and count * (1 - count_slack(real, real)) > request.ddof):
+    if not (in_range and count * (1 - noise.count_slack(real, real)) > request.ddof):
         fields = {name: np.full_like(a, np.nan) for name, a in fields.items()}
     converged = pairs.converged and not underflows.any() and np.isfinite(fields["total_variance"])
     info: Any = {"converged": np.array(converged), "steps": np.array(pairs.steps, np.int32)}

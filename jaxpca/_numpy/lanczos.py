@@ -10,6 +10,7 @@ from jaxpca._base.numerics import adjoint
 from jaxpca._numpy.directions import lengths, orthonormal
 
 Times = Callable[[np.ndarray], np.ndarray]  # V ↦ V S
+Stop = Callable[[np.ndarray, np.ndarray], bool]  # given the values and their residuals
 
 
 class Pairs(NamedTuple):
@@ -24,14 +25,12 @@ class Pairs(NamedTuple):
         return cls(np.zeros(0), np.zeros((0, d), dtype), np.zeros(0))
 
 
-class Search(NamedTuple):
-    """What an iteration is asked for."""
+class Effort(NamedTuple):
+    """The options of an iteration."""
 
-    k: int  # pairs
-    width: int  # of a block
-    max_steps: int  # a step multiplies `k` vectors, or one block if that is more
+    tol: float  # the residual at which it stops, as a share of the largest variance
+    max_steps: int  # a step multiplies as many vectors as are wanted, or one block if that is more
     seed: tuple[int, ...]
-    is_done: Callable[[np.ndarray, np.ndarray], bool]  # given the values and their residuals
 
 
 def _next_block(
@@ -58,11 +57,12 @@ def _next_block(
         size = 1
 
 
-def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
-    count, width = search.k, search.width
+def _iterate(
+    times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, is_done: Stop
+) -> Pairs:
     keep = count + max(count // 2, width)  # the Ritz vectors that survive a restart
     room = keep + max(3 * width, count, 40)
-    random = np.random.default_rng(search.seed)
+    random = np.random.default_rng(effort.seed)
     basis = np.empty((room + width, d), dtype)
     basis[:width] = orthonormal(random.normal(size=(width, d)))
     projected = np.zeros((room, room), np.result_type(dtype, float))
@@ -85,8 +85,8 @@ def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
         values, rotation = np.linalg.eigh(projected[:size, :size])
         values, rotation = values[::-1], adjoint(rotation)[::-1]
         residuals = lengths(rotation[:count, block] @ coupling)
-        steps, done = products // max(count, width), search.is_done(values[:count], residuals)
-        if done or steps >= search.max_steps:
+        steps, done = products // max(count, width), is_done(values[:count], residuals)
+        if done or steps >= effort.max_steps:
             vectors = rotation[:count].astype(dtype) @ basis[:size]
             vectors = orthonormal(vectors.astype(projected.dtype))
             return Pairs(values[:count], vectors, residuals, steps, done)
@@ -98,14 +98,16 @@ def _iterate(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
             size, coupled = keep, 0
 
 
-def lanczos(times: Times, d: int, dtype: np.dtype, search: Search) -> Pairs:
+def lanczos(
+    times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, is_done: Stop
+) -> Pairs:
     """From a random start, for a positive semidefinite `S` whose side `d` is many blocks."""
-    pairs = _iterate(times, d, dtype, search)
-    if search.width >= search.k or not pairs.converged:
+    pairs = _iterate(times, d, dtype, count, width, effort, is_done)
+    if width >= count or not pairs.converged:
         return pairs
     # A block finds no more copies of a repeated eigenvalue than it has vectors.
-    values, reach = pairs.values, search.width - 1
+    values, reach = pairs.values, width - 1
     blur = 20 * (pairs.residuals + epsilon(dtype) * values)
     if (values[:-reach] - values[reach:] < blur[:-reach] + blur[reach:]).any():
-        return _iterate(times, d, dtype, search._replace(width=search.k))
+        return _iterate(times, d, dtype, count, count, effort, is_done)
     return pairs

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxpca._base.floats import epsilon, exact_dtype, real_dtype, split_float, two_sum
+from jaxpca._base.floats import epsilon, exact_dtype, power_of_two, real_dtype, split_float, two_sum
+from jaxpca._base.merging import Part, about_zero, alone, merge
 from jaxpca._base.numerics import abs2, root
 from jaxpca._base.results import Moments
+from jaxpca._data.moments import Sum, pack_moments
 from jaxpca._numpy.rows import Rows
 from jaxpca._numpy.sparse import rows_of
 from jaxpca._numpy.threads import on_all_cores
@@ -36,18 +38,9 @@ class Scatter(NamedTuple):
 
     def uncentred(self) -> Self:
         """The mean squares and products about zero."""
-        unit = power_of_two(np.maximum(self.deviations, abs(self.mean)))
-        ratio, offset = self.unit / unit, self.mean / unit
-        variances, matrix = self.variances * ratio * ratio + abs2(offset), None
-        if self.matrix is not None:
-            matrix = self.matrix * ratio[:, None] * ratio + np.outer(offset.conj(), offset)
+        unit, variances, matrix = about_zero(self.mean, self.unit, self.variances, self.matrix)
         zero = np.zeros_like(self.mean)
         return type(self)(self.n_samples, zero, zero, unit, variances, matrix, self.peaks)
-
-
-def power_of_two(a: Any) -> Any:
-    """A power of two near `a >= 0`, or 1 for 0. Dividing by it is exact."""
-    return np.ldexp(1.0, np.minimum(np.maximum(np.frexp(a)[1], -1000), 1000))
 
 
 def weigh(x: Any, weights: np.ndarray | None, dtype: np.dtype) -> Rows:
@@ -140,26 +133,17 @@ def scatter_of(x: Any, weights: np.ndarray | None, least_dtype: np.dtype) -> Sca
 
 
 @np.errstate(all="ignore")
-def merge(a: Scatter, b: Scatter) -> Scatter:
-    """Of two sets of rows together, by the formula of Chan, Golub and LeVeque (1983)."""
-    if a.n_samples < b.n_samples:  # the lighter one corrects the heavier, so that nothing cancels
+def merged(a: Scatter, b: Scatter) -> Scatter:
+    """Of two sets of rows together."""
+    if a.n_samples < b.n_samples:
         a, b = b, a
     if b.n_samples == 0:
         return a
-    count = a.n_samples + b.n_samples
-    share = b.n_samples / count
-    apart = (b.mean - a.mean) + (b.mean_error - a.mean_error)
-    mean, mean_error = two_sum(a.mean, share * apart + a.mean_error)
-
-    # The covariance is the sum of three terms: within `a`, within `b`, and between their means.
-    sizes = a.unit * np.sqrt(1 - share), b.unit * np.sqrt(share)
-    between = apart * np.sqrt(share * (1 - share))
-    spreads = sizes[0] * root(a.variances), sizes[1] * root(b.variances), abs(between)
-    unit = power_of_two(np.max(spreads, axis=0))
-    matrix = np.outer(between.conj() / unit, between / unit)
-    for part, size in zip((a, b), sizes, strict=True):
-        ratio = np.where(part.variances == 0, 0, size / unit)
-        matrix += part.matrix * ratio[:, None] * ratio
+    count = np.add(a.n_samples, b.n_samples)
+    base = Part(a.n_samples / count, a.mean, a.mean_error, a.unit, a.matrix)
+    other = Part(b.n_samples / count, b.mean, b.mean_error, b.unit, b.matrix)
+    (_, mean, mean_error, unit, kept), matrix = merge(base, other, alone, alone)
+    matrix += kept
     variances = matrix.diagonal().real.copy()
     return Scatter(count, mean, mean_error, unit, variances, matrix, np.zeros_like(unit))
 
@@ -175,15 +159,11 @@ def from_moments(moments: Moments, decay: float = 1) -> Scatter:
 
 
 def empty_moments(d: int, dtype: np.dtype, xp: Any = np) -> Moments:
+    def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Sum:
+        return xp.zeros(shape, dtype), xp.zeros(shape, dtype)
+
     real = real_dtype(dtype)
-    fields: dict[str, Any] = {"_unit": xp.ones(d, real)}
-    for name in "count", "_count_error":
-        fields[name] = xp.zeros((), real)
-    for name in "mean", "_mean_error":
-        fields[name] = xp.zeros(d, dtype)
-    for name in "_matrix", "_matrix_error":
-        fields[name] = xp.zeros((d, d), dtype)
-    return Moments(**fields)
+    return pack_moments(zeros((), real), zeros((d,), dtype), xp.ones(d, real), zeros((d, d), dtype))
 
 
 @np.errstate(all="ignore")
@@ -198,8 +178,6 @@ def to_moments(scatter: Scatter, dtype: np.dtype) -> Moments:
     # The 64-bit scatter may hold squares in units of 1 that 32 bits cannot.
     unit: Any = power_of_two(scatter.deviations).clip(np.finfo(real).tiny, None).astype(real)
     ratio = scatter.unit / unit
-    count, count_error = rounded(scatter.n_samples, real)
-    mean, mean_error = rounded(scatter.mean, dtype, scatter.mean_error)
-    matrix, matrix_error = rounded(scatter.matrix * ratio[:, None] * ratio, dtype)
-    errors = {"_count_error": count_error, "_mean_error": mean_error, "_matrix_error": matrix_error}
-    return Moments(count=count, mean=mean, _unit=unit, _matrix=matrix, **errors)
+    mean = rounded(scatter.mean, dtype, scatter.mean_error)
+    matrix = rounded(scatter.matrix * ratio[:, None] * ratio, dtype)
+    return pack_moments(rounded(scatter.n_samples, real), mean, unit, matrix)

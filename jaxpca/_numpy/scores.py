@@ -31,11 +31,8 @@ def map_rows(
     if function.takes != "coordinates":
         rows = centred(rows, np.where(axes.unseen, 0, axes.mean), np.zeros(width))
         scale_factor = np.where(axes.unseen, 0, 1 / axes.scale.astype(real))
-        rows = (
-            rows
-            if (scale_factor == 1).all()
-            else dataclasses.replace(rows, scale_factor=scale_factor)
-        )
+        if (scale_factor != 1).any():
+            rows = dataclasses.replace(rows, scale_factor=scale_factor)
     axes = axes._replace(components=axes.components.astype(wide))
 
     def write(block: slice) -> tuple[Any]:

@@ -13,10 +13,10 @@ import scipy.linalg
 
 from jaxpca._base.floats import epsilon
 from jaxpca._base.host import is_scipy
-from jaxpca._base.noise import OWN_RESIDUAL, noise_level, resolution_level
+from jaxpca._base.noise import OWN_RESIDUAL, floors_of_matrix, noise_level, resolution_level
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.directions import lengths, orthonormal, outside
-from jaxpca._numpy.lanczos import Pairs, Search, Times, lanczos
+from jaxpca._numpy.lanczos import Effort, Pairs, Times, lanczos
 from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
 from jaxpca._numpy.rows import Rows, deflate
 from jaxpca._numpy.threads import blas_threads, cores
@@ -25,14 +25,6 @@ _THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their 
 _SPARSE_WIDTH = 4  # a sparse product costs by the vector, and narrow blocks need the fewest
 # In later rounds, the residual as a share of the largest variance that is left.
 _LATER_TOL = 1e-6
-
-
-class Effort(NamedTuple):
-    """The options of an iteration."""
-
-    tol: float  # the residual at which it stops, as a share of the largest variance
-    max_steps: int
-    seed: tuple[int, ...]
 
 
 class Round(NamedTuple):
@@ -76,7 +68,7 @@ def _iterate(
         settled = residuals <= max(effort.tol * values[0], floor / 100)
         return bool(settled[: max(_count_above(values + residuals, share * values[0]), 1)].all())
 
-    pairs = lanczos(times, d, dtype, Search(count, width, effort.max_steps, effort.seed, is_done))
+    pairs = lanczos(times, d, dtype, count, width, effort, is_done)
     return Round(pairs, _count_above(pairs.values, max(share * pairs.values[0], floor)), times)
 
 
@@ -98,9 +90,8 @@ def solve_matrix(matrix: np.ndarray, count: int, dtype: np.dtype, effort: Effort
         if found.pairs.converged:
             return found
     pairs = _eigh(matrix, count, dtype)
-    return Round(
-        pairs, _count_above(pairs.values, resolution_level(dtype) * pairs.values[0]), times
-    )
+    resolved = _count_above(pairs.values, resolution_level(dtype) * pairs.values[0])
+    return Round(pairs, resolved, times)
 
 
 def _solve_formed(rows: Rows, count: int, effort: Effort) -> Round:
@@ -203,10 +194,9 @@ def factor_of(matrix: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, float]:
     spread = deviations[varies]
     correlations = matrix[np.ix_(varies, varies)] / spread / spread[:, None]
     values, vectors, *_ = _eigh(correlations, len(spread), dtype)
-    noise = noise_level(dtype) * np.sqrt(values[0]) + 4 * epsilon(matrix.dtype) * values[0]
+    noise = floors_of_matrix(1, dtype, values[0]) + 4 * epsilon(matrix.dtype) * values[0]
     kept = values > noise
     factor = np.zeros((len(matrix), len(matrix)), matrix.dtype)
-    factor[np.ix_(np.flatnonzero(kept), varies)] = (
-        np.sqrt(values[kept])[:, None] * vectors[kept] * spread
-    )
+    rows = np.sqrt(values[kept])[:, None] * vectors[kept] * spread
+    factor[np.ix_(np.flatnonzero(kept), varies)] = rows
     return factor, values[-1] / values[0]

@@ -14,7 +14,7 @@ from jax import Array
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import absorbs_vmap, batch_size, each_element
 from jaxpca._base.control import cond
-from jaxpca._base.floats import wide_dtype
+from jaxpca._base.floats import allowing_64_bits, wide_dtype
 from jaxpca._base.noise import PROMISED_ERROR, is_beside_a_total, promised_level, rows_level
 from jaxpca._base.numerics import abs2, adjoint, matmul
 from jaxpca._base.platforms import Target, by_platform, has_float64
@@ -91,7 +91,7 @@ def check_ranks(claims: Claim, center: bool, ddof: float, whole: bool) -> Verdic
             return passed()._replace(is_unsure=jnp.broadcast_to(is_unsure, elements))
         compare = functools.partial(_compare, center, ddof, whole)
         has_small = (claims.stated.min(1) <= _SMALL * claims.stated.max(1)).any()
-        with jax.enable_x64(True):
+        with allowing_64_bits():
             return cond(has_small, lambda: each_element(compare, claims), passed())
 
     return by_platform(on_platform, claims, jax.eval_shape(passed))

@@ -128,9 +128,8 @@ class Ascent(Solver):
         element = functools.partial(self._element, count)
         batch = batch_last.to_first((form, abs(operator.diagonal)))
         pairs = batch_last.from_first(each_element(element, *batch, start))
-        values, vectors = batch_last.falling(
-            pairs.values, pairs.vectors, count
-        )  # rounding splits ties
+        # Rounding may have put the components of a tie in the wrong order.
+        values, vectors = batch_last.falling(pairs.values, pairs.vectors, count)
         return pairs._replace(values=values, vectors=vectors)
 
     def _summit(self, rest: _Remainder, index: Array, tol: Array, size: Array | None) -> _Summit:
@@ -159,9 +158,8 @@ class Ascent(Solver):
         resolved = point.residual <= _RESOLVED * jnp.maximum(point.value, least)
         arrived = (resolved | (point.residual <= goal(point))) & (point.value > least / 2)
         u = jnp.where(arrived, unit_rows(point.gradient), point.u)
-        return _Summit(
-            u, point.value * square, resolved, steps, None if log is None else log * square
-        )
+        log = None if log is None else log * square
+        return _Summit(u, point.value * square, resolved, steps, log)
 
     def _element(self, k: int, form: _Matrix | _Factor, variances: Array, start: Start) -> Spectrum:
         dtype, total, d = form[0].dtype, variances.sum(), len(variances)
@@ -186,17 +184,14 @@ class Ascent(Solver):
 
         whole = _Remainder(form, total, jnp.ones(d, bool), starts, jnp.zeros_like(total))
         summits, reflectors = scan(component, whole, jnp.arange(k))[1]
-        values, vectors, top = (
-            summits.value,
-            _undo_reflections(summits.u, reflectors),
-            summits.value.max(),
-        )
+        values, top = summits.value, summits.value.max()
+        vectors = _undo_reflections(summits.u, reflectors)
 
         products = jax.vmap(jax.grad(form.variance))(vectors).conj() / 2
         residual = divide(norms(products - values[:, None] * vectors).max(), top)
-        converged = (residual <= tol + divide(noise, top)) & (
-            start.tol is not None or summits.resolved.all()
-        )
+        converged = residual <= tol + divide(noise, top)
+        if start.tol is None:
+            converged &= summits.resolved.all()
         log = summits.log
         if log is not None:
             log = log.at[:, 1].set(divide(log[:, 1], top))

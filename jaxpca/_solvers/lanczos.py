@@ -124,6 +124,13 @@ class Lanczos(Solver):
         is_above = self._merits(values) > self._merits(values[-1]) + error
         return (is_above & (copies >= starts * self.width)).any()
 
+    def _blocks_in_step(self, k: int, ritz: Ritz, anew: Array) -> Array:
+        """The first step takes one block, and a refresh as many as hold the watched vectors."""
+        if self._is_narrow(k):
+            watched = jnp.where(ritz.steps > 0, -(-self._watched(k) // self.width), 1)
+            return jnp.where(anew, watched, self.depth)
+        return jnp.where(anew | ((self.depth > 2) & (ritz.age >= _POLISH)), 1, self.depth)
+
     def _extended(
         self, times: Times, seed: Array, k: int, ritz: Ritz, anew: Array
     ) -> tuple[Array, Array]:
@@ -156,12 +163,9 @@ class Lanczos(Solver):
         if depth == 1:
             rows, last = grow(seeds, basis, 0)
             return jnp.concatenate([basis, rows]), jnp.concatenate([products, last])
-        if is_narrow:
-            blocks = jnp.where(anew, jnp.where(is_refresh, -(-self._watched(k) // width), 1), depth)
-        else:
-            blocks = jnp.where(anew | ((depth > 2) & (ritz.age >= _POLISH)), 1, depth)
         room = ((0, depth * width), (0, 0))
         space: tuple = jnp.pad(basis, room), jnp.pad(products, room), seeds, jnp.int32(0)
+        blocks = self._blocks_in_step(k, ritz, anew)
         return while_loop(lambda space: space[3] < blocks, extend, space)[:2]
 
     def _best_in(self, projected: Array, is_empty: Array) -> tuple[Array, Array, Array]:
@@ -181,6 +185,7 @@ class Lanczos(Solver):
     def _step(
         self, times: Times, seed: Array, k: int, tol: Array | float, ritz: Ritz, anew: Array
     ) -> Ritz:
+        """Extend the space, keep its best vectors, and choose the residuals to grow from next."""
         basis, products = self._extended(times, seed, k, ritz, anew)
         projected = matmul(products, adjoint(basis))
         values, rotation, lowest = self._best_in(projected, abs2(basis).sum(-1) < 0.5)
@@ -190,9 +195,8 @@ class Lanczos(Solver):
         found = Ritz(values, vectors, products, seeds, norms(seeds), steps, age, *ritz[-2:])
         if self.wanted != "variances":
             lowest = jnp.where(ritz.steps == 0, lowest, jnp.minimum(lowest, ritz.lowest))
-            found = found._replace(
-                lowest=lowest, asymmetry=abs(projected - adjoint(projected)).max()
-            )
+            asymmetry = abs(projected - adjoint(projected)).max()
+            found = found._replace(lowest=lowest, asymmetry=asymmetry)
         if self._is_narrow(k):
             # First come the wanted pairs that are furthest from the goal, and then the others.
             excess = found.errors - tol * self._norm(found)
@@ -215,6 +219,7 @@ class Lanczos(Solver):
         return state._replace(ritz=ritz, starts=state.starts + is_needed, started_at=started_at)
 
     def _advance(self, times: Times, start: Start, k: int, state: Progress) -> Progress:
+        """One step, and whether to stop. A finished state goes on only to refresh its products."""
         real = state.residual.dtype
         tol = residual_level(real) if start.tol is None else start.tol
         anew = state.finished | (state.ritz.age >= _REFRESH)
@@ -235,10 +240,8 @@ class Lanczos(Solver):
         state = state._replace(ritz=ritz, residual=residual)
         if self._is_narrow(k):
             lacks_copies = converged & self._may_lack_copies(ritz, k, state.starts, tol)
-            state, converged = (
-                self._started_again(state, k, lacks_copies),
-                converged & ~lacks_copies,
-            )
+            state = self._started_again(state, k, lacks_copies)
+            converged &= ~lacks_copies
         return state._replace(converged=converged, finished=converged | hopeless)
 
     def _element(self, k: int, operator: Implicit, start: Start) -> Spectrum:

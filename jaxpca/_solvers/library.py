@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._solvers.operators import Dense, Factored
-from jaxpca._solvers.solver import Solver, Spectrum, Start, direct
+from jaxpca._solvers.solver import Solver, Spectrum, Start, direct, leading
 
 
 def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
@@ -17,11 +17,6 @@ def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
     return values[..., ::-1][..., :count], columns.mT[..., ::-1, :][..., :count, :]
 
 
-def _leading(values: Array, vectors: Array, count: int) -> Spectrum:
-    following = values[count] if count < len(values) else None
-    return direct(values[:count], vectors[:count])._replace(following=following)
-
-
 @dataclasses.dataclass(frozen=True)
 class Eigh(Solver):
     name = "eigh"
@@ -30,7 +25,7 @@ class Eigh(Solver):
     def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
         matrices = batch_last.to_first(operator.matrix)
         values, vectors = batch_last.from_first(eigh(matrices, count + 1, self.by_qr))
-        return _leading(values, vectors, count)
+        return leading(direct(values, vectors), count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,4 +38,4 @@ class Svd(Solver):
     def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:
         algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None  # noqa: TID251
         _, singular, vectors = linalg.svd(batch_last.to_first(operator.factor), algorithm=algorithm)
-        return _leading(batch_last.from_first(singular**2), batch_last.from_first(vectors), count)
+        return leading(direct(*batch_last.from_first((singular**2, vectors))), count)

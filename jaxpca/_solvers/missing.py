@@ -16,18 +16,11 @@ from jax import Array
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.control import while_loop
+from jaxpca._base.directions import whitener
 from jaxpca._base.floats import epsilon
 from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
-from jaxpca._solvers.posterior import (
-    Posterior,
-    inverse_from,
-    masked_sums,
-    noise_of_columns,
-    posterior,
-    solve,
-    whitener,
-)
+from jaxpca._solvers import posterior
 
 # The noise variance starts high and falls by at most this factor in a step. A component is dormant
 # until it stands out, so the rank grows from 1, and no small one is spent on a large one's errors.
@@ -79,7 +72,7 @@ def _cholesky(a: Array) -> Array:
 
 
 def _regress(
-    data: Incomplete, found: Posterior, w: Array, ridges: Array, center: bool
+    data: Incomplete, found: posterior.Posterior, w: Array, ridges: Array, center: bool
 ) -> tuple[Array, Array]:
     """The change of each column's loadings and mean, and how many parameters that is worth.
 
@@ -87,17 +80,19 @@ def _regress(
     """
     k, counted = len(w), data.seen * data.shares[:, None]
     regressors = jnp.pad(found.factors, ((0, int(center)), (0, 0)), constant_values=1)
-    gram = masked_sums(regressors.conj()[:, None] * regressors, counted)
-    damping = masked_sums(found.covariance, counted) + ridges
+    gram = posterior.masked_sums(regressors.conj()[:, None] * regressors, counted)
+    damping = posterior.masked_sums(found.covariance, counted) + ridges
     slope = matmul(regressors.conj() * data.shares, found.residuals)
     slope = slope.at[:k].add(-batch_last.inner(damping.swapaxes(0, 1), w[:, None]))
     is_unseen = jnp.eye(len(gram), dtype=counted.dtype)[..., None] * (1 - data.seen.max(0))
     inverse_root = whitener(gram.at[:k, :k].add(damping) + is_unseen)
-    parameters = (inverse_from(inverse_root) * gram.conj()).real.sum((0, 1))
-    return solve(inverse_root, slope), parameters
+    parameters = (posterior.inverse_from(inverse_root) * gram.conj()).real.sum((0, 1))
+    return posterior.solve(inverse_root, slope), parameters
 
 
-def _noise_ratio(data: Incomplete, found: Posterior, prior: Array, fitted: Array) -> Array:
+def _noise_ratio(
+    data: Incomplete, found: posterior.Posterior, prior: Array, fitted: Array
+) -> Array:
     """The next noise variance over this one: the residuals over their degrees of freedom."""
     entries = matmul(data.shares, data.seen).sum()
     leverage = matmul((1 - prior * found.variances).sum(0), data.shares)
@@ -110,7 +105,7 @@ def _noise_ratio(data: Incomplete, found: Posterior, prior: Array, fitted: Array
 
 def step(data: Incomplete, model: Factors, center: bool) -> Factors:
     k, present = len(model.loadings), data.seen.max(0)
-    units = noise_of_columns(model.noise, data.deviations)
+    units = posterior.noise_of_columns(model.noise, data.deviations)
     w = model.loadings / units
     identity = jnp.eye(k, dtype=units.dtype)
 
@@ -123,7 +118,7 @@ def step(data: Incomplete, model: Factors, center: bool) -> Factors:
     prior = 1 + total_weight / data.n_samples
 
     y = (data.y - model.mean) / units
-    found = posterior(w, y, data.seen, jnp.broadcast_to(prior, (k, len(y))))
+    found = posterior.infer(w, y, data.seen, jnp.broadcast_to(prior, (k, len(y))))
     change, parameters = _regress(data, found, w, precision[..., None] * weights, center)
     loadings, mean, z = (w + change[:k]) * units * present, model.mean, found.factors
 
@@ -149,20 +144,19 @@ def step(data: Incomplete, model: Factors, center: bool) -> Factors:
 
 def _awake(data: Incomplete, model: Factors, least: Array) -> Factors:
     """With no row under `least`. They are made orthogonal, which parts small from large ones."""
-    units = noise_of_columns(model.noise, data.deviations)
+    units = posterior.noise_of_columns(model.noise, data.deviations)
     w = model.loadings / units
     # The SVD of a wide matrix would form a d×d basis on a GPU. LAPACK can hang on inf.
     basis, triangle = linalg.qr(adjoint(jnp.where(jnp.isfinite(w), w, 0)))
     turn, sizes, axes = linalg.svd(adjoint(triangle))
-    w = jnp.where(
-        sizes[:, None] < least, least * matmul(axes, adjoint(basis)), matmul(adjoint(turn), w)
-    )
+    dormant = least * matmul(axes, adjoint(basis))
+    w = jnp.where(sizes[:, None] < least, dormant, matmul(adjoint(turn), w))
     return model._replace(loadings=w * units)
 
 
 def _movement(data: Incomplete, old: Factors, new: Factors) -> Array:
     """The largest change of any part as a share of that part, beyond the columns' rounding."""
-    units = noise_of_columns(old.noise, data.deviations)
+    units = posterior.noise_of_columns(old.noise, data.deviations)
     rounding = noise_level(units.dtype) / 4 * data.deviations
 
     def moved(a: Array, b: Array) -> Array:
@@ -176,7 +170,7 @@ def _movement(data: Incomplete, old: Factors, new: Factors) -> Array:
         [
             divide(changes, sizes).max(),
             moved(old.mean, new.mean) / jnp.maximum(sizes.min(), 1),
-            abs(noise_of_columns(new.noise, data.deviations) / units - 1).max(),
+            abs(posterior.noise_of_columns(new.noise, data.deviations) / units - 1).max(),
         ]
     ).max()
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxpca._base import batch_last
 from jaxpca._base.batches import in_tiles
 from jaxpca._base.control import cond, repeat, scan
-from jaxpca._base.floats import epsilon
+from jaxpca._base.directions import whitener
 from jaxpca._base.noise import noise_level, resolution_level
 from jaxpca._base.numerics import abs2, adjoint, matmul
 
@@ -40,29 +40,6 @@ def noise_of_columns(noise: Array, deviations: Array) -> Array:
     Without the second, the rounding of a timestamp would pass for signal beside small columns.
     """
     return jnp.hypot(noise, noise_level(noise.dtype) * lax.stop_gradient(deviations))
-
-
-def whitener(gram: Array) -> Array:
-    """The inverse of the Cholesky factor of each of `(k, k, batch)`, with a derivative.
-
-    The diagonal is raised by a few ε, so that a matrix that rounding has made singular has one too.
-    """
-    k, real = len(gram), gram.real.dtype
-    identity, places = jnp.eye(k, dtype=real)[..., None], lax.iota("int32", k)
-    shift = (2 + k / 2) * epsilon(real) * batch_last.diagonal(gram)
-    least = lax.stop_gradient(shift) / 2 + jnp.finfo(real).tiny ** 0.5
-
-    def eliminate(a: Array, i: Array) -> tuple[Array, None]:
-        """In place: the columns that are eliminated make room for those of the inverse."""
-        row, column = (lax.dynamic_index_in_dim(a, i, axis, keepdims=False) for axis in (0, 1))
-        pivot = lax.dynamic_index_in_dim(row, i).real
-        size = jnp.sqrt(jnp.maximum(pivot, lax.dynamic_index_in_dim(least, i)))
-        here, below = places[:, None] == i, places[:, None] > i
-        row, column = jnp.where(here, 1, row) / size, jnp.where(below, column, 0) / size
-        return jnp.where(here[:, None], row, jnp.where(here, 0, a) - column[:, None] * row), None
-
-    eliminated = scan(eliminate, gram + identity * shift, places)[0]
-    return jnp.where((places[:, None] >= places)[..., None], eliminated, 0)
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -102,7 +79,7 @@ def _sharpened(rough: Array, loadings: Array, seen: Array, prior: Array) -> Arra
     return _product(whitener(gram), rough)
 
 
-def posterior(loadings: Array, y: Array, seen: Array, prior: Array) -> Posterior:
+def infer(loadings: Array, y: Array, seen: Array, prior: Array) -> Posterior:
     """`seen` has a 1 for each entry of `y`. `prior` `(k, n)` is the precision of the factors."""
     identity = jnp.eye(len(loadings), dtype=seen.dtype)[..., None]
     gram = masked_sums(loadings[:, None] * loadings.conj(), seen.T) + prior * identity

@@ -59,6 +59,20 @@ def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spe
     return Spectrum(values, vectors, converged, zero.astype(jnp.int32), zero)
 
 
+def leading(spectrum: Spectrum, count: int) -> Spectrum:
+    """Its first `count` pairs, and the value after them if it has one."""
+    values, vectors = spectrum.values, spectrum.vectors
+    following = values[count] if count < len(values) else spectrum.following
+    return spectrum._replace(values=values[:count], vectors=vectors[:count], following=following)
+
+
+def by_falling_magnitude(spectrum: Spectrum) -> Spectrum:
+    order = jnp.argsort(-abs(spectrum.values), 0)
+    values = jnp.take_along_axis(spectrum.values, order, 0)
+    vectors = jnp.take_along_axis(spectrum.vectors, order[:, None], 0)
+    return spectrum._replace(values=values, vectors=vectors)
+
+
 def checked(operator: Operator, spectrum: Spectrum, tol: float) -> Spectrum:
     """With its true residual, and not converged if that is over what it claimed by `tol`."""
     values, vectors = spectrum.values, spectrum.vectors

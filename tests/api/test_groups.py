@@ -9,7 +9,12 @@ import numpy as np
 import pytest
 
 import jaxpca
-from tests.hard_tables import assert_no_variance_is_lost, exact_spectrum, hard_table
+from tests.hard_tables import (
+    assert_no_variance_is_lost,
+    exact_spectrum,
+    hard_table,
+    with_an_exact_total,
+)
 from tests.reference import (
     assert_promise,
     assert_relative,
@@ -44,6 +49,7 @@ def test_hard_tables_of_very_different_sizes(d):
     for seed in range(SEEDS):
         rng = np.random.default_rng([seed, d])
         tables = [hard_table(rng, n, d, 1) for n in sizes]
+        tables[seed % 10] = with_an_exact_total(rng, tables[seed % 10])
         x, labels, _ = shuffled(tables)
         weights = f32(rng.integers(1, 4, len(x)) if seed % 2 else np.ones(len(x)))
         models = jax.device_get(traced(x, labels, weights, n_groups=len(sizes), k=min(d, 12)))

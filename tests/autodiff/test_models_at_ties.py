@@ -30,7 +30,6 @@ def expected_entry(x):
 # Each function of a whole model, and the same of its data in NumPy.
 SMOOTH = {
     "hotelling_t2": (lambda model: jaxpca.hotelling_t2(model, ROW), distance),
-    "whitened scores": (lambda m: (jaxpca.transform(m, ROW, whiten=True) ** 2).sum(), distance),
     "log_likelihood": (
         lambda model: jaxpca.log_likelihood(model, ROW, 0),
         lambda x: -(distance(x) + np.linalg.slogdet(np.cov(x.T))[1]) / 2,

@@ -11,7 +11,7 @@ import pytest
 import jaxpca
 from jaxpca._base.platforms import Target, force_platform
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import ANSWER, Options
+from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import Shape
 from tests.plans import tuned
 from tests.reference import (
@@ -65,7 +65,7 @@ def test_hard_matrices(solver, d, k, dtype, large, runs):
     a = hard_matrices(d, dtype)
     with precision_for(dtype), tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
         shape = Shape(len(a), None, d, np.dtype(dtype), False, signs="any")
-        plan = choose_plan(shape, Options(k, solver), ANSWER, Target("cpu", False))
+        plan = choose_plan(shape, Options(k, solver), Target("cpu", False))
         assert plan.first.solver.name == runs
         # The smallest differ by a sign alone, so a few plans stand for all.
         others = {3: "magnitude", 8: "magnitude", 256: "magnitude"}.get(d, "smallest")

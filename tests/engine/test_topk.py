@@ -136,7 +136,7 @@ def test_a_warm_start_hides_no_rival_from_auto(exact_up_to):
             assert_promise(jaxpca.fit(x, K, init=axes[[0, 1, 2, 4]]), x)
         x = with_spectrum(1200, 400)
         steps = jaxpca.fit(x, K, init=f32(pca(x, K)[1])).info.steps
-    assert steps > 0  # a right answer passes the proof, and is not solved again
+    assert steps > 0  # the iteration has answered, and not the direct solver
 
 
 def test_a_huge_covariance_is_deflated_with_no_direct_solver():

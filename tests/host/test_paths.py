@@ -89,7 +89,7 @@ def test_padded_rows_by_the_plans_of_an_accelerator(platform):
 
 
 @by("padded")
-def test_streaming_loses_no_small_variance():
+def test_data_that_would_not_fit_loses_no_small_variance():
     x = normal((5000, 4)) * f32([1e6, 1, 1, 1])
     x[:, 1] = x[:, 0] + 1e3 * x[:, 1]
     with with_device_memory(x.nbytes), in_small_parcels(), arrays_sent() as sent:
@@ -98,10 +98,10 @@ def test_streaming_loses_no_small_variance():
 
 
 @by("padded")
-def test_data_that_would_not_fit_is_streamed():
+def test_data_that_would_not_fit_stays_on_the_host():
     x, weights = awkward((5000, 9))
     with with_device_memory(x.nbytes), in_small_parcels(), arrays_sent() as sent:
-        assert "stream" in str(jaxpca.explain(x, 3, platform="gpu"))
+        assert jaxpca.explain(x, 3, platform="gpu").implementation == "numpy"
         model = jaxpca.fit(x, 3, weights=weights, scale=True)
         scores = jaxpca.transform(model, x, weights=weights)
     assert max(map(np.size, sent)) < x.size / 2

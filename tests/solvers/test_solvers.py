@@ -9,21 +9,14 @@ from jaxpca._base import batch_last
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.lanczos import Lanczos
 from jaxpca._solvers.library import Eigh, Svd
-from jaxpca._solvers.magnitude import ByMagnitude
 from jaxpca._solvers.operators import Dense, Factored
-from jaxpca._solvers.safeguard import Safeguarded
 from jaxpca._solvers.solver import Start
 from jaxpca._solvers.tridiagonal import Tridiagonal
 from tests.reference import normal, wide_dtype
 
 SOLVERS = [Eigh(), Jacobi(35, "cpu"), Tridiagonal(), Lanczos(6, 12, 1, 200), Svd()]
 SOLVERS += [Tridiagonal(by_library=True), Svd(by_qr=True)]
-SOLVERS += [
-    Lanczos(6, 12, 1, 200, "largest"),
-    Lanczos(2, 6, 3, 200, "magnitude"),
-    ByMagnitude(Eigh()),
-]
-SOLVERS += [Safeguarded(Lanczos(6, 12, 1, 1, "largest"), Eigh(), proves=True)]
+SOLVERS += [Lanczos(6, 12, 1, 200, "largest"), Lanczos(2, 6, 3, 200, "magnitude")]
 CASES = [
     pytest.param(solver, size, dtype, id=f"{solver}-{size}-{dtype}")
     for solver in SOLVERS
@@ -51,7 +44,7 @@ def solve(solver, matrices, factors, count):
 def test_the_largest_eigenpairs(solver, size, dtype):
     count, index = min(size, 3), np.arange(size)
     spectra = [1 / (1 + index), 0.5**index, np.linspace(1, 0.5, size)]
-    wanted = getattr(solver, "wanted", "magnitude" if isinstance(solver, ByMagnitude) else None)
+    wanted = getattr(solver, "wanted", None)
     if wanted == "magnitude":
         spectra += [(-0.8) ** index, -(0.8**index)]
     elif wanted != "variances" and not isinstance(solver, Svd):

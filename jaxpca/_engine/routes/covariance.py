@@ -11,14 +11,7 @@ from jaxpca._base.noise import mixed, resolution_level
 from jaxpca._base.numerics import abs2
 from jaxpca._data import blocks
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.routes.route import (
-    Attempt,
-    Remainder,
-    Route,
-    most_mixed,
-    outside,
-    share_left,
-)
+from jaxpca._engine.routes.route import Attempt, Remainder, Route, most_mixed, outside, share_left
 from jaxpca._solvers.operators import Dense
 from jaxpca._solvers.solver import Spectrum, Start
 
@@ -58,38 +51,34 @@ class CovarianceRoute(Route):
         return Dense(matrix, norm=jnp.sqrt(batch_last.largest(batch_last.fold(abs2, matrix))))
 
     def _from_matrix(self, remainder: Remainder) -> Array:
-        return _projected(self.matrix, remainder.directions) * remainder.magnification**2
+        matrix = _projected(self.matrix, remainder.directions) * remainder.magnification**2
+        return jnp.where(remainder.live[:, None] & remainder.live, matrix, 0)
 
     def _from_rows(self, rows: RowSource, remainder: Remainder) -> Array:
         scaler, to_scores, loadings = self.regression(rows, remainder)
         taken_out = to_scores, loadings, remainder.magnification
-        blocking = self.stage.deflated_blocking
-        matrix = rows.run_pass(
-            blocks.deflated_covariance, *taken_out, scaler=scaler, blocking=blocking
-        )
+        kernel, blocking = blocks.deflated_covariance, self.stage.deflated_blocking
+        matrix = rows.run_pass(kernel, taken_out, scaler=scaler, blocking=blocking)
         # Clearing the columns that are far under their floors spares an iteration a flat spectrum.
         floors = self.lowered(self.own_floors * remainder.magnification**2, remainder)
-        holds = 8 * batch_last.diagonal(matrix) > floors
+        holds = remainder.live & (8 * batch_last.diagonal(matrix) > floors)
         return jnp.where(holds[:, None] & holds, matrix, 0)
 
     def _remaining(self, remainder: Remainder) -> tuple[Array, Array]:
         """The covariance of the remainder, and the size of the numbers that cancelled in it."""
-        rows, live = self.source, remainder.live
-        cancelled = jnp.zeros_like(remainder.magnification)
+        rows, nothing = self.source, jnp.zeros_like(remainder.magnification)
         if not isinstance(rows, RowSource):  # the noise floors account for all that has cancelled
-            matrix = self._from_matrix(remainder)
-        elif not self.stage.reuses_matrix:
-            matrix = self._from_rows(rows, remainder)
-        else:
-            # Mixed units alone lose no digits of the matrix, so the rows are read again only if
-            # nothing would be resolved without them.
-            matrix = self._from_matrix(remainder)
-            cancelled = remainder.most_mixed(self.columns.variances)
-            largest = batch_last.largest(jnp.where(live, batch_last.diagonal(matrix), 0))
-            is_lost = batch_last.in_any(largest <= 2 * resolution_level(matrix.dtype) * cancelled)
-            matrix = cond(is_lost, lambda: self._from_rows(rows, remainder), matrix)
-            cancelled = jnp.where(is_lost, 0, cancelled)
-        return jnp.where(live[:, None] & live, matrix, 0), cancelled
+            return self._from_matrix(remainder), nothing
+        if not self.stage.reuses_matrix:
+            return self._from_rows(rows, remainder), nothing
+        # Mixed units alone lose no digits of the matrix, so the rows are read again only if
+        # nothing would be resolved without them.
+        matrix = self._from_matrix(remainder)
+        cancelled = remainder.most_mixed(self.columns.variances)
+        largest = batch_last.largest(batch_last.diagonal(matrix))
+        is_lost = batch_last.in_any(largest <= 2 * resolution_level(matrix.dtype) * cancelled)
+        matrix = cond(is_lost, lambda: self._from_rows(rows, remainder), matrix)
+        return matrix, jnp.where(is_lost, 0, cancelled)
 
     def solve(self, remainder: Remainder | None, start: Start) -> Attempt:
         if remainder is None:

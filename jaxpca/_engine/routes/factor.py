@@ -9,7 +9,7 @@ from jax import Array
 from jaxpca._base import batch_last
 from jaxpca._data.blocks import Scaler
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.routes.route import Attempt, Remainder, Route, orthonormal_scores, outside
+from jaxpca._engine.routes.route import Attempt, Remainder, Route, outside
 from jaxpca._solvers.operators import Factored
 from jaxpca._solvers.solver import Start
 
@@ -24,7 +24,7 @@ class FactorRoute(Route):
         """The factor's columns, regressed on its scores along the directions."""
         columns = self.form(self.exact_scaler(self.rows)).swapaxes(0, 1)
         directions = self.widened(remainder.white_directions)
-        scores = orthonormal_scores(batch_last.product(directions.conj(), columns))
+        scores = self.orthonormal(batch_last.product(directions.conj(), columns))
         rest = outside(columns, scores).swapaxes(0, 1) * remainder.magnification
         return rest.astype(self.source.dtype)
 

@@ -11,7 +11,7 @@ from jaxpca._base import batch_last
 from jaxpca._base.numerics import divide, root
 from jaxpca._data import blocks
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.routes.route import Attempt, Remainder, Route, orthonormal_scores, outside
+from jaxpca._engine.routes.route import Attempt, Remainder, Route, outside
 from jaxpca._solvers.operators import Dense
 from jaxpca._solvers.solver import Start
 
@@ -32,7 +32,7 @@ class GramRoute(Route):
         # The error of the mean would pass for a variance, so a constant counts as a score too.
         weights = self.rows.weights
         ones = jnp.ones_like(scores[0]) * (1 if weights is None else jnp.sqrt(weights).T)
-        scores = orthonormal_scores(jnp.concatenate([self.center * ones[None], scores]))
+        scores = self.orthonormal(jnp.concatenate([self.options.center * ones[None], scores]))
         return self._run_wide(blocks.deflated_gram, scores, remainder.scale_factor), scores
 
     def solve(self, remainder: Remainder | None, start: Start) -> Attempt:
@@ -41,7 +41,7 @@ class GramRoute(Route):
         )
         matrix, is_active = self.matrix, ~self.columns.idle
         if remainder is not None:
-            scores = jnp.zeros((self.k + 1, len(matrix), 1), self.stage.deflated_dtype)
+            scores = jnp.zeros((self.options.k + 1, len(matrix), 1), self.stage.deflated_dtype)
             remaining = functools.partial(self._remaining, remainder)
             matrix, scores = remainder.unless_first(remaining, (matrix, scores))
             is_active = remainder.is_active

@@ -1,35 +1,29 @@
 """What the routes share. All is batch-last."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._base import batch_last, linalg
+from jaxpca._base import batch_last, linalg, noise
 from jaxpca._base.control import cond
+from jaxpca._base.directions import whitener
 from jaxpca._base.floats import epsilon, real_dtype
-from jaxpca._base.noise import (
-    OWN_RESIDUAL,
-    deflation_floors,
-    is_blurred,
-    lowered_floors,
-    mixed,
-    noise_level,
-    resolution_level,
-)
 from jaxpca._base.numerics import abs2, divide, root
 from jaxpca._data.blocks import Scaler
 from jaxpca._data.dense import RowSource
+from jaxpca._data.scatter import Guess
 from jaxpca._data.source import Source
 from jaxpca._engine.columns import Columns
 from jaxpca._engine.plan import Stage
-from jaxpca._engine.problem import Basis, Needs
+from jaxpca._engine.problem import Basis, Options
 from jaxpca._solvers.operators import Implicit, Operator
-from jaxpca._solvers.solver import Spectrum, Start, checked
+from jaxpca._solvers.solver import Solver, Spectrum, Start, by_falling_magnitude, checked, leading
 
 T = TypeVar("T")
 
@@ -62,8 +56,8 @@ class Remainder(NamedTuple):
 
     def from_retired(self, variances: Array) -> Array:
         """How much of the retired columns' `variances` the directions bring in, magnified."""
-        retired = mixed(self.directions, jnp.where(self.live, 0, variances))
-        reach = mixed(self.directions, self.live.astype(retired.dtype))
+        retired = noise.mixed(self.directions, jnp.where(self.live, 0, variances))
+        reach = noise.mixed(self.directions, self.live.astype(retired.dtype))
         return batch_last.inner(retired, reach) * self.magnification**2
 
     def most_mixed(self, variances: Array) -> Array:
@@ -101,9 +95,7 @@ class Route:
     source: Source
     stage: Stage
     columns: Columns
-    k: int
-    needs: Needs
-    center: bool
+    options: Options
 
     def solve(self, remainder: Remainder | None, start: Start) -> Attempt:
         """Of a remainder, or for None, of the whole data."""
@@ -132,12 +124,25 @@ class Route:
     def exact_scaler(self, rows: RowSource) -> Scaler:
         """Widened, and with the mean to all of its digits. Its error would pass for a variance."""
         scaler = self.widened(self.columns.scaler)
-        if not self.center:
-            return scaler
-        assert scaler.offset is not None
-        sums = rows.column_sums(scaler, self.stage.deflated_blocking)
-        error = divide(sums, self.columns.n_samples * scaler.scale_factor)
-        return scaler._replace(offset=scaler.offset + error)
+        guess = Guess(scaler.shift, jnp.ones_like(scaler.scale_factor), None)
+        found, _ = rows.scatter(self.options.center, self.stage.deflated_blocking, True, guess)
+        return scaler._replace(offset=found.offset)
+
+    def _whitener(self, gram: Array) -> Array:
+        """What makes rows with these inner products orthonormal. Zero rows stay 0."""
+        identity = np.eye(len(gram), dtype=gram.dtype)
+        gram = gram + identity[..., None] * (batch_last.diagonal(gram) == 0)
+        if not self.stage.solver.calls_library(self.stage.size):
+            return whitener(gram, raised=False)
+        factor = linalg.cholesky(batch_last.to_first(gram))
+        right = jnp.broadcast_to(identity, factor.shape)
+        inverse = linalg.triangular_solve(factor, right, left_side=True, lower=True)
+        return batch_last.from_first(inverse)
+
+    def orthonormal(self, scores: Array) -> Array:
+        """Rows `(m, n, batch)` with the same span, if these are far from dependent."""
+        gram = batch_last.product(scores, scores.swapaxes(0, 1).conj())
+        return batch_last.product(self._whitener(gram), scores)
 
     def regression(self, rows: RowSource, remainder: Remainder) -> Regression:
         """Of the columns on the scores along the directions that are found."""
@@ -145,7 +150,7 @@ class Route:
         multiply = rows.multiplier(scaler, self.stage.deflated_blocking)
         directions = self.widened(remainder.white_directions)
         products = Implicit(multiply, batch_last.to_first(scaler.shift)).times(directions)
-        whiten = whitener(batch_last.product(products, directions.swapaxes(0, 1).conj()))
+        whiten = self._whitener(batch_last.product(products, directions.swapaxes(0, 1).conj()))
         to_scores = batch_last.product(whiten, directions)
         return Regression(scaler, to_scores, batch_last.product(whiten, products))
 
@@ -153,13 +158,13 @@ class Route:
         """These magnified floors, as far as they hold in this round."""
         if not self.has_spare_digits:
             return floors
-        return lowered_floors(floors, self.columns.variances * remainder.scale_factor**2)
+        return noise.lowered_floors(floors, self.columns.variances * remainder.scale_factor**2)
 
     def floors(self, remainder: Remainder) -> Array:
         """The errors that a round sees in each live column `(d, batch)`, magnified."""
         if not self.has_rows:
             return self.own_floors * remainder.scale_factor**2
-        floors = deflation_floors(self.columns.variances * remainder.scale_factor**2)
+        floors = noise.deflation_floors(self.columns.variances * remainder.scale_factor**2)
         return self.lowered(floors, remainder)
 
     def solver_noise(self, remainder: Remainder) -> Array:
@@ -171,39 +176,51 @@ class Route:
     def noise_in(self, vectors: Array, floors: Array) -> Array:
         """The variance under which each of these components is not resolved."""
         if not self.has_rows:
-            return mixed(vectors, floors)
+            return noise.mixed(vectors, floors)
         # The errors of deflated rows are like a column of noise, which may mix with any other.
         return batch_last.largest(floors)
 
     def are_accurate(self, attempt: Attempt, start: Start) -> Array:
         """Which pairs `(k, batch)` stand clear of the solver's error."""
         values, residual = attempt.pairs.values, attempt.pairs.residual
-        accurate = values > resolution_level(values.dtype) * attempt.error_scale
+        accurate = values > noise.resolution_level(values.dtype) * attempt.error_scale
         if self.stage.is_relative:
             return accurate
         error = epsilon(values.dtype) * attempt.error_scale
         if self.stage.solver.iterative and start.tol is None:
-            accurate &= values >= jnp.minimum(residual / OWN_RESIDUAL, 0.5) * values[0]
+            accurate &= values >= jnp.minimum(residual / noise.OWN_RESIDUAL, 0.5) * values[0]
             error = jnp.maximum(error, 8 * residual * values[0])
-        if self.needs.tie_widths:  # a derivative divides by the gaps
+        if self.options.tie_widths:  # a derivative divides by the gaps
             last = attempt.pairs.following
             last = jnp.full_like(values[0], -jnp.inf) if last is None else last
             following = jnp.concatenate([values[1:], last[None]])
-            accurate &= ~is_blurred(values, following, attempt.error_scale, error)
+            accurate &= ~noise.is_blurred(values, following, attempt.error_scale, error)
         return accurate
+
+    def _run(self, solver: Solver, operator: Operator, start: Start) -> tuple[Spectrum, Any]:
+        """Its `k` leading pairs with their residual, and the `Basis` if that is needed."""
+        k, by_magnitude = self.options.k, self.options.by_magnitude and not solver.iterative
+        pairs = solver(
+            operator, self.stage.size if self.options.basis or by_magnitude else k, start
+        )
+        if by_magnitude:
+            pairs = by_falling_magnitude(pairs)
+        basis = Basis(pairs.values, pairs.vectors) if self.options.basis else None
+        pairs = leading(pairs, k)
+        if not solver.measures_residual:
+            pairs = checked(operator, pairs, noise.resolution_level(pairs.values.dtype))
+        return pairs, basis
 
     def attempt(self, operator: Operator, start: Start) -> Attempt:
         """Run the stage's solver, on the operator whose eigenvectors are the components."""
-        solver, k, basis = self.stage.solver, self.k, None
-        pairs = solver(operator, self.stage.size if self.needs.basis else k, start)
-        if self.needs.basis:
-            basis = Basis(pairs.values, pairs.vectors)
-            following = pairs.values[k] if k < len(pairs.values) else None
-            pairs = pairs._replace(
-                values=pairs.values[:k], vectors=pairs.vectors[:k], following=following
-            )
-        if not solver.measures_residual:
-            pairs = checked(operator, pairs, resolution_level(pairs.values.dtype))
+        pairs, basis = self._run(self.stage.solver, operator, start)
+        if direct := self.stage.direct:
+
+            def finished_directly() -> Spectrum:
+                exact = self._run(direct, operator, start)[0]
+                return jax.tree.map(functools.partial(jnp.where, pairs.converged), pairs, exact)
+
+            pairs = cond(batch_last.in_any(~pairs.converged), finished_directly, pairs)
 
         def sharpened(_: Array) -> Array:
             return operator.times(pairs.vectors) * divide(1, pairs.values)[:, None]
@@ -211,25 +228,10 @@ class Route:
         return Attempt(pairs, basis, pairs.values[0], sharpened)
 
 
-def whitener(gram: Array) -> Array:
-    """What makes rows with these inner products `(m, m, batch)` orthonormal. Zero rows stay 0."""
-    identity = np.eye(len(gram), dtype=gram.dtype)
-    gram = batch_last.to_first(gram + identity[..., None] * (batch_last.diagonal(gram) == 0))
-    factor = linalg.cholesky(gram)
-    right = jnp.broadcast_to(identity, gram.shape)
-    return batch_last.from_first(linalg.triangular_solve(factor, right, left_side=True, lower=True))
-
-
-def orthonormal_scores(scores: Array) -> Array:
-    """Rows `(m, n, batch)` with the same span, if these are far from dependent."""
-    gram = batch_last.product(scores, scores.swapaxes(0, 1).conj())
-    return batch_last.product(whitener(gram), scores)
-
-
 def share_left(directions: Array) -> Array:
     """How much of each column's axis lies outside these orthonormal rows. Rounding counts as 0."""
     share = 1 - batch_last.fold(abs2, directions)
-    return jnp.where(share > noise_level(share.dtype), share, 0)
+    return jnp.where(share > noise.noise_level(share.dtype), share, 0)
 
 
 def most_mixed(variances: Array, share: Array) -> Array:

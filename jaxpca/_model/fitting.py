@@ -1,7 +1,7 @@
-"""From a source to a `PCAResult`, inside a compiled program."""
+"""From a source to a result, inside a compiled program."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +12,15 @@ from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base import batch_last
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import seed_of
-from jaxpca._base.floats import loses_digits, real_dtype
-from jaxpca._base.numerics import divide, root
-from jaxpca._base.program import leading_axes, program, program_split_by
-from jaxpca._base.results import KernelPCAResult, PCAResult
-from jaxpca._base.sparse import as_sparse
-from jaxpca._data.dense import RowSource
+from jaxpca._base.floats import cast, real_dtype
+from jaxpca._base.numerics import root
+from jaxpca._base.results import Eigenpairs, KernelPCAResult, PCAResult
+from jaxpca._base.signs import orient, pointing_like, usable
 from jaxpca._data.source import Source
-from jaxpca._data.sparse import SparseSource
-from jaxpca._engine.finish import align, orient
-from jaxpca._engine.problem import Decomposition, Options, Problem
-from jaxpca._impl.options import Hints
-from jaxpca._input.arrays import cast
-from jaxpca._model.mean import with_exact_mean
+from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
 from jaxpca._solvers.solver import Start
 
 T = TypeVar("T", PCAResult, KernelPCAResult)
-
-
-def from_numpy(model: PCAResult, stored: np.dtype) -> PCAResult:
-    """On the device, from the NumPy implementation's model of data of this dtype."""
-    mean = np.asarray(model.mean)
-    with np.errstate(all="ignore"):
-        rounded: Any = mean.astype(model.components.dtype)
-    placed = jax.device_put(dataclasses.replace(model, mean=rounded, mean_remainder=None))
-    return with_exact_mean(placed, mean) if loses_digits(stored) else placed
 
 
 def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
@@ -47,11 +31,8 @@ def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] 
 def pose_batch(source: Source, hints: Hints) -> Problem:
     init, key, tol, scale = hints
     if init is not None:
-        init = jnp.atleast_2d(cast("init", jax.lax.stop_gradient(init), source.dtype))
+        init = usable(jnp.atleast_2d(cast("init", init, source.dtype)))
         init = as_batch(init, init.shape[:-2])
-        # Only its direction matters, and a start that is lost must not lose the fit.
-        init = jnp.where(jnp.isfinite(init), init, 0)
-        init = divide(init, abs(init).max(-1, keepdims=True))
     if tol is not None:
         tol = jnp.full(1, tol, real_dtype(source.dtype))
     if scale is not None:
@@ -65,7 +46,8 @@ def final_components(answer: Decomposition, problem: Problem) -> Array:
     if jnp.iscomplexobj(components):
         # Already oriented. Repeating it in plain JAX gives the phase its derivative.
         components = batch_last.to_first(orient(batch_last.from_first(components)))
-    return components if problem.start.init is None else align(components, problem.start.init)
+    init = problem.start.init
+    return components if init is None else pointing_like(components, init)
 
 
 def as_result(answer: Decomposition, problem: Problem, options: Options) -> PCAResult:
@@ -105,11 +87,9 @@ def fit_source(
     return from_batch(as_result(leading_pairs(problem, options), problem, options), batch)
 
 
-@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
-def fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
-    return fit_source(rows, hints, options, rows.x.shape[:-2])
-
-
-@program
-def fit_sparse(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
-    return fit_source(SparseSource(as_sparse(rows.x), rows.weights), hints, options)
+def pairs_of(source: Source, hints: Hints, options: Options, sign: int = 1) -> Eigenpairs:
+    """For a batch of matrices `a`, given a source of `sign * a`."""
+    problem = pose_batch(source, hints)
+    answer = leading_pairs(problem, options)
+    values = sign * answer.variances * answer.unit[:, None] * answer.unit[:, None]
+    return Eigenpairs(values=values, vectors=final_components(answer, problem), info=answer.info)

@@ -1,4 +1,4 @@
-"""Applying a model's function to each row, by the implementation that suits the rows."""
+"""Feeding rows to a model's function, by the implementation that suits them."""
 
 import math
 from typing import Any
@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import loses_digits, working_dtype
-from jaxpca._base.host import is_scipy, on_host, subtract
-from jaxpca._base.printing import is_concrete
+from jaxpca._base.host import is_concrete, is_scipy, on_host, subtract
 from jaxpca._base.program import program
-from jaxpca._base.results import KernelPCAResult, PCAResult
+from jaxpca._base.results import PCAResult
 from jaxpca._input.arrays import as_weights
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
@@ -24,12 +23,45 @@ from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
 from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
 from jaxpca._model.mean import exact_mean, shifted
-from jaxpca._model.projection import Axes, RowFunction, kernel_scores
+from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scores import map_rows
 
 # Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
 _CUT_ON_THE_HOST = 2**23
 _HINT = " If NaN marks a missing entry, fill it in with impute, or use a model from fit_missing."
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, PCAResult):
+        raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
+
+
+def require_match(name: str, a: Any, model: PCAResult | Axes, axis: int) -> None:
+    """The last axis of `a` must match this axis of the components."""
+    shape = model.components.shape
+    if a.shape[-1] != shape[axis]:
+        raise ValueError(
+            f"{name} must have {shape[axis]} entries on its last axis to match components of "
+            f"shape {shape}, got shape {a.shape}."
+        )
+    pairs = zip(a.shape[:-2], shape[:-2], strict=False)
+    if len(shape) > 2 and (a.ndim != len(shape) or any(1 != i != j != 1 for i, j in pairs)):
+        raise ValueError(
+            f"A batch of models of shape {shape[:-2]} needs {name} of shape "
+            f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
+            "of length 1 to share the same rows between batch elements."
+        )
+
+
+def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
+    """With their columns in the model's order."""
+    require_model(model)
+    is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
+    table = as_table(x, sparse=is_one_table, holes=model.allows_missing)
+    batched = model.components.ndim > 2
+    table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x, batched))
+    require_match("x", table.x, model, -1)
+    return table.in_order_of(names_of(model))
 
 
 def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | None = None) -> Array:
@@ -120,54 +152,3 @@ def score_rows(function: RowFunction, model: PCAResult, table: Table, noise: Any
     if may_have_holes(model, table):
         function, axes = FOR_INCOMPLETE_ROWS[function], axes._replace(total=model.total_variance)
     return for_each_row(function, axes, table)
-
-
-def score_kernel(model: KernelPCAResult, kernel: Any, weights: Any, whiten: bool) -> Array:
-    """The training rows take the place of the columns, and the coefficients that of components."""
-    *batch, n = model.kernel_mean.shape
-    table = as_table(kernel, name="kernel")
-    if table.x.shape[-1] != n:
-        raise ValueError(
-            f"A kernel model takes the kernel of the new rows with its {n} training rows, of "
-            f"shape (m, {n}), got {table.x.shape}."
-        )
-    ones = np.ones(model.kernel_mean.shape, model.explained_variance.dtype)
-    axes = Axes(model.coefficients, model.explained_variance, model.kernel_mean, ones)
-    axes = axes._replace(mean_remainder=model.mean_remainder)
-    require_match("kernel", table.x, axes, -1)
-    weights = as_weights(weights, table.x.shape[:-1], kernel, bool(batch))
-    table = table._replace(weights=weights).in_order_of(names_of(model), "kernel")
-    return for_each_row(kernel_scores(model.centered, whiten), axes, table, "kernel")
-
-
-def require_model(model: Any) -> None:
-    if not isinstance(model, PCAResult):
-        raise TypeError(f"The first argument must be a PCAResult, got {type(model).__name__}.")
-
-
-def require_match(name: str, a: Any, model: PCAResult | Axes, axis: int) -> None:
-    """The last axis of `a` must match this axis of the components."""
-    shape = model.components.shape
-    if a.shape[-1] != shape[axis]:
-        raise ValueError(
-            f"{name} must have {shape[axis]} entries on its last axis to match components of "
-            f"shape {shape}, got shape {a.shape}."
-        )
-    pairs = zip(a.shape[:-2], shape[:-2], strict=False)
-    if len(shape) > 2 and (a.ndim != len(shape) or any(1 != i != j != 1 for i, j in pairs)):
-        raise ValueError(
-            f"A batch of models of shape {shape[:-2]} needs {name} of shape "
-            f"({', '.join(map(str, shape[:-2]))}, m, {shape[axis]}), got {a.shape}. Use an axis "
-            "of length 1 to share the same rows between batch elements."
-        )
-
-
-def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
-    """With their columns in the model's order."""
-    require_model(model)
-    is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
-    table = as_table(x, sparse=is_one_table, holes=model.allows_missing)
-    batched = model.components.ndim > 2
-    table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x, batched))
-    require_match("x", table.x, model, -1)
-    return table.in_order_of(names_of(model))

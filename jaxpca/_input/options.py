@@ -1,31 +1,22 @@
 """From the keywords of a fit to the options of either implementation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxpca._base.floats import require_castable
 from jaxpca._base.noise import residual_level
 from jaxpca._base.results import Names, PCAResult
-from jaxpca._engine.problem import Options
+from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_optional, as_scale, require_castable
+from jaxpca._input.arrays import as_optional, as_scale
 from jaxpca._input.directions import rows_in
 from jaxpca._input.names import in_order, names_of
 from jaxpca._numpy.fit import Request
-from jaxpca._numpy.spectrum import Effort
+from jaxpca._numpy.lanczos import Effort
 from jaxpca._solvers.lanczos import MAX_STEPS
-
-
-class Hints(NamedTuple):
-    """The options that may be traced, as the user gave them."""
-
-    init: Array | None = None
-    key: Array | None = None
-    tol: Array | None = None
-    scale: Array | None = None
 
 
 def as_options(
