@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxpca._api.moments import absorb, init_moments, solve_moments
 from jaxpca._base.extras import needs_extra
-from jaxpca._base.floats import stored_rounding
+from jaxpca._base.floats import stored_rounding, wide_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.noise import count_slack
 from jaxpca._base.results import Moments, PCAResult
@@ -87,7 +87,7 @@ def fit_stream(
     if first is None:
         raise ValueError("The source is empty. A generator can be read only once.")
     d, dtype = first.x.shape[1], first.dtype
-    rows, wide = rows or default_rows(d), np.result_type(dtype, float)
+    rows, wide = rows or default_rows(d), wide_dtype(dtype)
     # Bad options are refused now, and not after the whole source has been read.
     early = init if n_components else None
     hints, _ = as_hints((d, d), n_components, options, early, key, tol, scale, source.names)

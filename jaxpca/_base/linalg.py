@@ -50,9 +50,8 @@ def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., 
     def call(*matrices: Array, **options: Any) -> Any:
         batch_shape = matrices[0].shape[:-2]
         bound = functools.partial(routine, **defaults | options)
-        return batches.from_batch(
-            _on_batch(batches.as_batch(matrices, batch_shape), bound), batch_shape
-        )
+        results = _on_batch(batches.as_batch(matrices, batch_shape), bound)
+        return batches.from_batch(results, batch_shape)
 
     return call
 

@@ -96,7 +96,8 @@ def _refined(spread: Spread, add: Adder, is_valid: Array, passes: int) -> tuple[
             sums = add(weighted_products(y, weights))
             return y, divide(sums, spread.n_samples[:, None, None])
 
-        y, matrix = cond(is_unfinished.any(), whitened, (state.y, state.matrix))
+        goes_on = is_unfinished.any() & (state.passes + 1 < passes)
+        y, matrix = cond(goes_on, whitened, (state.y, state.matrix))
         triangle = _product(factor, state.triangle)
         shift = jnp.where(has_failed, 16 * state.shift, state.shift)
         return _Pass(y, matrix, triangle, shift, bias, is_unfinished, state.passes + 1)

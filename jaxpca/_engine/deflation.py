@@ -172,9 +172,8 @@ def _is_all_noise(route: Route, top: Array, noise: Array) -> Array:
 
 def _retire(route: Route, found: Found, is_stuck: Array, top: Array, floors: Array) -> Found:
     """A round that `is_stuck` has resolved nothing, so its `top` value bounds all that is left."""
-    is_complete = found.filled >= jnp.minimum(
-        route.options.k, route.source.rank_bound(route.options.center)
-    )
+    most = jnp.minimum(route.options.k, route.source.rank_bound(route.options.center))
+    is_complete = found.filled >= most
     # Noise tilts the directions, so a spent column can leave a trace of its axis in other columns.
     is_exhausted = share_left(found.directions) <= jnp.where(is_stuck, _TRACE, 0)
     is_spent = is_stuck & (2 * floors >= top)  # at least one is, so the loop ends
@@ -195,9 +194,8 @@ def _one_round(route: Route, start: Start, found: Found) -> Found:
     converged &= ~is_stuck | _is_all_noise(route, top, noise[0])
 
     # Where a round has failed, its whole answer stands, and says so.
-    kept = jnp.minimum(
-        jnp.where(converged, resolved, route.options.k), route.options.k - found.filled
-    )
+    k = route.options.k
+    kept = jnp.minimum(jnp.where(converged, resolved, k), k - found.filled)
     attempt = attempt._replace(pairs=pairs._replace(converged=converged))
     found = _append(route, found, remainder, attempt, jnp.where(remainder.is_active, kept, 0))
     return _retire(route, found, is_stuck, top, floors)

@@ -58,6 +58,7 @@ def finish(
 
     assert columns.scaler.offset is not None
     residual = or_nan(jnp.where(idle, 0, pairs.residual))
+    widths = _tie_widths(pairs, columns, problem.source, stage) if options.tie_widths else None
     result = Decomposition(
         components=batch_last.stored(or_nan(jnp.where(idle, axes, orient(pairs.vectors)))),
         variances=or_nan(jnp.where(idle, 0, pairs.values)),
@@ -68,9 +69,7 @@ def finish(
         n_samples=columns.n_samples,
         info=Info(converged=converged, steps=pairs.steps, residual=residual),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
-        tie_widths=_tie_widths(pairs, columns, problem.source, stage)
-        if options.tie_widths
-        else None,
+        tie_widths=widths,
         log=None if pairs.log is None else or_nan(pairs.log),
     )
     elements, batch = batch_size(problem), batch_last.to_first(result)

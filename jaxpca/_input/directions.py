@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.floats import loses_digits, wide_dtype, working_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.noise import noise_level
 from jaxpca._base.results import AscentResult, Eigenpairs, PCAResult
@@ -57,7 +57,7 @@ def as_bases(
 def require_independent(name: str, rows: Any) -> None:
     if not on_host(rows) or not rows.size:
         return
-    rows = rows.astype(np.result_type(rows.dtype, float))
+    rows = rows.astype(wide_dtype(rows.dtype))
     added = abs(np.linalg.qr(rows.mT).R.diagonal(0, -2, -1))
     faults = np.argwhere(added <= noise_level(working_dtype(rows.dtype)) * abs(rows).max(-1))
     if len(faults):

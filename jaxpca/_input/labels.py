@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpca._base.floats import loses_digits
+from jaxpca._base.floats import loses_digits, wide_dtype
 from jaxpca._base.host import is_concrete, on_host, subtract
 from jaxpca._base.numerics import namespace
 from jaxpca._input import arguments as check
@@ -69,7 +69,7 @@ def groups_to_device(
     counts = (labels >= 0) & (True if weights is None else xp.asarray(weights) != 0)
     places = xp.where(counts, labels, n_groups)  # the last place takes the rows that do not count
     if is_precise:
-        origin = np.zeros((n_groups + 1, x.shape[1]), np.result_type(x.dtype, float))
+        origin = np.zeros((n_groups + 1, x.shape[1]), wide_dtype(x.dtype))
         origin[places] = x
         with np.errstate(all="ignore"):
             table = table._replace(x=subtract(x, origin[places]))

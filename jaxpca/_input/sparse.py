@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base import sparse
-from jaxpca._base.floats import loses_digits, split_integers, working_dtype
+from jaxpca._base.floats import loses_digits, split_integers, wide_dtype, working_dtype
 from jaxpca._base.host import aligned, is_scipy, subtract
 from jaxpca._base.program import program
 from jaxpca._data.dense import RowSource
@@ -33,7 +33,7 @@ def _less_origin(table: Table, scaled: bool) -> tuple[Any, np.ndarray | None]:
     x, weights = table.x, table.weights
     counted = np.count_nonzero(weights) if table.on_host and weights is not None else x.shape[0]
     full = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]) == max(counted, 1))
-    origin = np.zeros(x.shape[1], np.result_type(x.dtype, float))
+    origin = np.zeros(x.shape[1], wide_dtype(x.dtype))
     origin[full] = device.far_origin(x[:, full].toarray(), weights, scaled)
     if not origin.any():
         return x, None

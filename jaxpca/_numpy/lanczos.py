@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxpca._base.floats import epsilon
+from jaxpca._base.floats import epsilon, wide_dtype
 from jaxpca._base.numerics import adjoint
 from jaxpca._numpy.directions import lengths, orthonormal
 
@@ -65,7 +65,7 @@ def _iterate(
     random = np.random.default_rng(effort.seed)
     basis = np.empty((room + width, d), dtype)
     basis[:width] = orthonormal(random.normal(size=(width, d)))
-    projected = np.zeros((room, room), np.result_type(dtype, float))
+    projected = np.zeros((room, room), wide_dtype(dtype))
     size = coupled = products = 0
     while True:
         block, size = slice(size, size + width), size + width

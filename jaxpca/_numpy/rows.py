@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxpca._base.floats import wide_dtype
 from jaxpca._base.host import spans, subtract
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.threads import sum_over
@@ -132,7 +133,7 @@ class Rows:
     def combine(self, coefficients: np.ndarray) -> np.ndarray:
         """`U Y`."""
         coefficients = coefficients.astype(self.dtype)
-        result = np.empty((len(coefficients), self.x.shape[1]), np.result_type(self.dtype, float))
+        result = np.empty((len(coefficients), self.x.shape[1]), wide_dtype(self.dtype))
 
         def write(columns: slice) -> tuple[()]:
             result[:, columns] = coefficients @ self.block(ALL, columns)

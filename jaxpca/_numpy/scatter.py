@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxpca._base.floats import epsilon, exact_dtype, power_of_two, real_dtype, split_float, two_sum
+from jaxpca._base import floats
 from jaxpca._base.merging import Part, about_zero, alone, merge
 from jaxpca._base.numerics import abs2, root
 from jaxpca._base.results import Moments
@@ -86,8 +86,8 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
     A pass sums the deviations from a guess of the mean. The sums show whether the guess was close
     and the squares stayed in range, and if not, how to do better. Bad values give NaN.
     """
-    d, mass, real = rows.x.shape[1], mass_of(rows), real_dtype(rows.dtype)
-    eps, least = epsilon(exact_dtype(rows.x.dtype)), float(np.finfo(real).tiny) ** 0.5
+    d, mass, real = rows.x.shape[1], mass_of(rows), floats.real_dtype(rows.dtype)
+    eps, least = floats.epsilon(floats.exact_dtype(rows.x.dtype)), float(np.finfo(real).tiny) ** 0.5
     counted = None if rows.roots is None else np.sign(rows.roots)
     rows = dataclasses.replace(rows, shift=_sample_median(rows))
     unit, peaks = np.ones(d), np.zeros(d)
@@ -97,7 +97,7 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
         squares = (products.diagonal().real if formed else products) / mass
         variances = squares - abs2(offset)
         remainder = offset * unit if rows.offset is None else offset * unit + rows.offset
-        mean, mean_error = two_sum(rows.shift.astype(sums.dtype), remainder)
+        mean, mean_error = floats.two_sum(rows.shift.astype(sums.dtype), remainder)
 
         # Only its entries show whether such a column is constant, or out of range, or holds NaN.
         in_range = (squares > least) & (squares < 1 / least)
@@ -105,7 +105,7 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
         if needs_peak.any():
             plain = dataclasses.replace(rows, roots=counted, scale_factor=None)
             peaks[needs_peak] = plain.peaks(np.flatnonzero(needs_peak))
-        better_unit = np.where(in_range | (peaks == 0), unit, power_of_two(peaks))
+        better_unit = np.where(in_range | (peaks == 0), unit, floats.power_of_two(peaks))
         off_centre = in_range & (abs2(offset) > _SHIFT_TOLERANCE * variances)
         if not np.isfinite(peaks).all() or not (off_centre | (better_unit != unit)).any():
             break
@@ -128,7 +128,7 @@ def scatter_of(x: Any, weights: np.ndarray | None, least_dtype: np.dtype) -> Sca
     count = x.shape[0] if weights is None else weights.sum(dtype=float)
     if count == 0:
         return from_moments(empty_moments(x.shape[1], least_dtype))
-    dtype = np.result_type(exact_dtype(x.dtype), least_dtype)
+    dtype = np.result_type(floats.exact_dtype(x.dtype), least_dtype)
     return measure(weigh(x, weights, dtype), count, formed=True)
 
 
@@ -150,9 +150,9 @@ def merged(a: Scatter, b: Scatter) -> Scatter:
 
 @np.errstate(all="ignore")
 def from_moments(moments: Moments, decay: float = 1) -> Scatter:
-    wide = np.result_type(moments.mean.dtype, float)
+    wide = floats.wide_dtype(moments.mean.dtype)
     count = (float(np.asarray(moments.count)) + float(np.asarray(moments._count_error))) * decay
-    mean = two_sum(np.asarray(moments.mean).astype(wide), np.asarray(moments._mean_error))
+    mean = floats.two_sum(np.asarray(moments.mean).astype(wide), np.asarray(moments._mean_error))
     matrix = np.add(np.asarray(moments._matrix), np.asarray(moments._matrix_error), dtype=wide)
     unit, variances = abs(np.asarray(moments._unit, float)), root(matrix.diagonal().real) ** 2
     return Scatter(count, *mean, unit, variances, matrix, np.zeros_like(unit))
@@ -162,7 +162,7 @@ def empty_moments(d: int, dtype: np.dtype, xp: Any = np) -> Moments:
     def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Sum:
         return xp.zeros(shape, dtype), xp.zeros(shape, dtype)
 
-    real = real_dtype(dtype)
+    real = floats.real_dtype(dtype)
     return pack_moments(zeros((), real), zeros((d,), dtype), xp.ones(d, real), zeros((d, d), dtype))
 
 
@@ -171,12 +171,12 @@ def to_moments(scatter: Scatter, dtype: np.dtype) -> Moments:
     """In NumPy, with each sum as its value in `dtype` and what that rounding takes from it."""
 
     def rounded(a: Any, dtype: np.dtype, error: Any = 0) -> tuple[Any, Any]:
-        value, lost = split_float(np.asarray(a), dtype)
+        value, lost = floats.split_float(np.asarray(a), dtype)
         return value, np.asarray(lost + error, dtype)
 
-    real = real_dtype(dtype)
+    real = floats.real_dtype(dtype)
     # The 64-bit scatter may hold squares in units of 1 that 32 bits cannot.
-    unit: Any = power_of_two(scatter.deviations).clip(np.finfo(real).tiny, None).astype(real)
+    unit: Any = floats.power_of_two(scatter.deviations).clip(np.finfo(real).tiny, None).astype(real)
     ratio = scatter.unit / unit
     mean = rounded(scatter.mean, dtype, scatter.mean_error)
     matrix = rounded(scatter.matrix * ratio[:, None] * ratio, dtype)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxpca._base.floats import wide_dtype
 from jaxpca._base.host import is_scipy, subtract
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.rows import ALL, Rows
@@ -58,7 +59,7 @@ class SparseRows(Rows):
         That takes a column with no zero, so the entries of those are centred first.
         """
         block, d = self.x[rows], self.x.shape[1]
-        wide = np.result_type(self.dtype, float)
+        wide = wide_dtype(self.dtype)
         roots = np.ones(block.shape[0]) if self.roots is None else self.roots[rows]
         entry_roots, columns = np.repeat(roots, np.diff(block.indptr)), block.indices
         full = np.bincount(columns, entry_roots != 0, d) == np.count_nonzero(roots)

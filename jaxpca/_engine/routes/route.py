@@ -200,9 +200,8 @@ class Route:
     def _run(self, solver: Solver, operator: Operator, start: Start) -> tuple[Spectrum, Any]:
         """Its `k` leading pairs with their residual, and the `Basis` if that is needed."""
         k, by_magnitude = self.options.k, self.options.by_magnitude and not solver.iterative
-        pairs = solver(
-            operator, self.stage.size if self.options.basis or by_magnitude else k, start
-        )
+        count = self.stage.size if self.options.basis or by_magnitude else k
+        pairs = solver(operator, count, start)
         if by_magnitude:
             pairs = by_falling_magnitude(pairs)
         basis = Basis(pairs.values, pairs.vectors) if self.options.basis else None
