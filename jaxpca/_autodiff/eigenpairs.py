@@ -149,8 +149,7 @@ def working_covariance(
 ) -> tuple[Differentiable, Array | None]:
     """One element's working covariance and deviations, as functions of a problem near `answer`."""
     mean, scale, unit = lax.stop_gradient((answer.mean, answer.scale, answer.unit))
-    source = problem.source if problem.smooth is None else problem.smooth
-    in_units = functools.partial(source.differentiable, options.center, options.ddof, mean)
+    in_units = functools.partial(problem.source.differentiable, options.center, options.ddof, mean)
     if problem.scale is not None:
         given = lax.stop_gradient(problem.scale)
         return _rescaled(in_units(unit * given), 1 / (problem.scale / given)), None
@@ -192,7 +191,7 @@ def leading_pairs(problem: Problem, options: Options, rotates: bool = True) -> D
 
     Unless it `rotates`, the derivative leaves out how the components turn towards each other.
     """
-    return decompose(problem._replace(smooth=None), options)
+    return decompose(problem, options)
 
 
 @leading_pairs.defjvp

@@ -19,6 +19,7 @@ from jaxpca._base.floats import standard_promotion
 
 T = TypeVar("T")
 U = TypeVar("U")
+ELEMENTS = "jaxpca_elements"  # the name of the axis in `each_element`
 
 
 def batch_size(batch: Any) -> int:
@@ -44,14 +45,18 @@ def each_element(function: Callable[..., U], *batches: Any) -> U:
     leaves, structure = jax.tree.flatten(batches)
     axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
     leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
-    return jax.vmap(lambda *parts: function(*jax.tree.unflatten(structure, parts)), axes)(*leaves)
+
+    def element(*parts: Array) -> U:
+        return function(*jax.tree.unflatten(structure, parts))
+
+    return jax.vmap(element, axes, axis_name=ELEMENTS)(*leaves)
 
 
 def pick(batch: T, chosen: Array | None) -> T:
-    """The chosen elements, or all for None."""
+    """The chosen elements, or all for None. One past the end is all zeros, and so idle."""
     if chosen is None:
         return batch
-    return jax.tree.map(lambda a: a if len(a) == 1 else a.take(chosen, 0, mode="clip"), batch)
+    return jax.tree.map(lambda a: a if len(a) == 1 else a.take(chosen, 0, fill_value=0), batch)
 
 
 def in_tiles(function: Callable[[T], U], batch: T, tile: int) -> U:

@@ -111,7 +111,7 @@ def stray_distance(mean: Any, rounding: float | None = None) -> Any:
 
 
 def floors_of_rows(
-    variances: AnyArray, squared_means: AnyArray, wideness: float, dtype: DTypeLike
+    variances: AnyArray, squared_means: AnyArray, wideness: Any, dtype: DTypeLike
 ) -> AnyArray:
     """The noise floor of each column of rows that were stored in this dtype.
 
@@ -119,7 +119,7 @@ def floors_of_rows(
     `d / n` is over 1, that crowds into the few directions that there are. Such entries may still
     be exact, as years are, so this part is capped.
     """
-    coarse = epsilon(dtype) ** 2 * max(wideness, 1) * squared_means
+    coarse = epsilon(dtype) ** 2 * namespace(wideness).maximum(wideness, 1) * squared_means
     coarse = namespace(variances).minimum(coarse, noise_level(dtype) * variances)
     return rows_level(dtype) * variances + coarse
 

@@ -29,7 +29,7 @@ _SPLIT_STRIPS = 8
 class Rows(NamedTuple):
     """Data, in the dtype it came in."""
 
-    x: Any  # (n, d), an array or a `Sparse` matrix
+    x: Any  # (n, d), an array, a `Sparse` matrix or `Grouped` rows
     weights: Array | None  # (n,)
 
     @property
@@ -48,6 +48,7 @@ class Blocking(NamedTuple):
     split: bool = False  # multiply float32 as bfloat16 terms
     edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
     implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
+    blocks: int = 1  # of the `rows` of groups, centred at a time
 
     @property
     def panels(self) -> list[slice]:
@@ -102,6 +103,12 @@ def _span(index: Array, length: int, size: int) -> tuple[Array, Array | None]:
     return start, start + lax.iota(jnp.int32, size) >= index * size if length % size else None
 
 
+def compensated(sums: T, lost: T, terms: T) -> tuple[T, T]:
+    """The `sums` with these `terms` added, and what rounding has `lost` so far."""
+    pairs = jax.tree.map(lambda a, lost, b: two_sum(a, b + lost), sums, lost, terms)
+    return jax.tree.transpose(jax.tree.structure(sums), None, pairs)
+
+
 def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
     """Sum `term(start, fresh)` over the blocks' spans."""
 
@@ -109,17 +116,13 @@ def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size
     def part(index: Array) -> T:
         return term(*_span(index, length, size))
 
-    def compensated(index: Array, sums: tuple[T, T]) -> tuple[T, T]:
-        pairs = jax.tree.map(lambda a, lost, b: two_sum(a, b + lost), *sums, part(index))
-        return jax.tree.transpose(jax.tree.structure(sums[0]), None, pairs)
-
     blocks = -(-length // size)
     if blocks == 1:
         return term(jnp.int32(0), None)
     zero = zeros_for(part, jnp.int32(0))
     if blocks <= _PLAIN_SUM_BLOCKS:
         return repeat(blocks, lambda i, sums: jax.tree.map(jnp.add, sums, part(i)), zero)
-    return repeat(blocks, compensated, (zero, zero))[0]
+    return repeat(blocks, lambda i, sums: compensated(*sums, part(i)), (zero, zero))[0]
 
 
 def _cut(a: Array | Sparse, start: Array, size: int, axis: int = 0) -> Array:

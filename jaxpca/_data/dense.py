@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -62,9 +63,9 @@ class RowSource(Rows, Source):
         return scatter.measure(self, center, blocking, diagonal_only, guess)
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
-        n, d = self.sides
+        wideness = divide(self.sides[1], np.float32(1) * self.rank_bound(center=False))
         squared_means = abs2(scaler.shift * scaler.scale_factor * jnp.sqrt(n_samples))
-        return floors_of_rows(variances, squared_means, d / n, self.dtype)
+        return floors_of_rows(variances, squared_means, wideness, self.dtype)
 
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
         return as_multiplier(blocks.times_covariance, self, scaler, blocking)

@@ -1,142 +1,155 @@
-"""Rows that belong to groups: cutting them into blocks, and each group's mean and covariance.
+"""Groups of rows, each an element of a batch. `source.Source` says what the methods mean.
 
-All is plain JAX, and so differentiable. Arrays of the groups have those on their first axis.
+A pass treats short blocks of the groups as a batch of tables, and adds up their results by groups.
+Its time therefore follows the number of rows, however uneven the groups are.
 """
 
-from typing import NamedTuple, Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxpca._base.floats import power_of_two, reciprocal
-from jaxpca._base.noise import is_flat, stray_distance
-from jaxpca._base.numerics import abs2, diagonal, divide, root, sum_of_outer
-from jaxpca._data.blocks import Rows
-
-_UNSORTED_UP_TO = 4  # columns; adding up so few products costs less than sorting the rows
-_LONGEST_BLOCK = _SHORT_SUM = 256  # terms
-_GOLDEN = np.uint32(2654435769)  # 2³² over the golden ratio, whose multiples spread evenly
-
-
-class Blocks(NamedTuple):
-    """Blocks of rows, each within one group. Padding has a weight of 0."""
-
-    x: Array  # (blocks, length, d)
-    weights: Array  # (blocks, length)
-    groups: Array  # (blocks,)
+from jaxpca._base import batch_last
+from jaxpca._base.batches import ELEMENTS, absorbs_vmap, as_batch, each_element, from_batch, pick
+from jaxpca._base.control import traced_once, while_loop, zeros_for
+from jaxpca._base.floats import real_dtype, reciprocal
+from jaxpca._base.numerics import abs2, adjoint, matmul, sum_of_outer
+from jaxpca._data import blocks, plain, scatter
+from jaxpca._data.blocks import Blocking, Scaler
+from jaxpca._data.dense import RowSource, as_multiplier
+from jaxpca._data.grouped import Grouped, block_length, sum_by_groups
+from jaxpca._data.plain import Differentiable
+from jaxpca._data.scatter import Guess, Scatter
 
 
-def _owners(counts: Array, length: int) -> Array:
-    """The group of each of `length` places, if they take so many in turn and the last the rest."""
-    return jnp.repeat(lax.iota("int32", len(counts)), counts, total_repeat_length=length)
+class GroupSource(RowSource):
+    """Its `x` is `Grouped`, and its `weights` are those of the whole table."""
 
-
-def _of_each(table: Array, groups: Array) -> Array:
-    return table.at[groups].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def in_blocks(rows: Rows, labels: Array, n_groups: int) -> Blocks:
-    """`labels` has `n_groups` for a row that is left out."""
-    (x, weights), (n, d) = rows, rows.x.shape
-    assert weights is not None
-    weights = jnp.where(labels < n_groups, weights, 0)
-    # Each group pads one block, and each block has a d×d product. This length keeps both small.
-    mean_size = n // n_groups
-    length = min(max(mean_size // 4, min(d, mean_size)), _LONGEST_BLOCK)
-    if d <= _UNSORTED_UP_TO or length <= 1:
-        return Blocks(x[:, None], weights[:, None], jnp.minimum(labels, n_groups - 1))
-
-    order = lax.sort((labels, lax.iota("int32", n)), num_keys=1)[1]
-    sizes = jax.ops.segment_sum(jnp.ones_like(labels), labels, n_groups)
-    counts = -(-sizes // length)  # of blocks
-    index = lax.iota("int32", n // length + n_groups)
-    groups = _owners(counts, len(index))
-    first_block, first_row = (counts.cumsum() - counts)[groups], (sizes.cumsum() - sizes)[groups]
-    places = (index - first_block)[:, None] * length + lax.iota("int32", length)
-    taken = order.at[first_row[:, None] + places].get(mode="clip")
-    return Blocks(x[taken], jnp.where(places < sizes[groups, None], weights[taken], 0), groups)
-
-
-class Adder(NamedTuple):
-    """Adds up a term for each block, by groups.
-
-    One running sum would lose digits in a large group, so a group of m blocks has up to √m.
-    """
-
-    slots: Array  # (blocks,), the running sum that each block goes to
-    groups: Array  # (slots,), the group of each running sum
-    n_groups: int
+    __slots__ = ()
 
     @classmethod
-    def of(cls, groups: Array, n_groups: int) -> Self:
-        sizes = jax.ops.segment_sum(jnp.ones_like(groups), groups, n_groups)
-        counts = 1 + jnp.minimum(sizes // _SHORT_SUM, jnp.sqrt(sizes).astype("int32"))
-        first, count = _of_each(jnp.stack([counts.cumsum() - counts, counts], 1), groups).T
-        fractions = (lax.iota("uint32", len(groups)) * _GOLDEN) >> 16  # of 2¹⁶
-        slots = first + (fractions * count.astype("uint32") >> 16).astype("int32")
-        return cls(slots, _owners(counts, n_groups + len(groups) // _SHORT_SUM), n_groups)
+    def of(cls, rows: RowSource, labels: Array, n_groups: int) -> Self:
+        real = real_dtype(rows.dtype)
+        if rows.weights is None:
+            return cls(Grouped.of(rows.x, jnp.ones_like(labels, real), labels, n_groups), None)
+        weights = jnp.where(rows.weights >= 0, rows.weights.astype(real), jnp.nan)
+        return cls(Grouped.of(rows.x, weights, labels, n_groups), weights[None])
 
-    def __call__(self, terms: Array) -> Array:
-        running = jax.ops.segment_sum(terms, self.slots, len(self.groups))
-        return jax.ops.segment_sum(running, self.groups, self.n_groups, indices_are_sorted=True)
+    def rank_bound(self, center: bool) -> Array:
+        return self.x.counted - center
+
+    def _rows_at(self, owners: Array, places: Array) -> RowSource:
+        """A table for each of these groups. Places past the end of its group have no weight."""
+        groups = self.x
+        taken = groups.order[0].at[groups.first[owners, None] + places].get(mode="clip")
+        weights = (places < groups.counted[owners, None]).astype(real_dtype(self.dtype))
+        if self.weights is not None:
+            weights = jnp.where(weights == 0, 0, self.weights[0].at[taken].get(mode="clip"))
+        return RowSource(groups.table[0].at[taken].get(mode="clip"), weights)
+
+    def padded(self, length: int) -> RowSource:
+        """The groups as a batch of tables, in which a longer one is cut short."""
+        return self._rows_at(lax.iota("int32", len(self.x.first)), lax.iota("int32", length))
+
+    def add_up(self, term: Callable[..., Any], batches: tuple, blocking: Blocking) -> Any:
+        """The sums of `term(rows, *parts)`, which gets some blocks and their groups' `batches`."""
+
+        @traced_once
+        def part(start: Array) -> Any:
+            owners, places = self.x.blocks(
+                start + lax.iota("int32", blocking.blocks), blocking.rows
+            )
+            terms = term(self._rows_at(owners, places), *pick(batches, owners))
+            return jax.tree.map(lambda a: sum_by_groups(a, owners, len(self.x.first)), terms)
+
+        def step(state: tuple) -> tuple:
+            start, sums, lost = state
+            return start + blocking.blocks, *blocks.compensated(sums, lost, part(start))
+
+        zero, end = zeros_for(part, jnp.int32(0)), self.x.count_blocks(blocking.rows).sum()
+        return while_loop(lambda state: state[0] < end, step, (jnp.int32(0), zero, zero))[1]
+
+    def guess(self, center: bool, blocking: Blocking) -> Guess:
+        """The sample lacks one of these evenly spaced rows, so that it counts as incomplete."""
+        shares = lax.iota("float32", blocking.sample + 1) / (blocking.sample + 1)
+        places = (shares * self.x.counted[:, None]).astype("int32")
+        rows = self._rows_at(lax.iota("int32", len(places)), places)
+        return scatter.first_guess(rows, center, blocking)
+
+    def scatter(
+        self, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
+    ) -> tuple[Scatter, Guess]:
+        def term(rows: RowSource, guess: Guess, unit: Array) -> tuple:
+            assert rows.weights is not None
+            weights = rows.weights * reciprocal(unit)[:, None]
+            rows, guess = rows._replace(weights=weights), batch_last.from_first(guess)
+            sums = scatter.sums_about(guess, rows, blocking, diagonal_only)
+            return weights.sum(1), batch_last.to_first(sums)
+
+        batches = batch_last.to_first(guess._replace(pending=None)), self.x.weight_unit
+        mass, (sums, products) = batch_last.from_first(self.add_up(term, batches, blocking))
+        count, mass = mass * self.x.weight_unit, jnp.where(mass == 0, 1, mass)
+        return scatter.from_sums(guess, count, mass, sums, products, center)
+
+    def run_pass(self, kernel: Callable, *arrays: Any, scaler: Scaler, blocking: Blocking) -> Array:
+        """Only for a pass that sums over the rows."""
+        batch = batch_last.to_first(arrays), self, scaler.by_element()
+        return batch_last.from_first(_summed_pass(batch, kernel, blocking))
+
+    def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
+        def times(vectors: Array, group: Self, scaler: Scaler, blocking: Blocking) -> Array:
+            batch = as_batch(((vectors,), group, scaler))
+            return from_batch(_summed_pass(batch, blocks.times_covariance, blocking))
+
+        return as_multiplier(times, self, scaler, blocking)
+
+    def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
+        """All groups compute together, by collectives over the batch, and each takes its own."""
+        of_all = functools.partial(lax.all_gather, axis_name=ELEMENTS)
+        # A row of weight 0 is read too, for the sake of its weight's gradient.
+        groups = as_batch(self.x)._replace(first=of_all(self.x.first), counted=of_all(self.x.size))
+        (n, d), n_groups = self.sides, len(groups.first)
+        length = block_length(-(-n // n_groups), d)
+        owners, places = groups.blocks(lax.iota("int32", groups.most_blocks(length)), length)
+        rows = GroupSource(groups, as_batch(self.weights))._rows_at(owners, places)
+
+        def by_block(own: Array) -> Array:
+            return of_all(own)[owners]
+
+        def own_sum(terms: Array) -> Array:
+            return sum_by_groups(terms, owners, n_groups)[lax.axis_index(ELEMENTS)]
+
+        # The NaN of a bad group must reach no gradient, nor any through its padding.
+        is_smooth = (places < groups.counted[owners, None]) & by_block(jnp.isfinite(mean[:1]))
+        x, weights = (
+            jnp.where(is_smooth[..., None], rows.x, 0),
+            jnp.where(is_smooth, rows.weights, 0),
+        )
+        deviations = jax.vmap(plain.deviations, (0, None, 0, 0))
+        y, weights, counts, _ = deviations(
+            RowSource(x, weights), center, *map(by_block, (mean, unit))
+        )
+        weights, count = weights[..., None], own_sum(counts)
+        offset = own_sum((weights * y).sum(1)) / count if center else jnp.zeros_like(mean)
+        y -= by_block(offset)[:, None]
+
+        def times(vectors: Array) -> Array:
+            scores = weights * matmul(y, adjoint(by_block(vectors)))
+            return own_sum(sum_of_outer(scores, y)) / (count - ddof)
+
+        variances = own_sum((weights * abs2(y)).sum(1)) / (count - ddof)
+        return Differentiable(times, variances, mean + offset * unit, count, None)
 
 
-class Spread(NamedTuple):
-    """The groups' statistics."""
+@absorbs_vmap
+def _summed_pass(batch: tuple, kernel: Callable, blocking: Blocking) -> Array:
+    arrays, groups, scaler = batch
 
-    n_samples: Array  # (groups,)
-    mean: Array  # (groups, d)
-    unit: Array  # (groups, d), powers of two
-    matrix: Array  # (groups, d, d), the covariance with ddof=0, in `unit`s
-    centred: Blocks  # in `unit`s
+    def term(rows: RowSource, arrays: tuple, scaler: Scaler) -> Array:
+        return each_element(functools.partial(kernel, blocking=blocking), *arrays, rows, scaler)
 
-
-def weighted_products(y: Array, weights: Array) -> Array:
-    """`Σ w yᴴ y` in each block."""
-    weighted = y * weights[..., None]
-    if y.shape[1] == 1:  # a library would be called for each row
-        return weighted.conj().mT * y
-    return sum_of_outer(weighted, y)
-
-
-def _origin_and_unit(
-    blocks: Blocks, add: Adder, n_samples: Array, center: bool
-) -> tuple[Array, Array]:
-    """Near each group's mean and its columns' sizes. The first is exact in a constant column."""
-    x, weights, groups = blocks
-    counts = (weights != 0)[..., None]
-    pivot = jnp.zeros((add.n_groups, x.shape[-1]), x.dtype)
-    if center:
-        places = jnp.where(weights != 0, lax.iota("int32", weights.size).reshape(weights.shape), 0)
-        last = jnp.zeros(add.n_groups, "int32").at[groups].max(places.max(1))
-        pivot = x.reshape(weights.size, -1)[last]
-    y = jnp.where(counts, (x - _of_each(pivot, groups)[:, None]) * weights[..., None], 0)
-    offset, size = (divide(add(a.sum(1)), n_samples[:, None]) for a in (y, abs(y)))
-    return pivot + offset * center, power_of_two(size)
-
-
-def measure(blocks: Blocks, add: Adder, center: bool) -> Spread:
-    x, weights, groups = blocks
-    rough_count = add(lax.stop_gradient(weights).sum(1))
-    origin, unit = _origin_and_unit(lax.stop_gradient(blocks), add, rough_count, center)
-    y = (x - _of_each(origin, groups)[:, None]) * _of_each(reciprocal(unit), groups)[:, None]
-    # A row of weight 0 is kept if it is tame, for the sake of its weight's gradient.
-    usable = (weights != 0) | (abs2(y) < jnp.finfo(y.dtype).max / 2**20).all(-1)
-    y, weights = jnp.where(usable[..., None], y, 0), jnp.where(usable, weights, 0)
-
-    n_samples = add(weights.sum(1))
-    offset = divide(add((y * weights[..., None]).sum(1)), n_samples[:, None]) * center
-    matrix = divide(add(weighted_products(y, weights)), n_samples[:, None, None])
-    matrix -= offset.conj()[:, :, None] * offset[:, None]
-    centred = Blocks(y - _of_each(offset, groups)[:, None], weights, groups)
-    return Spread(n_samples, origin + offset * unit, unit, matrix, centred)
-
-
-def flat_columns(spread: Spread, add: Adder) -> Array:
-    """Those `(groups, d)` that vary by rounding alone."""
-    y, weights, groups = spread.centred
-    limit = stray_distance(spread.mean) / spread.unit
-    strays = ((abs(y) > limit[groups, None]) & (weights != 0)[..., None]).sum(1)
-    return is_flat(spread.unit * root(diagonal(spread.matrix)), spread.mean) & (add(strays) == 0)
+    return groups.add_up(term, (arrays, scaler), blocking)

@@ -110,19 +110,31 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
     return Guess(batch_last.once(shift), batch_last.stored(unit), pending)
 
 
+def sums_about(guess: Guess, rows: Rows, blocking: Blocking, diagonal_only: bool) -> tuple:
+    """The weighted sums of the deviations from a guess, and of their products or squares."""
+    scaler = Scaler(guess.shift, None, reciprocal(guess.unit))
+    if blocking.entrywise and not diagonal_only:
+        return entrywise.sums_and_products(rows, scaler)
+    diagonal = implicit.sums_and_squares if blocking.implicit else blocks.sums_and_squares
+    kernel = diagonal if diagonal_only else blocks.sums_and_products
+    element = functools.partial(kernel, blocking=blocking)
+    return batch_last.from_first(each_element(element, rows, scaler.by_element()))
+
+
 def measure(
     rows: Rows, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
 ) -> tuple[Scatter, Guess]:
     """One pass, and a better guess. An element with no weight has count 0 and zeros throughout."""
     rows, count, mass = _normalised(rows)
-    scaler = Scaler(guess.shift, None, reciprocal(guess.unit))
-    if blocking.entrywise and not diagonal_only:
-        sums, products = entrywise.sums_and_products(rows, scaler)
-    else:
-        diagonal = implicit.sums_and_squares if blocking.implicit else blocks.sums_and_squares
-        kernel = diagonal if diagonal_only else blocks.sums_and_products
-        element = functools.partial(kernel, blocking=blocking)
-        sums, products = batch_last.from_first(each_element(element, rows, scaler.by_element()))
+    sums, products = sums_about(guess, rows, blocking, diagonal_only)
+    return from_sums(guess, count, mass, sums, products, center)
+
+
+def from_sums(
+    guess: Guess, count: Array, mass: Array, sums: Array, products: Array, center: bool
+) -> tuple[Scatter, Guess]:
+    """The weights in these sums add up to `mass`, and the true ones to `count`."""
+    diagonal_only = products.ndim == sums.ndim
     offset = sums / mass if center else jnp.zeros_like(sums)
     squares = (products if diagonal_only else batch_last.diagonal(products)) / mass
     variances = squares - abs2(offset)

@@ -17,7 +17,7 @@ _SPARSE_DEPTH = 3  # its spectra are flat, and its products cheap beside the res
 
 def affords_basis(shape: Shape, options: Options) -> bool:
     """Whether derivatives use the whole spectrum, or else conjugate gradients."""
-    if shape.operator:
+    if shape.operator or shape.is_wide_at(shape.usual_length(options)):
         return False
     size = shape.size(options)
     # The basis of wide data is that of its Gram matrix, which needs dense rows, and which an SVD
@@ -56,6 +56,11 @@ class Case:
     @property
     def has_rows(self) -> bool:
         return self.shape.n is not None
+
+    @property
+    def has_table(self) -> bool:
+        """Whether an element's rows can be read whole. Those of a group come in blocks."""
+        return self.has_rows and not self.shape.grouped
 
     @property
     def is_wide(self) -> bool:
@@ -137,7 +142,7 @@ class Case:
             return True
         # Sparse data is worth them only if its products may cancel.
         is_wanted = not self.shape.sparse or self.shape.may_cancel
-        return is_wanted and self.size <= self.tuning.exact_up_to
+        return is_wanted and self.size <= min(self.tuning.exact_up_to, self.shape.spare**0.5)
 
     @property
     def is_dear_to_form(self) -> bool:
@@ -149,4 +154,4 @@ class Case:
     @property
     def is_worth_forming_to_climb(self) -> bool:
         n, d = self.shape.n, self.shape.d
-        return n is None or d <= min(n, ASCENT_FORMS_UP_TO * self.options.k)
+        return n is None or self.shape.grouped or d <= min(n, ASCENT_FORMS_UP_TO * self.options.k)

@@ -40,7 +40,7 @@ def redo_unresolved(
         def next_group(state: tuple[T, Array]) -> tuple[T, Array]:
             answer, start = state
             indices = lax.dynamic_slice_in_dim(queue, start, group)
-            redone = redo(jnp.where(indices < elements, indices, indices[0]))
+            redone = redo(indices)
 
             def replace(old: Array, new: Array) -> Array:
                 return old.at[indices].set(new, mode="drop")

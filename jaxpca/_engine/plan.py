@@ -78,7 +78,7 @@ SOLVERS = (
     ),
     Rule(
         "eigh",
-        lambda case: case.asked == "svd" and not case.has_rows,
+        lambda case: case.asked == "svd" and not case.has_table,
         "There is no data to take the SVD of.",
     ),
     Rule("as asked", lambda case: case.asked != "auto", "The solver {case.asked!r} was asked for."),
@@ -213,7 +213,8 @@ def _fallback(case: Case, tile: int) -> tuple[Stage, int]:
 
 def _fusion(case: Case, target: Target) -> Fusion | None:
     shape, platform, rotates = case.shape, case.platform, case.asked in ("auto", "jacobi")
-    n, reads_rows = shape.n or 1, case.has_rows and not shape.divided
+    n = shape.n if shape.n and case.has_table else 1
+    reads_rows = case.has_table and not shape.divided
     if case.options.implementation == "mosaic":
         if not rotates:
             raise mosaic.refusal(f"it solves by rotations, and solver={case.asked!r} was given")

@@ -21,7 +21,6 @@ class Problem(NamedTuple):
     source: Source
     start: Start
     scale: Array | None = None  # (d,), what the user divides the columns by
-    smooth: Source | None = None  # another of the same covariance, if derivatives go through that
 
 
 class Options(NamedTuple):

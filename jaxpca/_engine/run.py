@@ -5,19 +5,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.custom_batching import sequential_vmap
 
 from jaxpca._base import batch_last
-from jaxpca._base.batches import absorbs_vmap, in_tiles, pick
+from jaxpca._base.batches import absorbs_vmap, batch_size, in_tiles, pick
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.platforms import Target, by_platform
 from jaxpca._base.results import Info
 from jaxpca._data.dense import RowSource
+from jaxpca._data.groups import GroupSource
 from jaxpca._data.scatter import Scatter, recentred
 from jaxpca._engine.fallback import redo_unresolved
 from jaxpca._engine.fused import run_fused
 from jaxpca._engine.plan import choose_plan
 from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
-from jaxpca._engine.sizes import Shape, choose_blocking, tile_size
+from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, tile_size
 from jaxpca._engine.stage import run_stage
 
 
@@ -38,6 +40,32 @@ def _follow_plan(shape: Shape, options: Options, target: Target, problem: Proble
         return run_stage(pick(problem, chosen), fallback, options)[0]
 
     return redo_unresolved(redo, answer, unresolved, plan.group)
+
+
+def _by_length(shape: Shape, options: Options, target: Target, problem: Problem) -> Decomposition:
+    """Wide groups are padded to a usual length, and then the longer ones are solved again."""
+    groups: Any = problem.source
+    n, d = groups.sides
+    usual = min(shape.usual_length(options), n)
+    if not shape.is_wide_at(usual):
+        return _follow_plan(shape, options, target, problem)
+
+    def padded(length: int, part: Any) -> Decomposition:
+        own = shape._replace(elements=batch_size(part), n=length, grouped=False)
+        return _follow_plan(own, options, target, part._replace(source=part.source.padded(length)))
+
+    def redo(chosen: jax.Array | None) -> Decomposition:
+        part = pick(problem, chosen)
+        if shape.is_wide_at(n):
+            return padded(n, part)
+        return _follow_plan(shape._replace(elements=batch_size(part), n=d), options, target, part)
+
+    # Padding doubles the rows, so a quarter of the groups at a time hold half of the table.
+    answer = in_tiles(partial(padded, usual), problem, -(-shape.elements // 4))
+    if usual == n:
+        return answer
+    group = min(max(n // (8 * d), 1), VECTOR)
+    return redo_unresolved(redo, answer, groups.x.counted > usual, group)
 
 
 def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
@@ -62,12 +90,17 @@ def _answer_like(shape: Shape, options: Options) -> Decomposition:
     )
 
 
-@absorbs_vmap
+def _decompose(problem: Problem, options: Options) -> Decomposition:
+    shape = Shape.of(problem)
+    follow = partial(_by_length if shape.grouped else _follow_plan, shape, options)
+    return by_platform(follow, problem, _answer_like(shape, options))
+
+
 def decompose(problem: Problem, options: Options) -> Decomposition:
     """The leading eigenpairs of each element's covariance."""
-    shape = Shape.of(problem)
-    follow = partial(_follow_plan, shape, options)
-    return by_platform(follow, problem, _answer_like(shape, options))
+    if isinstance(problem.source, GroupSource):  # a larger batch would copy the table for each
+        return sequential_vmap(partial(_decompose, options=options))(problem)
+    return absorbs_vmap(_decompose)(problem, options)
 
 
 @absorbs_vmap

@@ -10,6 +10,8 @@ from jaxpca._base.batches import batch_size, split_axes
 from jaxpca._base.platforms import Platform
 from jaxpca._data import entrywise
 from jaxpca._data.blocks import Blocking, strip_length
+from jaxpca._data.grouped import block_length
+from jaxpca._data.groups import GroupSource
 from jaxpca._data.operator import OperatorSource
 from jaxpca._data.source import Signs, Source
 from jaxpca._data.sparse import SparseSource
@@ -24,11 +26,13 @@ class Shape(NamedTuple):
     """What a plan depends on, besides the options and the platform."""
 
     elements: int
-    n: int | None  # None for a given covariance
+    n: int | None  # None for a given covariance, and for groups their mean size
     d: int
     dtype: np.dtype
     sharded: bool  # over several devices, so that slicing blocks would gather the data
     sparse: bool = False
+    grouped: bool = False  # the elements are groups of the rows of one table
+    spare: float = math.inf  # the entries of a matrix that may be formed in case topk fails
     operator: bool = False  # known only by its products
     may_cancel: bool = False  # sparse, and weights may fill more columns than it holds dense
     signs: Signs = "positive"
@@ -42,6 +46,9 @@ class Shape(NamedTuple):
         if isinstance(source, SparseSource):
             may_cancel = source.weights is not None and not source.x.layout.holds_all_full
             return shape._replace(sparse=True, may_cancel=may_cancel)
+        if isinstance(source, GroupSource):
+            rows = source.sides[0]
+            shape = shape._replace(n=-(-rows // shape.elements), grouped=True, spare=rows * d / 4)
         shape = shape._replace(operator=isinstance(source, OperatorSource))
         return shape._replace(sharded=any(map(split_axes, jax.tree.leaves(source))))
 
@@ -69,9 +76,18 @@ class Shape(NamedTuple):
 
     def size(self, options: Options) -> int:
         """Of the matrix that is solved: `n` where the Gram matrix stands in for the covariance."""
-        if self.n is None or options.implementation == "mosaic" or options.solver == "ascent":
+        wants_columns = options.implementation == "mosaic" or options.solver == "ascent"
+        if self.n is None or self.grouped or wants_columns:
             return self.d
         return min(self.n, self.d) if self.d >= GRAM_FROM or options.solver == "svd" else self.d
+
+    def is_wide_at(self, length: int) -> bool:
+        """Whether a group of so many rows is best padded to them, and solved as a wide table."""
+        return self.grouped and length < self.d and self.d >= GRAM_FROM
+
+    def usual_length(self, options: Options) -> int:
+        """Of the groups. Under half of them can be longer."""
+        return max(2 * (self.n or 1), options.k)
 
 
 def even_size(total: int, most: int, multiple: int = VECTOR) -> int:
@@ -97,6 +113,8 @@ def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
     most = max(most, min(4 * most, 4 * VECTOR))  # a few vectors of elements are worth more cache
     if shape.is_unblocked(platform):
         most = shape.elements
+    elif shape.grouped:  # the square arrays of a tile must not outgrow the table
+        most = min(most, shape.elements * (shape.n or 1) // (4 * shape.d))
     if calls_library or platform == "cpu":
         most = min(most, tuning.max_tile)
     return even_size(shape.elements, most, 1 if calls_library else VECTOR)
@@ -125,10 +143,23 @@ def _block_depth(side: int, length: int, blocks: float, formed: bool) -> int:
     return max(depth, min(side, length // 2)) if formed and side > 1024 else depth
 
 
+def _group_blocking(shape: Shape, platform: Platform, deflated: bool) -> Blocking:
+    """As many blocks at a time as a tile of groups usually has, if there is room."""
+    size, d = shape.n or 1, shape.d
+    rows = block_length(size, d)
+    room = TUNING[platform].block_bytes // (rows * d * shape.dtype.itemsize)
+    blocks = tile_size(shape, platform, calls_library=False) * (size // rows + 1)
+    blocks = even_size(blocks, min(room, blocks) // (4 if deflated else 1))
+    entrywise = _by_entry(shape._replace(n=rows), platform)
+    return Blocking(entrywise, rows, d, min(_sample_rows(shape), max(rows, 4)), blocks=blocks)
+
+
 def choose_blocking(
     shape: Shape, platform: Platform, route: str, deflated: bool = False
 ) -> Blocking:
     """For the first pass of a route, or for the `deflated` passes of its later rounds."""
+    if shape.grouped:
+        return _group_blocking(shape, platform, deflated)
     tuning, n, d = TUNING[platform], shape.n or 1, shape.d
     whole = Blocking(_by_entry(shape, platform), rows=n, columns=d, sample=n)
     if shape.sharded:

@@ -35,8 +35,13 @@ def as_labels(labels: Any, n_groups: Any, n: int, rows: Any) -> tuple[Any, int]:
         n_groups = int(np.asarray(labels).max()) + 1
         if n_groups < 1:
             raise ValueError("All labels are negative, which leaves every row out.")
+        if n_groups > n:
+            raise ValueError(
+                f"labels has {n_groups - 1:,}, but there are only {n:,} rows, so most groups would "
+                f"be empty. Labels count from 0. {_ENCODE} Or pass n_groups."
+            )
     n_groups = check.integer("n_groups", n_groups, 1)
-    if n_groups >= 2**31 - 1:
+    if n_groups >= 2**30 - 1:
         raise ValueError(f"There cannot be {n_groups:,} groups. {_ENCODE}")
     if not on_host(labels):
         return labels.astype("int32") if labels.dtype.itemsize < 4 else labels, n_groups
@@ -57,13 +62,13 @@ def counted_rows(table: Table, labels: Any) -> Table:
 
 
 def groups_to_device(
-    table: Table, labels: Any, n_groups: int, center: bool, scaled: bool
+    table: Table, labels: Any, n_groups: int, center: bool, scaled: bool, length: int | None
 ) -> Placed:
     """As `to_device`, with an origin for each group: one of its own rows."""
     x, weights, _ = table
     is_precise = table.on_host and is_concrete(labels) and loses_digits(x.dtype)
     if not center or not (is_precise or (not on_host(x) and is_wide_integer(x.dtype))):
-        return to_device(table, center, scaled)
+        return to_device(table, center, scaled, length)
     xp = namespace(x)
     labels = xp.asarray(labels)
     counts = (labels >= 0) & (True if weights is None else xp.asarray(weights) != 0)
@@ -73,7 +78,7 @@ def groups_to_device(
         origin[places] = x
         with np.errstate(all="ignore"):
             table = table._replace(x=subtract(x, origin[places]))
-        return Placed(to_device(table, False, scaled).rows, origin[:-1])
+        return Placed(to_device(table, False, scaled, length).rows, origin[:-1])
     peaks = jax.ops.segment_max(x, places, n_groups).astype(table.dtype)
     deviations = integer_deviations(x[:, None], jnp.take(peaks, labels, 0, mode="clip"))[:, 0]
     return Placed(to_device(table._replace(x=deviations), False).rows, peaks)
