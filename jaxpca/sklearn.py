@@ -58,7 +58,7 @@ def _in_float64(
 ) -> np.ndarray:
     """Of each row, on the host: a TPU has no float64."""
     with jax.enable_x64(True):
-        return by_numpy(function, Axes.of(model, np.float64(noise)), as_table(x, sparse=True))
+        return by_numpy(function, Axes.of(model, np.float64(noise)), as_table(x, as_held=True))
 
 
 def _in_numpy(result: Any) -> Any:

@@ -152,7 +152,7 @@ def assert_promise_or_underflow(model, x, **options):
     assert_promise(model, x, **options)
 
 
-def assert_eigenpairs(found, a, which="largest"):
+def assert_eigenpairs(found, a, which="largest", by_entries=False):
     """The promise of `eigenpairs`, for a whole batch."""
     a, values, v = wide_dtype(a), wide_dtype(found.values), wide_dtype(found.vectors)
     a, k = (a + a.mT.conj()) / 2, values.shape[-1]
@@ -164,6 +164,8 @@ def assert_eigenpairs(found, a, which="largest"):
     assert np.all(found.info.converged)
     assert (np.diff(merit(values)) <= 0).all()
     assert (abs(merit(values) - exact[..., :k]) <= tol * top).all()
+    mixed = (abs(v) @ abs(a) * abs(v)).sum(-1) if by_entries else top
+    assert (abs(merit(values) - exact[..., :k]) <= 1e-5 * mixed + 1e-14 * top).all()
     assert (residuals <= 2 * tol * top).all()
     assert (residuals <= (np.asarray(found.info.residual)[..., None] + tol / 10) * top).all()
     assert abs(v @ v.mT.conj() - np.eye(k)).max() <= tol

@@ -313,5 +313,5 @@ def _take_step(
     along = (shares * abs2(matmul(y, adjoint(u)))).sum(0)
     left = lax.cumsum(along, reverse=True) + (shares * abs2(outside(y, u))).sum()
     moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, left[:, None]))
-    sound = jnp.isfinite(moved).all() & are_independent(given, u).all()
+    sound = jnp.isfinite(moved).all() & are_independent(given, u, directions.dtype).all()
     return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)

@@ -89,14 +89,15 @@ def align(model: PCAResult, reference: Any, /) -> PCAResult:
     return named(dataclasses.replace(model, **fields, info=info), names_of(model))
 
 
-def _basis(rows: Array) -> Array:
+def _basis(given: Array, dtype: Any) -> Array:
     """Orthonormal rows with the same span, or NaN if these are not independent."""
+    rows = given.astype(dtype)
     rows = rows / power_of_two(abs(lax.stop_gradient(rows)).max(-1, keepdims=True))
     constant = lax.stop_gradient(jnp.where(jnp.isfinite(rows), rows, 0))
     columns, triangle = linalg.qr(adjoint(constant))
     identity = jnp.broadcast_to(jnp.eye(rows.shape[-2], dtype=rows.dtype), triangle.shape)
     inverse = linalg.triangular_solve(triangle, identity, left_side=True)
-    is_basis = are_independent(constant, adjoint(columns)).all(-1)[..., None, None]
+    is_basis = are_independent(constant, adjoint(columns), given.dtype).all(-1)[..., None, None]
 
     # Newton's iteration removes the rounding, and gives the constant factor its derivatives.
     def polish(_: Array, rows: Array) -> Array:
@@ -109,7 +110,7 @@ def _basis(rows: Array) -> Array:
 def _angles_between(a: Array, b: Array) -> Array:
     """From both their cosines and their sines, as each alone loses half the digits at one end."""
     dtype = working_dtype(a.dtype, b.dtype)
-    few, many = sorted((_basis(rows.astype(dtype)) for rows in (a, b)), key=lambda q: q.shape[-2])
+    few, many = sorted((_basis(rows, dtype) for rows in (a, b)), key=lambda q: q.shape[-2])
     beyond = outside(few, many)
     parts = jnp.stack([few - beyond, outside(beyond, many)]).mT
     options = Options(k=few.shape[-2], solver="svd", center=False, ddof=0)

@@ -11,25 +11,36 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxpca._base import batch_last
 from jaxpca._base.batches import as_batch, from_batch, split_axes
-from jaxpca._base.floats import epsilon, working_dtype
-from jaxpca._base.host import on_host
-from jaxpca._base.noise import is_asymmetric, residual_level
+from jaxpca._base.directions import random_rows
+from jaxpca._base.floats import loses_digits, working_dtype
+from jaxpca._base.host import is_concrete, is_scipy, on_host
+from jaxpca._base.noise import differ, is_asymmetric, is_lopsided, product_level, residual_level
 from jaxpca._base.numerics import adjoint, hermitian_part
+from jaxpca._base.platforms import default_device, platform_of
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Eigenpairs
+from jaxpca._base.signs import usable
 from jaxpca._base.sparse import Sparse, as_sparse, prepared
 from jaxpca._data.covariance import hermitian_source
-from jaxpca._data.operator import OperatorSource
+from jaxpca._data.operator import OperatorSource, probe
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
-from jaxpca._input.device import upload
+from jaxpca._input.device import require_in_range, upload
 from jaxpca._input.directions import rows_in
-from jaxpca._input.functions import Linear, from_scipy_operator, is_scipy_operator
-from jaxpca._input.matrices import as_matrices, as_sparse_matrix
-from jaxpca._input.options import as_hints, as_options
-from jaxpca._model.fitting import pairs_of
+from jaxpca._input.functions import Linear
+from jaxpca._input.matrices import as_any_matrix, is_scipy_operator
+from jaxpca._input.options import as_hints, as_options, as_request
+from jaxpca._input.placement import require_room_for_squares
+from jaxpca._input.sparse import sparse_to_device
+from jaxpca._input.table import Table
+from jaxpca._model.fitting import flagged, pairs_of
+from jaxpca._numpy.given import eigenpairs_of, product_dtype
+from jaxpca._solvers.lanczos import MAX_STEPS
+
+_RESIDUAL_IN_ROUNDINGS = 8
 
 
 def eigenpairs(
@@ -49,18 +60,21 @@ def eigenpairs(
     """Find eigenvalues and eigenvectors of Hermitian matrices, or of a function such as a Hessian.
 
     Unlike JAX's `eigh`, it is quick on large batches and its derivatives are finite at ties. In
-    float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`.
+    float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`. For a dense or
+    sparse matrix, each value is also within 1e-5 of the entries that its vector mixes, which is
+    `|v|ᵀ|A||v|`, or else `info.converged` is false.
 
     Parameters
     ----------
     a : (..., d, d) array, sparse matrix, SciPy LinearOperator, or function
         It may be real or complex, and its eigenvalues may have any signs. A dense or sparse matrix
-        is symmetrised, so both triangles must be filled. A function `v -> Av` must be linear and
-        Hermitian, and work under `jit` and `vmap`. The answer is differentiable in whatever the
-        function closes over. A LinearOperator is called on the host, and has no derivatives.
+        is symmetrised, and may differ from its adjoint by 1% of its norm. A function `v -> Av` must
+        be linear and Hermitian, and work under `jit` and `vmap`. The answer is differentiable in
+        whatever the function closes over. A LinearOperator is solved on the host, and so are
+        SciPy's sparse matrices and NumPy's float64 if the device is a CPU.
     k : int, optional
-        The number of pairs. The default for a matrix is all `d`. A function or a LinearOperator
-        needs it, and takes the memory of about `10 * k + 20` vectors.
+        The number of pairs. The default for a dense matrix is all `d`. Anything else needs it, and
+        takes the memory of about `10 * k + 20` vectors.
     which : {"largest", "smallest", "magnitude"}
         The largest values come falling, and the smallest rising. "magnitude" gives those of
         largest `|λ|`, by falling `|λ|`.
@@ -74,15 +88,16 @@ def eigenpairs(
         Each vector points the way that its counterpart here does. With `solver="topk"`, it is
         also a warm start.
     key, tol, max_steps, implementation
-        As for `fit_batch`. If a function computes in fewer than 32 bits, the default `tol` is
-        twice the machine epsilon of its dtype.
+        As for `fit_batch`. If a function's products have fewer digits than its vectors, as in
+        bfloat16 or TF32, the default `tol` follows their error. An iteration that is given a `tol`
+        is held to that alone. On the host, the default `max_steps` is `1000 + 10 * d`.
 
     Returns
     -------
     Eigenpairs
         The vectors are rows. For a function they are a pytree like `like`, with a leading axis of
-        `k`. `info.converged` is false if a function is visibly not Hermitian, or if a JAX array
-        or a product holds NaN or inf.
+        `k`. `info.converged` is false if a JAX array or an operator is visibly not Hermitian, or
+        if such an array or a product holds NaN or inf.
 
     Examples
     --------
@@ -102,15 +117,14 @@ def eigenpairs(
     def checked(shape: tuple[int, ...], init: Any, names: Any = None) -> tuple[Hints, Options]:
         if k is not None and check.integer("k", k, 1) > shape[-1]:
             raise ValueError(f"k must be at most d = {shape[-1]}, got {k}.")
-        return as_hints(shape, k, options, init, key, tol, names=names)
+        with jax.ensure_compile_time_eval():  # so that a number stays known under `jit`
+            return as_hints(shape, k, options, init, key, tol, names=names)
 
-    if is_scipy_operator(a):
-        a, like = from_scipy_operator(a)
-    if callable(a):
+    if callable(a) and not is_scipy_operator(a):
         if k is None or like is None:
             raise TypeError(
-                "An operator needs k, and a function also needs like=, an array or a pytree with "
-                "the shape of its vectors. An example is eigenpairs(hvp, 5, like=params)."
+                "A function needs k, and also like=, an array or a pytree with the shape of its "
+                "vectors. An example is eigenpairs(hvp, 5, like=params)."
             )
         function, arrays = Linear.of(a, like)
         if init is not None:
@@ -120,21 +134,67 @@ def eigenpairs(
         examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
         found, leaves = _program_of(function)(arrays, examples, hints, options=options, sign=sign)
         return dataclasses.replace(found, vectors=jax.tree.unflatten(structure, leaves))
-    if like is not None:
+    if like is not None and not is_scipy_operator(a):
         raise TypeError(f"like= is for a function, but a is of type {type(a).__name__}.")
-    if is_sparse(a):
-        matrix = as_sparse_matrix("a", a)
-        hints, options = checked(a.shape, init)
-        return _solve_sparse(matrix, hints, options=options, sign=sign)
-    a, names = as_matrices("a", a)
+    is_implicit = is_sparse(a) or is_scipy_operator(a)
+    if k is None and is_implicit:
+        raise TypeError(
+            "A sparse matrix or an operator needs k, as all of its eigenvectors would be a dense "
+            "matrix. To get those, pass k=a.shape[0]."
+        )
+    options = options._replace(by_entries=True)
+    a, names = as_any_matrix("a", a)
     hints, options = checked(a.shape, init, names)
+    if is_implicit and not _iterates(d := a.shape[-1], options):
+        advice = "Lower k, and use the solver 'auto' or 'topk'."
+        require_room_for_squares(d, np.dtype("float32"), f"The dense {d}×{d} arrays", advice)
+    if _stays_on_host(a, hints, options):
+        return jax.device_put(_solve_on_host(a, hints, options, sign))
+    if is_sparse(a):
+        placed = sparse_to_device(Table(a), center=False, transposed=True).rows.x
+        return _solve_sparse(placed, hints, options=options, sign=sign)
     return _solve_dense(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
+
+
+def _iterates(d: int, options: Options) -> bool:
+    """Or else the iteration would span a small space, with more products than it has dimensions."""
+    return options.solver in ("auto", "topk") and d > 4 * options.k + 32
+
+
+def _stays_on_host(a: Any, hints: Hints, options: Options) -> bool:
+    is_known = all(map(is_concrete, jax.tree.leaves(hints)))
+    if is_scipy_operator(a):
+        if not is_known:
+            raise TypeError("A LinearOperator is solved on the host, so no option may be traced.")
+        return True
+    if not is_known or platform_of(default_device().platform) != "cpu":
+        return False
+    has_more_digits = on_host(a) and loses_digits(a.dtype) and options.solver == "auto"
+    return options.implementation == "auto" and (is_scipy(a) or has_more_digits)
+
+
+def _solve_on_host(a: Any, hints: Hints, options: Options, sign: int) -> Eigenpairs:
+    d, own = a.shape[-1], product_dtype(a) if is_scipy_operator(a) else a.dtype
+    if loses_digits(own) and not is_scipy_operator(a):
+        require_in_range("a", a)
+    with jax.ensure_compile_time_eval():
+        request = as_request(hints, options, working_dtype(own))
+    is_warm = request.init is not None and options.solver == "topk"
+    effort = request.effort._replace(
+        tol=residual_level(float) if hints.tol is None else request.effort.tol,
+        max_steps=options.max_steps or MAX_STEPS + 10 * d,
+        by_magnitude=options.by_magnitude,
+        start=usable(request.init) if is_warm else None,
+    )
+    return eigenpairs_of(a, sign, request._replace(effort=effort), _iterates(d, options))
 
 
 @program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))
 def _solve_dense(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
-    source = hermitian_source(sign * hermitian_part(a.astype(working_dtype(a.dtype))))
-    return from_batch(pairs_of(source, hints, options, sign), a.shape[:-2])
+    batch = a.shape[:-2]
+    a = as_batch(a.astype(working_dtype(a.dtype)), batch)
+    found = pairs_of(hermitian_source(sign * hermitian_part(a)), hints, options, sign)
+    return from_batch(flagged(found, is_lopsided(batch_last.from_first(a))), batch)
 
 
 def _negated(multiply: Partial, rows: Array) -> Array:
@@ -144,18 +204,20 @@ def _negated(multiply: Partial, rows: Array) -> Array:
 def _solve_operator(
     multiply: Partial, zeros: Array, hints: Hints, options: Options, sign: int
 ) -> Eigenpairs:
-    # An iteration would span a small space, and take more products than it has dimensions.
-    if options.solver in ("auto", "topk") and len(zeros) > 4 * options.k + 32:
+    size, rounding = probe(multiply, zeros)
+    tol = residual_level(zeros.dtype)
+    if hints.tol is None and not options.by_entries:  # no residual falls below the rounding
+        coarse = jnp.minimum(_RESIDUAL_IN_ROUNDINGS * rounding, product_level(jnp.bfloat16))
+        hints = hints._replace(tol=jnp.where(rounding > tol, coarse, tol))
+    if _iterates(len(zeros), options):
         multiply = multiply if sign > 0 else Partial(_negated, multiply)
-        operator = as_batch(OperatorSource(multiply, zeros))
+        operator = as_batch(OperatorSource(multiply, zeros, size))
         return from_batch(pairs_of(operator, hints, options, sign))
     matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T
     source = hermitian_source(sign * hermitian_part(matrix))
     found = from_batch(pairs_of(source, hints, options, sign))
-    tol = residual_level(zeros.dtype) if hints.tol is None else hints.tol
-    is_skewed = is_asymmetric(abs(matrix - adjoint(matrix)).max(), abs(matrix).max(), tol)
-    info = dataclasses.replace(found.info, converged=found.info.converged & ~is_skewed)
-    return dataclasses.replace(found, info=info)
+    difference, peak = abs(matrix - adjoint(matrix)).max(), abs(matrix).max()
+    return flagged(found, is_asymmetric(difference, peak, tol if hints.tol is None else hints.tol))
 
 
 def _sparse_product(a: Sparse, rows: Array) -> Array:
@@ -166,9 +228,12 @@ def _sparse_product(a: Sparse, rows: Array) -> Array:
 @program
 def _solve_sparse(a: Any, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
     a = prepared(as_sparse(a), None)[0]
-    return _solve_operator(
-        Partial(_sparse_product, a), jnp.zeros(len(a), a.dtype), hints, options, sign
-    )
+    zeros = jnp.zeros(len(a), a.dtype)
+    found = _solve_operator(Partial(_sparse_product, a), zeros, hints, options, sign)
+    # Products with random vectors have about the lengths of the matrices' Frobenius norms.
+    columns = random_rows(jnp.uint32(0), 0, (4, len(a)), a.dtype).T
+    images, of_adjoint = a.by_row.times(columns), a.by_column.times(columns).conj()
+    return flagged(found, differ(images.reshape(-1, 1), of_adjoint.reshape(-1, 1))[0])
 
 
 def _sharded_like(vectors: Array, example: Array | None) -> Array:
@@ -184,10 +249,6 @@ def _sharded_like(vectors: Array, example: Array | None) -> Array:
 def _program_of(function: Linear) -> Callable[..., Any]:
     @program_split_by(lambda *_: (jax.P(), function.specs))
     def solve(arrays: list, like: list, hints: Hints, *, options: Options, sign: int) -> tuple:
-        if hints.tol is None and function.rounding > epsilon(function.dtype):
-            # No residual falls below the rounding of the products.
-            tol = max(2 * function.rounding, residual_level(np.float32))
-            hints = hints._replace(tol=jnp.asarray(tol))
         zeros = jnp.zeros(function.size, function.dtype)
         found = _solve_operator(Partial(function, arrays), zeros, hints, options, sign)
         leaves = map(_sharded_like, function.leaves_of(found.vectors), lax.stop_gradient(like))

@@ -59,10 +59,10 @@ def explain(
     - Few components are wanted of a large matrix: 16 of 2,048.
     - Iterating on the data costs less than forming a matrix.
     """
-    table = Table(x) if isinstance(x, jax.ShapeDtypeStruct) else as_table(x, sparse=True)
+    table = Table(x) if isinstance(x, jax.ShapeDtypeStruct) else as_table(x, as_held=True)
     x, names = table.x, table.names
     check.matrix(x, batched=True)
-    options = as_options(solver, center, scale, ddof, max_steps, implementation)
+    options = as_options(solver, center, scale, ddof, max_steps, implementation, by_numpy=True)
     hints, options = as_hints(x.shape, n_components, options, init, key, tol, scale, names)
     if platform is None:
         placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)

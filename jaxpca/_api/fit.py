@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from jax import Array
 
-from jaxpca._base.host import on_host
 from jaxpca._base.platforms import Platform
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import PCAResult
@@ -49,7 +48,8 @@ def fit(
     Parameters
     ----------
     x : (n, d) array, data frame or sparse matrix
-        Each row is a sample, real or complex. If entries are missing, use `fit_missing`.
+        Each row is a sample, real or complex. If entries are missing, use `fit_missing`. An array
+        of h5py, zarr, dask or xarray is read in blocks.
     n_components : int, optional
         The number of components, `k`. The default is all `min(n, d)`.
     solver : {"auto", "eigh", "svd", "jacobi", "topk", "ascent"}
@@ -79,9 +79,10 @@ def fit(
     max_steps : int, optional
         The most steps of an iterative solver. By default "topk" takes up to 1000 in each round of
         deflation, and "ascent" up to 5000 for each component.
-    implementation : {"auto", "xla", "mosaic"}
+    implementation : {"auto", "numpy", "xla", "mosaic"}
         With "auto" and the default solver, host data on a CPU is fitted by BLAS and LAPACK, and
-        nothing is compiled. "xla" sends it through the compiled program, as a JAX array goes.
+        nothing is compiled. "numpy" does that whatever the device is, and "xla" sends the data
+        through the compiled program, as a JAX array goes.
         "mosaic" runs a batch of real float32 with `d` up to 16 as one kernel on an NVIDIA GPU. It
         has been compiled and simulated, but has not run on a card, so "auto" never takes it.
 
@@ -102,8 +103,8 @@ def fit(
     >>> [round(float(share), 3) for share in model.explained_variance_ratio]
     [0.925, 0.053]
     """
-    options = as_options(solver, center, scale, ddof, max_steps, implementation)
-    table = as_data_set(x, weights, options.ddof, sparse=True)
+    options = as_options(solver, center, scale, ddof, max_steps, implementation, by_numpy=True)
+    table = as_data_set(x, weights, options.ddof, as_held=True)
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     if is_sparse(table.x):
@@ -165,12 +166,19 @@ def fit_batch(
 
 def choose_path(table: Table, options: Options, platform: Platform | None) -> Path:
     """How one data set is fitted. `platform` is its `host_platform`."""
+    if options.implementation == "numpy":
+        if platform is None or options.solver != "auto":
+            raise ValueError(
+                'implementation="numpy" needs one table of host data, outside jit, and '
+                'solver="auto". Pass implementation="auto".'
+            )
+        return "numpy"
     if platform is None or options.implementation != "auto":
         return "as it is"
     if platform == "cpu" and options.solver == "auto":
         return "numpy"
     needed = _COPIES_OF_ROWS * table.x.size * table.dtype.itemsize
-    return "numpy" if on_host(table.x) and not has_room(needed) else "padded"
+    return "numpy" if not is_sparse(table.x) and not has_room(needed) else "padded"
 
 
 def _require_sparse_solver(table: Table, options: Options) -> None:
@@ -195,6 +203,7 @@ def fit_by_numpy(table: Table, hints: Hints, options: Options) -> PCAResult:
 def _fit_compiled(
     table: Table, hints: Hints, options: Options, length: int | None = None
 ) -> PCAResult:
+    table = table.loaded()
     table.require_finite()
     how = options.center, options.scale, length
     if is_sparse(table.x):

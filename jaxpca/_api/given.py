@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
-from jaxpca._base.batches import from_batch
+from jaxpca._base import batch_last
+from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import is_negative
+from jaxpca._base.noise import is_lopsided, is_negative
 from jaxpca._base.numerics import diagonal, divide, hermitian_part
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
@@ -24,7 +25,7 @@ from jaxpca._input.device import upload
 from jaxpca._input.matrices import as_matrices
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options
-from jaxpca._model.fitting import as_result, pose_batch, voided
+from jaxpca._model.fitting import as_result, flagged, pose_batch, voided
 from jaxpca._model.mean import with_exact_mean
 
 # A covariance may have negative eigenvalues down to this share of λ₁: a tenth, and its rounding.
@@ -52,9 +53,10 @@ def fit_covariance(
     Parameters
     ----------
     cov : (..., d, d) array or data frame
-        It may come from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised. It may
-        have negative eigenvalues down to a tenth of the largest. If one is among the first `k`, it
-        is returned as 0 with its eigenvector, and `info.converged` is false.
+        It may come from `covariance` or `np.cov(x, rowvar=False)`. It is symmetrised, and may
+        differ from its adjoint by 1% of its norm. It may have negative eigenvalues down to a tenth
+        of the largest. If one is among the first `k`, it is returned as 0 with its eigenvector,
+        and `info.converged` is false.
     mean : (..., d) or (d,) array, optional
         The mean that `transform` will subtract. The default is zeros.
     n_samples : number or (...) array, optional
@@ -147,8 +149,9 @@ def _as_variances(answer: Decomposition, variances: Array, options: Options) -> 
 def _solve(
     cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
-    cov, batch = hermitian_part(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
-    source = given_source(UncheckedSource, cov, mean, count)
+    batch = cov.shape[:-2]
+    given = as_batch(cov.astype(working_dtype(cov.dtype)), batch)
+    source = given_source(UncheckedSource, hermitian_part(given), mean, count)
     deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
     valid &= jnp.isfinite(source.mean).all(1)
     if count is not None:
@@ -157,7 +160,7 @@ def _solve(
     problem = pose_batch(source._replace(matrix=cov), hints)
     scale = 1 if problem.scale is None else problem.scale
     answer = _as_variances(leading_pairs(problem, options), diagonal(cov) / scale / scale, options)
-    model = as_result(answer, problem, options)
+    model = flagged(as_result(answer, problem, options), is_lopsided(batch_last.from_first(given)))
 
     widest = (model.scale if answer.scale is None else answer.scale).max(-1)
     possible = deficit <= _SLACK * model.explained_variance[:, 0] * widest * widest

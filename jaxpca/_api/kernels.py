@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxpca._base import batch_last
 from jaxpca._base.batches import as_batch, from_batch
-from jaxpca._base.floats import exact_dtype, loses_digits, real_dtype, working_dtype
+from jaxpca._base.floats import epsilon, exact_dtype, loses_digits, real_dtype, working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import floor_of_kernel, is_asymmetric, is_noise
+from jaxpca._base.noise import is_asymmetric, noise_of_kernel
 from jaxpca._base.numerics import adjoint, diagonal, divide, hermitian_part, matmul, root
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import KernelPCAResult
@@ -25,9 +25,10 @@ from jaxpca._input.device import upload
 from jaxpca._input.matrices import as_kernel
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options
-from jaxpca._model.fitting import pairs_of, voided
+from jaxpca._model.fitting import flagged, pairs_of, voided
 
 _FAR = 16  # a kernel is mostly offset if its mean is this many times the variance of its features
+_ZERO_DISTANCE = 0.01  # of the mean distance: the root of a rounded square can be this large
 
 
 def fit_kernel(
@@ -56,7 +57,8 @@ def fit_kernel(
     ----------
     kernel : (..., n, n) array or data frame
         The kernel of the training rows, not centred. It must be symmetric, or Hermitian, and it
-        may be indefinite.
+        may be indefinite. A frame's rows are aligned with its columns by name, and `scores` and an
+        array of `weights` follow the rows as they are given.
     n_components : int
         A component whose eigenvalue is not positive gets a variance and scores of 0.
     solver : {"auto", "eigh", "svd", "jacobi", "topk"}
@@ -73,7 +75,8 @@ def fit_kernel(
     -------
     KernelPCAResult
         For a JAX array that holds bad values or is not symmetric, it is NaN and `info.converged`
-        is false.
+        is false. The flag is also false for a JAX array of distances, and if the kernel's entries
+        are so large that their rounding hides a kept variance.
 
     Examples
     --------
@@ -84,7 +87,7 @@ def fit_kernel(
     """
     check.choice("solver", solver, check.EIGENSOLVERS)
     options = as_options(solver, center, False, ddof, max_steps)
-    table = as_kernel(kernel, weights)
+    table, places = as_kernel(kernel, weights)
     table.require_enough(options.ddof)
     if n_components is None:
         raise TypeError("n_components must be an integer, got None.")
@@ -94,12 +97,19 @@ def fit_kernel(
     if table.on_host:
         _require_hermitian(kernel)
         shares = np.ones(kernel.shape[:-1]) if weights is None else weights.astype(float)
+        _require_no_distances(kernel, shares)
         if options.center and loses_digits(kernel.dtype):
             means = _far_means(kernel, shares)
+    coarse_means = None
     if means is not None:
+        # Means of 32 bits would have been rounded as these were.
+        coarse_means = means * (epsilon(means.dtype) / epsilon(table.dtype))
         kernel = _less_means(kernel, means, shares)
     kernel = upload("kernel", kernel) if on_host(kernel) else kernel
-    model = _solve(kernel, weights, hints, options=options)
+    model = _solve(kernel, weights, coarse_means, hints, options=options)
+    if places is not None:
+        scores = jnp.take_along_axis(model.scores, places[..., None], -2)
+        model = dataclasses.replace(model, scores=scores)
     if means is not None:
         exact: Any = np.where(shares == 0, np.nan, means)
         model = dataclasses.replace(model, kernel_mean=exact)
@@ -136,10 +146,17 @@ def _is_lopsided(kernel: Any) -> Any:
     return is_asymmetric(abs(left - right).max((-2, -1)), abs(left).max((-2, -1)), 0)
 
 
+def _are_distances(kernel: Any, means: Any, weights: Any) -> Any:
+    """Whether each has a zero diagonal beside positive entries, which no kernel has."""
+    overall = _column_means(means[..., None], weights)[..., 0].real
+    return abs(diagonal(kernel)).max(-1) < _ZERO_DISTANCE * overall
+
+
 @program_split_by(lambda kernel, *_: leading_axes(kernel, kernel.ndim - 2))
 def _solve(
-    kernel: Array, weights: Array | None, hints: Hints, *, options: Options
+    kernel: Array, weights: Array | None, lost: Array | None, hints: Hints, *, options: Options
 ) -> KernelPCAResult:
+    """`lost` stands for the means that the host has taken out, by the size of their rounding."""
     batch, dtype = kernel.shape[:-2], working_dtype(kernel.dtype)
     kernel, given = as_batch((_taken_as_hermitian(kernel.astype(dtype)), weights), batch)
     weights = RowSource(kernel, given).guarded(options.ddof).weights
@@ -149,6 +166,7 @@ def _solve(
         kernel = jnp.where((weights[:, None] != 0) & (weights[..., None] != 0), kernel, 0)
 
     is_valid, means = ~_is_lopsided(lax.stop_gradient(kernel)), _column_means(kernel, weights)
+    has_failed = _are_distances(kernel, means, weights)
     if options.center:
         kernel = _less_means(kernel, means, weights)
         # The rounding of a mean is the same along its whole column, so it would add up.
@@ -157,8 +175,9 @@ def _solve(
     matrix = kernel if given is None else kernel * roots * roots.mT
     found = pairs_of(hermitian_source(matrix), hints, options)
     trace = diagonal(matrix).sum(-1)
-    floor = lax.stop_gradient(floor_of_kernel(found.values[:, 0], trace, means, weights))
-    values = jnp.where(is_noise(found.values, floor[:, None]), 0, found.values)
+    sizes = abs(means) if lost is None else abs(means) + abs(as_batch(lost, batch))
+    is_noise, hides_a_variance = noise_of_kernel(found.values, trace, sizes, weights)
+    values = jnp.where(is_noise, 0, found.values)
 
     lengths = root(values)[..., None]
     scores = found.vectors * lengths
@@ -180,7 +199,7 @@ def _solve(
         centered=options.center,
     )
     is_valid &= jnp.isfinite(model.explained_variance).all(-1)
-    return from_batch(voided(model, is_valid), batch)
+    return from_batch(voided(flagged(model, has_failed | hides_a_variance), is_valid), batch)
 
 
 def _far_means(kernel: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
@@ -197,4 +216,12 @@ def _require_hermitian(kernel: np.ndarray) -> None:
         raise ValueError(
             "kernel is not symmetric. Pass the kernel of the training rows with themselves. If it "
             "is symmetric but for errors, pass (kernel + kernel.conj().mT) / 2."
+        )
+
+
+def _require_no_distances(kernel: np.ndarray, weights: np.ndarray) -> None:
+    if _are_distances(kernel, _column_means(kernel, weights), weights).any():
+        raise ValueError(
+            "kernel has a zero diagonal and positive entries, as distances have. For classical "
+            "scaling, pass -0.5 * distances**2. For any other such matrix, use eigenpairs."
         )

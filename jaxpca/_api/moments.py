@@ -85,7 +85,7 @@ def update_moments(
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
     require_moments(moments)
-    table, d = as_table(x, weights, sparse=is_scipy(x)), len(moments.mean)
+    table, d = as_table(x, weights, as_held=is_scipy(x)), len(moments.mean)
     if table.x.shape[-1] != d:
         raise ValueError(
             f"x has {table.x.shape[-1]} columns, but the moments have {d} features. Its shape "

@@ -77,8 +77,8 @@ def fold(term: Callable[..., Array], *arrays: Array) -> Array:
     return summed(term(*arrays))
 
 
-def total(a: Array) -> Array:
-    return fold(lambda entry: entry, a)
+def total(a: Any) -> Any:
+    return a.sum(0) if on_host(a) else fold(lambda entry: entry, a)
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -1,6 +1,7 @@
 """Sets of directions, as rows: random ones, and making them orthonormal."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import each_element
 from jaxpca._base.control import cond, repeat, scan, while_loop
-from jaxpca._base.floats import epsilon, real_dtype
+from jaxpca._base.floats import epsilon, real_dtype, working_dtype
 from jaxpca._base.noise import noise_level
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 12
@@ -74,9 +75,16 @@ def outside(rows: Array, basis: Array) -> Array:
     return rows - matmul(overlaps, basis)
 
 
-def are_independent(rows: Array, basis: Array) -> Array:
-    """Whether each row adds more than rounding to the earlier ones, given their QR `basis`."""
-    return abs((rows * basis.conj()).sum(-1)) > noise_level(rows.dtype) * abs(rows).max(-1)
+def are_independent(rows: Any, basis: Any, stored: DTypeLike | None = None) -> Any:
+    """Whether each row adds more than rounding to the earlier ones, given their QR `basis`.
+
+    They may have been `stored` in a coarser dtype than they have now.
+    """
+    stored = rows.dtype if stored is None else stored
+    rounding = noise_level(working_dtype(stored)) * abs(rows).max(-1)
+    if jnp.issubdtype(stored, jnp.floating) and jnp.finfo(stored).bits < 32:
+        rounding += epsilon(stored) * root(abs2(rows).sum(-1))
+    return abs((rows * basis.conj()).sum(-1)) > rounding
 
 
 def orthonormalise(rows: Array, basis: Array | None, needed: Array | bool = True) -> Array:

@@ -29,6 +29,8 @@ OWN_RESIDUAL = 3e-3
 # Deflating 32-bit rows in 64 bits lowers their floors by this factor. The directions have only 32
 # bits, and under that their scores would be too close to dependent.
 SPARE_DIGITS = 1e-4
+_VALUE_ERROR = 1e-5  # of an eigenvalue, as a share of the numbers that it is judged by
+LOPSIDED = 0.01  # a matrix that differs from its adjoint by this share of its norm is a mistake
 
 
 def noise_level(dtype: DTypeLike) -> float:
@@ -54,6 +56,11 @@ def resolution_level(dtype: DTypeLike) -> float:
 def residual_level(dtype: DTypeLike) -> float:
     """The residual that keeps the accuracy promise with room to spare."""
     return 2 * noise_level(dtype)
+
+
+def product_level(dtype: DTypeLike) -> float:
+    """The same for products that are rounded to this dtype. 16 bits are summed in more."""
+    return residual_level(dtype) if jnp.finfo(dtype).bits > 16 else 2 * epsilon(dtype)
 
 
 def faint_level(dtype: DTypeLike) -> float:
@@ -94,6 +101,36 @@ def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
     return (difference > level * norm) & (difference > 4 * tol * norm)
 
 
+def differ(a: Any, b: Any) -> Any:
+    """Whether vectors, along the first axis, differ by over `LOPSIDED` of the length of `a`."""
+    inverse = divide(1, batch_last.largest(abs(a)))  # so that no square overflows
+    return batch_last.total(abs2((a - b) * inverse) - LOPSIDED**2 * abs2(a * inverse)) > 0
+
+
+def is_lopsided(a: Any) -> Any:
+    """Whether each of `(d, d, ...)` is too far from Hermitian to be symmetrised."""
+    return differ(*(b.reshape(-1, *a.shape[2:]) for b in (a, a.swapaxes(0, 1).conj())))
+
+
+def judge_eigenvalues(vectors: Any, residuals: Any, bounds: Any) -> tuple[Any, Any]:
+    """Which are right beside the entries that their vectors mix, and `|v|ᵀ|A||v|`, their size.
+
+    The arguments are `v`, `Av - λv` and `|A||v|`, with the entries on the first axis. A residual
+    within a share of its bound would be exact if the matrix's entries changed by that share (Oettli
+    and Prager, 1964). What exceeds that moves the eigenvalue by no more than its length.
+    """
+    sizes, share = batch_last.total(abs(vectors) * bounds), _VALUE_ERROR / 2
+    xp = namespace(sizes)
+    excess = xp.maximum(abs(residuals) - share * bounds, 0)
+    excess = xp.where(excess == 0, 0, excess / xp.maximum(sizes, xp.finfo(sizes.dtype).tiny))
+    return batch_last.total(excess**2) <= share**2, sizes
+
+
+def mixes_nothing(sizes: Any, least_entry: Any) -> Any:
+    """Whether vectors of 64 bits lie where a matrix has only zeros, so that their values are 0."""
+    return sizes <= 64 * residual_level(float) * least_entry
+
+
 def is_flat(spread: Any, mean: Any, rounding: float | None = None) -> Any:
     """Whether a column's standard deviation is no more than rounding gives to a constant."""
     return spread <= stray_distance(mean, rounding) / 4
@@ -129,11 +166,19 @@ def floors_of_matrix(variances: Any, dtype: DTypeLike, correlated: Array | float
     return noise_level(dtype) * correlated**0.5 * variances
 
 
-def floor_of_kernel(top: Array, trace: Array, means: Array, weights: Array) -> Array:
-    """The same for the eigenvalues of a centred kernel, whose entries had these column `means`."""
-    entry_size = (abs(means) * weights).sum(-1)
-    rounding = 4 * epsilon(top.dtype) * entry_size / jnp.sqrt((weights != 0).sum(-1))
-    return noise_level(top.dtype) * jnp.maximum(top, -trace) + rounding
+def noise_of_kernel(
+    values: Array, trace: Array, means: Array, weights: Array
+) -> tuple[Array, Array]:
+    """Which `values` `(batch, k)` of a centred kernel are noise, and whether that hides a variance.
+
+    Its entries were rounded by the size of their columns' `means`, before those were subtracted.
+    """
+    entry_size = (means * weights).sum(-1, keepdims=True)
+    rounding = 4 * epsilon(values.dtype) * entry_size / jnp.sqrt((weights != 0).sum(-1))[:, None]
+    top = jnp.maximum(values[:, :1], -trace[:, None])
+    is_noise = values <= noise_level(values.dtype) * top + rounding
+    could_show = (rounding > _VALUE_ERROR * top) & (top > 0)
+    return is_noise, (is_noise & could_show & (values > -rounding)).any(-1)
 
 
 def deflation_floors(variances: Array) -> Array:

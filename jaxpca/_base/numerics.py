@@ -108,11 +108,17 @@ def adjoint(a: AnyArray) -> AnyArray:
     return a.mT.conj()
 
 
-def hermitian_part(a: Array) -> Array:
+def hermitian_part(a: AnyArray) -> AnyArray:
     return a / 2 + adjoint(a) / 2
 
 
-def diagonal(a: Array) -> Array:
+def large_rows_first(a: Any) -> tuple[Any, Any]:
+    """Hermitian matrices in that order, and the index `(..., 1, d)` that takes vectors back."""
+    xp, order = namespace(a), (-abs(a).max(-1)).argsort()[..., None, :]
+    return xp.take_along_axis(xp.take_along_axis(a, order, -1), order.mT, -2), order.argsort()
+
+
+def diagonal(a: AnyArray) -> AnyArray:
     """The real diagonal of Hermitian matrices `(..., d, d)`, as a slice and not a gather."""
     return a.reshape(*a.shape[:-2], -1)[..., :: a.shape[-1] + 1].real
 

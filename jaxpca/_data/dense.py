@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -14,7 +13,7 @@ from jaxpca._base.batches import each_element
 from jaxpca._base.control import cond
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.noise import count_slack, floors_of_rows, stray_distance
-from jaxpca._base.numerics import abs2, divide
+from jaxpca._base.numerics import abs2, divide, namespace
 from jaxpca._data import blocks, plain, scatter
 from jaxpca._data.blocks import Blocking, Rows, Scaler
 from jaxpca._data.plain import Differentiable
@@ -63,7 +62,8 @@ class RowSource(Rows, Source):
         return scatter.measure(self, center, blocking, diagonal_only, guess)
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
-        wideness = divide(self.sides[1], np.float32(1) * self.rank_bound(center=False))
+        counted = self.rank_bound(center=False)
+        wideness = self.sides[1] / namespace(counted).maximum(counted, 1).astype(variances.dtype)
         squared_means = abs2(scaler.shift * scaler.scale_factor * jnp.sqrt(n_samples))
         return floors_of_rows(variances, squared_means, wideness, self.dtype)
 

@@ -125,14 +125,11 @@ class GroupSource(RowSource):
 
         # The NaN of a bad group must reach no gradient, nor any through its padding.
         is_smooth = (places < groups.counted[owners, None]) & by_block(jnp.isfinite(mean[:1]))
-        x, weights = (
-            jnp.where(is_smooth[..., None], rows.x, 0),
-            jnp.where(is_smooth, rows.weights, 0),
-        )
-        deviations = jax.vmap(plain.deviations, (0, None, 0, 0))
-        y, weights, counts, _ = deviations(
-            RowSource(x, weights), center, *map(by_block, (mean, unit))
-        )
+        assert rows.weights is not None
+        x = jnp.where(is_smooth[..., None], rows.x, 0)
+        rows = RowSource(x, jnp.where(is_smooth, rows.weights, 0))
+        deviations: Callable = jax.vmap(plain.deviations, (0, None, 0, 0))
+        y, weights, counts, _ = deviations(rows, center, by_block(mean), by_block(unit))
         weights, count = weights[..., None], own_sum(counts)
         offset = own_sum((weights * y).sum(1)) / count if center else jnp.zeros_like(mean)
         y -= by_block(offset)[:, None]

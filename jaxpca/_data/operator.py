@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
-from jaxpca._base.batches import each_element
 from jaxpca._base.control import repeat
 from jaxpca._base.directions import random_rows
-from jaxpca._base.numerics import divide
+from jaxpca._base.numerics import divide, norms
 from jaxpca._data.blocks import Blocking, Scaler
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.scatter import Guess, Scatter
@@ -23,19 +22,30 @@ def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
     return multiply(vectors * scale_factor) * scale_factor
 
 
-def _size(multiply: Partial, zeros: Array) -> Array:
-    """About the largest `|λ|`, from two steps of the power method. They square nothing."""
+def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array]:
+    """About the largest `|λ|`, and the relative error of a product, as constants.
 
-    def step(_: Array, row: Array) -> Array:
-        return multiply(divide(row, abs(row).max()))
+    The first comes from two steps of the power method, which square nothing. The second is how far
+    the product of a sum is from the sum of the products, whatever precision they were made in.
+    """
 
-    row = repeat(2, step, random_rows(jnp.uint32(0), 0, (1, len(zeros)), zeros.dtype))
-    return jnp.where(jnp.isfinite(row).all(), abs(row).max(), jnp.nan)
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows = divide(state[0], abs(state[0]).max())
+        images = multiply(jnp.concatenate([rows, rows[:1] + rows[1:]]))
+        first, second, both = divide(images, abs(images).max())
+        error = divide(norms(first + second - both), norms(first) + norms(second))
+        return images[:2], jnp.maximum(state[1], error)
+
+    multiply = lax.stop_gradient(multiply)
+    start = random_rows(jnp.uint32(0), 0, (2, len(zeros)), zeros.dtype), zeros.real[0]
+    rows, error = repeat(2, step, start)
+    return jnp.where(jnp.isfinite(rows).all(), abs(rows).max(), jnp.nan), error
 
 
 class _Operator(NamedTuple):
     multiply: Partial  # V ↦ V S
     zeros: Array  # (d,), which shows the size and the dtype of a vector
+    size: Array  # (), from `probe`
 
 
 class OperatorSource(_Operator, Source):
@@ -60,9 +70,8 @@ class OperatorSource(_Operator, Source):
         self, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
     ) -> tuple[Scatter, Guess]:
         """The diagonal is unknown, so the size of the operator stands in for each entry."""
-        size = each_element(_size, *self)
-        sizes = jnp.broadcast_to(size, (self.sides[1], len(size)))
-        count = jnp.zeros_like(size)
+        sizes = jnp.broadcast_to(self.size, (self.sides[1], len(self.size)))
+        count = jnp.zeros_like(self.size)
         return Scatter(count, guess.shift, guess.shift, guess.unit, sizes, None), guess
 
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:

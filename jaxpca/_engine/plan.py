@@ -14,7 +14,7 @@ from jaxpca._base.platforms import Platform, Target, has_float64
 from jaxpca._data.blocks import Blocking
 from jaxpca._engine.case import Case
 from jaxpca._engine.problem import Options
-from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, even_size, tile_size
+from jaxpca._engine.sizes import Shape, choose_blocking, group_size, tile_size
 from jaxpca._fused import mosaic, xla
 from jaxpca._solvers.ascent import MAX_STEPS, Ascent
 from jaxpca._solvers.jacobi import Jacobi
@@ -159,7 +159,8 @@ def _solver(case: Case) -> Solver:
     options, platform = case.options, case.platform
     match case.solver:
         case "eigh":
-            return Eigh(by_qr=platform != "tpu" and not case.is_batch)
+            graded = options.by_entries and case.shape.dtype == wide_dtype(case.shape.dtype)
+            return Eigh(by_qr=platform != "tpu" and not case.is_batch, graded=graded)
         case "svd":
             is_batched = case.is_batch and case.shape.d <= 32
             return Svd(by_qr=platform in ("gpu", "rocm") and not is_batched)
@@ -196,12 +197,8 @@ def _stage(case: Case, deflates: bool) -> Stage:
 def _fallback(case: Case, tile: int) -> tuple[Stage, int]:
     """The stage, and the size of its groups."""
     rotates = case.is_batch and case.size <= case.tuning.jacobi_up_to
-    if case.shape.sharded:  # gathering would move data between devices
-        group = case.shape.elements
-    elif case.platform == "cpu" and not rotates:  # LAPACK takes one element at a time
-        group = 1
-    else:
-        group = even_size(tile, max(tile // 16, VECTOR))
+    # LAPACK takes one element at a time.
+    group = group_size(case.shape, tile, one_by_one=case.platform == "cpu" and not rotates)
     case = dataclasses.replace(
         case,
         shape=case.shape._replace(elements=group),

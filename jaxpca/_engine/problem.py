@@ -34,6 +34,7 @@ class Options(NamedTuple):
     ddof: float = 1
     max_steps: int | None = None
     by_magnitude: bool = False  # order eigenvalues of any signs by `|λ|`
+    by_entries: bool = False  # hold each of those to the entries that its vector mixes
     method: str = "conjugate"  # of the ascent,
     history: bool = False  # and whether it keeps a log
     # The derivative rule asks for these two.

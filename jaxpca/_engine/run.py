@@ -15,6 +15,7 @@ from jaxpca._base.results import Info
 from jaxpca._data.dense import RowSource
 from jaxpca._data.groups import GroupSource
 from jaxpca._data.scatter import Scatter, recentred
+from jaxpca._engine.entries import solve_by_entries
 from jaxpca._engine.fallback import redo_unresolved
 from jaxpca._engine.fused import run_fused
 from jaxpca._engine.plan import choose_plan
@@ -92,8 +93,10 @@ def _answer_like(shape: Shape, options: Options) -> Decomposition:
 
 def _decompose(problem: Problem, options: Options) -> Decomposition:
     shape = Shape.of(problem)
-    follow = partial(_by_length if shape.grouped else _follow_plan, shape, options)
-    return by_platform(follow, problem, _answer_like(shape, options))
+    follow = _by_length if shape.grouped else _follow_plan
+    if options.by_entries:
+        follow = partial(solve_by_entries, follow)
+    return by_platform(partial(follow, shape, options), problem, _answer_like(shape, options))
 
 
 def decompose(problem: Problem, options: Options) -> Decomposition:

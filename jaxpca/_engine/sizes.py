@@ -120,6 +120,13 @@ def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:
     return even_size(shape.elements, most, 1 if calls_library else VECTOR)
 
 
+def group_size(shape: Shape, tile: int, one_by_one: bool) -> int:
+    """How many unresolved elements are solved again at a time."""
+    if shape.sharded:  # gathering would move data between devices
+        return shape.elements
+    return 1 if one_by_one else even_size(tile, max(tile // 16, VECTOR))
+
+
 def _panel_edges(side: int) -> tuple[int, ...]:
     """Between nearly equal panels, on whole vector registers."""
     count = min(max(round(side / _PANEL_WIDTH), 2), 4)

@@ -16,6 +16,7 @@ from jaxpca._input import arguments as check
 from jaxpca._input.containers import as_array
 from jaxpca._input.frames import index_of
 from jaxpca._input.names import in_order, names_of, row_order
+from jaxpca._input.stored import Stored
 
 _SEARCHED = 2**20  # entries at a time
 
@@ -40,14 +41,17 @@ def _first_sparse_fault(x: Any, weights: Any) -> tuple[int, ...] | None:
 
 
 @np.errstate(all="ignore")
-def first_fault(a: Any, weights: Any) -> tuple[int, ...] | None:
+def first_fault(a: Any, weights: Any, allows_nan: bool = False) -> tuple[int, ...] | None:
     """The index of the first NaN or inf of host rows `(..., n, d)`, in a row that counts."""
     if is_scipy(a):
         return _first_sparse_fault(a, weights)
-    if a.dtype.kind in "biu" or np.isfinite(a.sum()):  # one quick pass in the usual case
+    if a.dtype.kind in "biu" or not a.size:
         return None
     for part in spans(len(a), _SEARCHED * len(a) // a.size):
-        faults = ~np.isfinite(a[part])
+        entries = a[part]
+        if np.isfinite(entries.sum()):  # one quick pass in the usual case
+            continue
+        faults = np.isinf(entries) if allows_nan else ~np.isfinite(entries)
         if weights is not None:
             faults &= (weights[part] != 0)[..., None]
         if faults.any():
@@ -56,14 +60,17 @@ def first_fault(a: Any, weights: Any) -> tuple[int, ...] | None:
     return None
 
 
-def require_finite(name: str, a: Any, weights: Any = None, hint: str = "") -> None:
+def require_finite(
+    name: str, a: Any, weights: Any = None, hint: str = "", allows_nan: bool = False
+) -> None:
     """Refuse host data with NaN or inf in a row that counts."""
-    if not (on_host(a) or is_scipy(a)):
+    if not (on_host(a) or is_scipy(a) or isinstance(a, Stored)):
         return
     if a.ndim < 2:
         a, weights = np.atleast_2d(a), None if weights is None else np.atleast_1d(weights)
-    if index := first_fault(a, weights):
-        cause = "NaN" if np.isnan(a[index]) else "inf"
+    if index := first_fault(a, weights, allows_nan):
+        entry = a[[index[0]]][0, index[1]] if isinstance(a, Stored) else a[index]
+        cause = "NaN" if np.isnan(entry) else "inf"
         raise ValueError(f"{name} has {cause} in {_place(index[:-1])}, column {index[-1]}.{hint}")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Names
 from jaxpca._input.arrays import as_weights, first_fault
 from jaxpca._input.containers import as_array, is_sparse
-from jaxpca._input.frames import index_of
+from jaxpca._input.frames import index_of, is_dask
 from jaxpca._input.names import row_order
 from jaxpca._input.table import Table, as_table
 
@@ -77,6 +78,12 @@ def _slices(source: Any, rows: int | None) -> Iterator[Any]:
     return (source[start : min(start + step, n)] for start in range(0, n, step))
 
 
+def _partitions(source: Any) -> Iterator[Any]:
+    """Of a dask array or frame whose length is not known, as after a filter."""
+    count = source.numblocks[0] if hasattr(type(source), "numblocks") else source.npartitions
+    return (source.partitions[index].compute() for index in range(count))
+
+
 def _split_pair(name: str, chunk: Any) -> tuple[Any, np.ndarray | None]:
     """The data of a chunk, and its mask. A PyTorch DataLoader gives its tuples as lists."""
     has_parts = isinstance(chunk, tuple | list) and len(chunk) > 1
@@ -114,6 +121,8 @@ class Chunks:
                 "The source must be an iterable of chunks, or have a shape and row slices, got "
                 f"{type(source).__name__}. Open a .npy file with np.load(path, mmap_mode='r')."
             )
+        if is_dask(source) and not isinstance(source.shape[0], numbers.Integral):
+            source = _partitions(source)
         self._chunks = _slices(source, rows) if is_sliceable(source) else iter(source)
         self.shape = tuple(source.shape) if is_sliceable(source) else None
         self.count = 0  # of the rows read so far

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Eigenpairs, KernelPCAResult, Moments, PCAResult
-from jaxpca._input.frames import DataFrame, as_frame
+from jaxpca._input.frames import DataFrame, as_frame, is_dask
 from jaxpca._input.names import in_order, joined, names_of
 
 _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
@@ -78,6 +78,12 @@ def _from_objects(name: str, a: np.ndarray, label: Any) -> np.ndarray:
     return a.astype(complex if is_complex else float)
 
 
+def without_long_doubles(dtype: np.dtype) -> np.dtype:
+    """It goes by size, since on some systems a long double is only a float64."""
+    widest = np.dtype(complex if dtype.kind == "c" else float)
+    return widest if dtype.itemsize > widest.itemsize else dtype
+
+
 def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
     """In a dtype of numbers, with NaN for a null. `label` is that of a frame's column."""
     if a.dtype.names:
@@ -86,9 +92,7 @@ def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
         a = a.flat[:1].astype(str).astype(object) if a.size else np.empty(a.shape)
     if a.dtype.kind == "O":
         return _from_objects(name, a, label)
-    if a.dtype == np.longdouble or a.dtype == np.clongdouble:
-        return a.astype(complex if a.dtype.kind == "c" else float)
-    return a
+    return a.astype(without_long_doubles(a.dtype), copy=False)
 
 
 def _from_frame(name: str, frame: DataFrame) -> np.ndarray:
@@ -160,6 +164,8 @@ def as_array(name: str, value: Any, holes: bool = False) -> Any:
         return value
     if type(value) is np.ndarray:
         return _numbers(name, value)
+    if is_dask(value):  # whose conversion to NumPy would drop a mask
+        value = value.compute()
     if frame := as_frame(value):
         return _from_frame(name, frame)
     if isinstance(value, Sequence) and not isinstance(value, _TEXT):
@@ -168,6 +174,8 @@ def as_array(name: str, value: Any, holes: bool = False) -> Any:
     readable = any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS)
     if hasattr(type(value), "todense") or not (readable or _is_number(type(value))):
         raise _refusal(name, value)
+    if getattr(value, "requires_grad", False):  # a PyTorch tensor
+        value = value.detach()
     if str(getattr(value, "dtype", "")).startswith(_NOT_IN_NUMPY):
         value = value.float()
     a = np.asanyarray(value)

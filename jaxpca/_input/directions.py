@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxpca._base.floats import loses_digits, wide_dtype, working_dtype
+from jaxpca._base.directions import are_independent
+from jaxpca._base.floats import loses_digits, wide_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import noise_level
 from jaxpca._base.results import AscentResult, Eigenpairs, PCAResult
 from jaxpca._input.arrays import require_finite
 from jaxpca._input.containers import as_array
@@ -57,9 +57,8 @@ def as_bases(
 def require_independent(name: str, rows: Any) -> None:
     if not on_host(rows) or not rows.size:
         return
-    rows = rows.astype(wide_dtype(rows.dtype))
-    added = abs(np.linalg.qr(rows.mT).R.diagonal(0, -2, -1))
-    faults = np.argwhere(added <= noise_level(working_dtype(rows.dtype)) * abs(rows).max(-1))
+    wide = rows.astype(wide_dtype(rows.dtype))
+    faults = np.argwhere(~are_independent(wide, np.linalg.qr(wide.mT).Q.mT, rows.dtype))
     if len(faults):
         raise ValueError(
             f"The rows of {name} are not linearly independent: row {faults[0][-1]} adds no "

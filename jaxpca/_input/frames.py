@@ -1,5 +1,6 @@
-"""Data frames of pandas, polars and Arrow, read through narwhals."""
+"""Data frames of pandas, polars and Arrow, read through narwhals, and the labels of any data."""
 
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,13 +47,32 @@ def as_names(labels: Iterable[Any]) -> Names:
     return tuple(map(_name, labels))
 
 
-def index_of(value: Any) -> Any:
-    """The labels along the first axis of a pandas frame or Series, and else None."""
-    return value.index if hasattr(type(value), "iloc") else None
+def is_dask(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__")
+
+
+def has_sparse_columns(value: Any) -> bool:
+    """Whether it is a pandas frame that stores only the entries that are not 0."""
+    if not hasattr(type(value), "sparse") or value.ndim != 2 or 0 in value.shape:
+        return False
+    fills = [getattr(dtype, "fill_value", None) for dtype in value.dtypes]
+    return all(isinstance(fill, numbers.Number | np.bool) and fill == 0 for fill in fills)
+
+
+def index_of(value: Any, axis: int = 0) -> Any:
+    """The labels along an axis of an xarray or of pandas' or dask's rows or columns, or None."""
+    kind = type(value)
+    if hasattr(kind, "indexes") and hasattr(kind, "dims"):
+        return value.indexes.get(value.dims[axis]) if hasattr(kind, "ndim") and value.ndim else None
+    if not (hasattr(kind, "iloc") or (is_dask(value) and hasattr(kind, "index"))):
+        return None
+    if axis and value.ndim == 2:
+        return value.columns
+    return value.index.compute() if is_dask(value) else value.index
 
 
 def as_frame(value: Any) -> DataFrame | None:
-    if not hasattr(type(value), "columns"):
+    if not hasattr(type(value), "columns") or is_dask(value):
         return None
     import narwhals.stable.v2 as nw
 

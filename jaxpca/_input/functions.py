@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxpca._base.batches import split_axes
-from jaxpca._base.floats import cast, epsilon, working_dtype
+from jaxpca._base.floats import cast, working_dtype
 
 
 def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -71,7 +71,10 @@ class Linear:
         with jax.default_matmul_precision("highest"):
             traced, images = jax.make_jaxpr(lambda v: function(v), return_shape=True)(vector)
         _require_alike(images, vector)
-        return cls(_code_of(traced, types), types, traced.jaxpr), list(traced.consts)
+        # The cache of programs keeps this jaxpr, so it must not keep the arrays.
+        inputs = traced.jaxpr.constvars + traced.jaxpr.invars
+        jaxpr = traced.jaxpr.replace(constvars=[], invars=inputs)
+        return cls(_code_of(traced, types), types, jaxpr), list(traced.consts)
 
     @property
     def size(self) -> int:
@@ -80,12 +83,6 @@ class Linear:
     @property
     def dtype(self) -> np.dtype:
         return working_dtype(*(kind.dtype for kind in self.types))
-
-    @property
-    def rounding(self) -> float:
-        """The machine epsilon of the coarsest array that the function takes or returns."""
-        dtypes = [kind.dtype for kind in self.types] + [v.aval.dtype for v in self.jaxpr.outvars]
-        return max(epsilon(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
 
     def leaves_of(self, rows: Array) -> list[Array]:
         """Rows `(m, d)` as the leaves of `m` vectors."""
@@ -118,9 +115,11 @@ class Linear:
 
         def images(arrays: list[Array], leaves: list[Array]) -> list[Array]:
             leaves = [a.astype(kind.dtype) for a, kind in zip(leaves, self.types, strict=True)]
-            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr, arrays))(*leaves)
+            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr, [], *arrays))(
+                *leaves
+            )
 
-        given = [variable.aval.sharding for variable in self.jaxpr.constvars + self.jaxpr.invars]
+        given = [variable.aval.sharding for variable in self.jaxpr.invars]
         if axes := tuple({axis for sharding in given for axis in sharding.mesh.explicit_axes}):
             # It was traced with shardings in its types, which the solver's program does not have.
             specs = [sharding.spec for sharding in given[: len(arrays)]], self.specs
@@ -134,34 +133,6 @@ def _spread(rows: Array) -> Array:
         return rows
     sharding = jax.NamedSharding(jax.typeof(rows).sharding.mesh, jax.P(None, axes))
     return jax.lax.with_sharding_constraint(rows, sharding)
-
-
-def is_scipy_operator(value: Any) -> bool:
-    """Whether it is a `LinearOperator`, without importing SciPy's solvers."""
-    return hasattr(type(value), "matmat")
-
-
-def from_scipy_operator(a: Any) -> tuple[Callable[[Array], Array], jax.ShapeDtypeStruct]:
-    """A function that calls a `LinearOperator` on the host, and the type of its vectors."""
-    if a.shape[0] != a.shape[1]:
-        raise ValueError(f"a must be square, got the shape {a.shape}.")
-    like = jax.ShapeDtypeStruct(a.shape[:1], working_dtype(a.dtype or float))
-
-    wide = np.result_type(a.dtype or float, like.dtype)
-
-    # The vectors cross as bits, because a callback's thread would narrow 64-bit floats.
-    def on_the_host(bits: Array) -> np.ndarray:
-        rows = np.array(bits).view(like.dtype).reshape(-1, a.shape[0]).astype(wide)
-        images = np.array([a.matvec(row) for row in rows], like.dtype)
-        return images.view(np.uint32).reshape(bits.shape)
-
-    def times(vector: Array) -> Array:
-        bits = vector.view(np.uint32)
-        kind = jax.ShapeDtypeStruct(bits.shape, bits.dtype)
-        images = jax.pure_callback(on_the_host, kind, bits, vmap_method="expand_dims")
-        return images.view(like.dtype)
-
-    return times, like
 
 
 def _code_of(traced: Any, types: Sequence[jax.ShapeDtypeStruct]) -> Any:

@@ -1,18 +1,19 @@
 """Square matrices on their way in."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from scipy.linalg import norm
 
-from jaxpca._base.floats import exact_dtype
+from jaxpca._base.floats import exact_dtype, wide_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import noise_level
+from jaxpca._base.noise import LOPSIDED, is_lopsided, noise_level
+from jaxpca._base.numerics import namespace
 from jaxpca._base.results import Names
 from jaxpca._input.arrays import as_weights, in_element, require_finite
-from jaxpca._input.containers import as_array
-from jaxpca._input.frames import as_frame, as_names, index_of
+from jaxpca._input.containers import as_array, is_sparse
+from jaxpca._input.frames import as_names, index_of
 from jaxpca._input.names import column_order, in_order, names_of
-from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_table
 
 
@@ -20,7 +21,7 @@ def _in_order(name: str, value: Any, names: Names | None) -> Any:
     """With the rows and the columns of each frame in the order of `names`."""
     if isinstance(value, list | tuple) and names_of(value) is not None:
         return [_in_order(name, item, names) for item in value]
-    if as_frame(value) is None:
+    if names_of(value) is None or len(getattr(value, "shape", ())) != 2:
         return value
     a, index, columns = as_array(name, value), index_of(value), names_of(value)
     rows = column_order(f"the index of {name}", None if index is None else as_names(index), columns)
@@ -58,23 +59,38 @@ def _require_square(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def as_sparse_matrix(name: str, value: Any) -> Any:
-    """One square sparse matrix, on the device."""
+def _refuse_lopsided(name: str, whose: str = "") -> NoReturn:
+    raise ValueError(
+        f"{name} is not symmetric or Hermitian{whose}: it differs from its adjoint by over "
+        f"{LOPSIDED:.0%} of its norm. If that is only noise, pass ({name} + {name}.conj().mT) / 2."
+    )
+
+
+def _as_sparse(name: str, value: Any) -> Any:
     _require_square(name, value.shape)
     if value.ndim > 2:
         raise ValueError(f"{name} is a batch of sparse matrices, of shape {value.shape}. Use vmap.")
-    table = as_table(value, name=name, sparse=True)
+    table = as_table(value, name=name, as_held=True)
     table.require_finite(name, "")
-    if table.on_host and value.shape[0] >= 3:
-        rows, columns = table.x.nonzero()
-        above, below = (rows < columns).any(), (rows > columns).any()
-        if above != below:
-            side, other = ("lower", f"triu({name}, 1)") if above else ("upper", f"tril({name}, -1)")
-            raise ValueError(
-                f"The {side} triangle of {name} is all zeros, and the "
-                f"other is not. Fill it from the other, as in {name} + sparse.{other}.conj().T."
-            )
-    return sparse_to_device(table, center=False, transposed=True).rows.x
+    if not table.on_host:
+        return table.x
+    a = table.x.astype(wide_dtype(table.x.dtype))
+    rows, columns = a.nonzero()
+    above, below = (rows < columns).any(), (rows > columns).any()
+    if above != below and a.shape[0] >= 3:
+        side, other = ("lower", f"triu({name}, 1)") if above else ("upper", f"tril({name}, -1)")
+        raise ValueError(
+            f"The {side} triangle of {name} is all zeros, and the "
+            f"other is not. Fill it from the other, as in {name} + sparse.{other}.conj().T."
+        )
+    if norm((a - a.T.conj()).data) > LOPSIDED * norm(a.data):
+        _refuse_lopsided(name)
+    return table.x
+
+
+def is_scipy_operator(value: Any) -> bool:
+    """Whether it is a `LinearOperator`, without importing SciPy's solvers."""
+    return hasattr(type(value), "matmat")
 
 
 def _as_square(name: str, value: Any) -> Table:
@@ -84,10 +100,16 @@ def _as_square(name: str, value: Any) -> Table:
     return Table(a, None, names)
 
 
+@np.errstate(all="ignore")
 def _require_sound(name: str, a: Any) -> None:
     require_finite(name, a)
-    if on_host(a) and a.shape[-1] >= 3:
+    if not on_host(a):
+        return
+    if a.shape[-1] >= 3:
         _require_both_triangles(name, a)
+    a = a.astype(exact_dtype(a.dtype), copy=False)
+    if (faults := is_lopsided(np.moveaxis(a, (-2, -1), (0, 1)))).any():
+        _refuse_lopsided(name, in_element(np.argwhere(faults)[0], "in"))
 
 
 def as_matrices(name: str, value: Any) -> tuple[Any, Names | None]:
@@ -97,15 +119,42 @@ def as_matrices(name: str, value: Any) -> tuple[Any, Names | None]:
     return a, names
 
 
-def as_kernel(value: Any, weights: Any) -> Table:
-    """Kernels `(..., n, n)`. On the host, the rows and columns of weight 0 become zeros."""
+def as_any_matrix(name: str, value: Any) -> tuple[Any, Names | None]:
+    """As `as_matrices`, or one sparse matrix or `LinearOperator`."""
+    if is_scipy_operator(value):
+        _require_square(name, value.shape)
+        return value, None
+    return (_as_sparse(name, value), None) if is_sparse(value) else as_matrices(name, value)
+
+
+def _places_of_rows(kernel: Any, names: Names) -> np.ndarray:
+    """Where `_in_order` puts each row `(..., n)`."""
+    if isinstance(kernel, list | tuple) and np.ndim(kernel[0]) > 1:
+        return np.array([_places_of_rows(item, names) for item in kernel])
+    index, own = index_of(kernel), names_of(kernel)
+    places = in_order("kernel", np.arange(len(names)), names, own)
+    rows = column_order("the index of kernel", None if index is None else as_names(index), own)
+    return places if rows is None else places[rows.argsort()]
+
+
+def as_kernel(value: Any, weights: Any) -> tuple[Table, np.ndarray | None]:
+    """Kernels `(..., n, n)`, and the places to which their rows have moved, if any has.
+
+    On the host, the rows and columns of weight 0 become zeros.
+    """
     kernel, _, names = _as_square("kernel", value)
-    if index_of(weights) is not None and as_frame(value) is not None:
+    are_labelled = names is not None and index_of(weights) is not None
+    if are_labelled:
         weights = in_order("weights", as_array("weights", weights), names_of(weights), names)
     weights = as_weights(weights, kernel.shape[:-1], batched=True)
+    places = None if names is None else _places_of_rows(value, names)
+    if places is not None and (np.diff(places) > 0).all():
+        places = None
+    if weights is not None and places is not None and not are_labelled:
+        weights = namespace(weights).take_along_axis(weights, places.argsort(), -1)
     if on_host(kernel) and on_host(weights):
         counts = weights != 0
         kernel = np.where(counts[..., None, :] & counts[..., None], kernel, 0)
     if weights is None or on_host(weights):
         _require_sound("kernel", kernel)
-    return Table(kernel, weights, names)
+    return Table(kernel, weights, names), places

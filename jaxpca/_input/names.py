@@ -13,14 +13,14 @@ _BY_POSITION = "or pass .to_numpy() to take them by position."
 
 
 def names_of(value: Any) -> Names | None:
-    """The labels along the last axis of a result, a frame, a Series, or a list of those."""
+    """The labels on the last axis of a result, a frame, a Series, an xarray or a list of them."""
     if isinstance(value, Moments | PCAResult | KernelPCAResult):
         return value.feature_names or value._default_names
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if frame := as_frame(value):
         return frame.names
-    index = index_of(value)
+    index = index_of(value, -1)
     return None if index is None else as_names(index)
 
 

@@ -20,11 +20,19 @@ from jaxpca._solvers.lanczos import MAX_STEPS
 
 
 def as_options(
-    solver: Any, center: Any, scale: Any, ddof: Any, max_steps: Any, implementation: Any = "auto"
+    solver: Any,
+    center: Any,
+    scale: Any,
+    ddof: Any,
+    max_steps: Any,
+    implementation: Any = "auto",
+    by_numpy: bool = False,
 ) -> Options:
+    """Only a function that can go `by_numpy` takes that as an implementation."""
+    implementations = ["auto", "xla", "mosaic"] + ["numpy"] * by_numpy
     return Options(
         solver=check.choice("solver", solver, check.SOLVERS),
-        implementation=check.choice("implementation", implementation, ("auto", "xla", "mosaic")),
+        implementation=check.choice("implementation", implementation, implementations),
         center=check.flag("center", center),
         scale=not check.is_array(scale) and check.flag("scale", scale, " Or pass a (d,) array."),
         ddof=check.static_number("ddof", ddof),

@@ -28,9 +28,10 @@ def eager_platform(*arguments: Any) -> Platform | None:
 
 
 def memory_bytes() -> int | None:
+    """What a GPU or a TPU has free, or all that the host has."""
     statistics = default_device().memory_stats()
     if statistics and "bytes_limit" in statistics:
-        return statistics["bytes_limit"]
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
     if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", {}):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
@@ -49,10 +50,13 @@ def require_room(needed: int, what: str, advice: str) -> None:
         )
 
 
+def require_room_for_squares(d: int, dtype: np.dtype, what: str, advice: str) -> None:
+    require_room(_MATRICES_HELD * d * d * dtype.itemsize, what, advice)
+
+
 def require_room_for_moments(d: int, dtype: np.dtype) -> None:
     advice = "Use fewer features, or fit, which needs none for wide data or with solver='topk'."
-    needed = _MATRICES_HELD * d * d * dtype.itemsize
-    require_room(needed, f"The {d}×{d} arrays in the moments of {d} features", advice)
+    require_room_for_squares(d, dtype, f"The {d}×{d} arrays in the moments of {d} features", advice)
 
 
 def round_up(count: int, fine: bool = False) -> int:

@@ -57,7 +57,7 @@ def as_samples(model: PCAResult, x: Any, weights: Any = None) -> Table:
     """With their columns in the model's order."""
     require_model(model)
     is_one_table = model.components.ndim == 2 and len(getattr(x, "shape", ())) <= 2
-    table = as_table(x, sparse=is_one_table, holes=model.allows_missing)
+    table = as_table(x, as_held=is_one_table, holes=model.allows_missing)
     batched = model.components.ndim > 2
     table = table._replace(weights=as_weights(weights, table.x.shape[:-1], x, batched))
     require_match("x", table.x, model, -1)
@@ -130,6 +130,7 @@ def results_of(function: RowFunction, axes: Axes, table: Table, name: str = "x")
     has_numpy_formula = platform == "cpu" and function.takes != "incomplete rows"
     if has_numpy_formula or (platform and 0 in table.x.shape):
         return by_numpy(function, axes, table, name)
+    table = table if platform else table.loaded()
     _require_valid(function, table, name)
     return _padded(function, axes, table) if platform else _compiled(function, axes, table)
 

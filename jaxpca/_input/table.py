@@ -14,14 +14,16 @@ from jaxpca._base.results import Names
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
 from jaxpca._input.arrays import as_weights, require_enough, require_finite
-from jaxpca._input.containers import as_array, is_sparse
+from jaxpca._input.containers import as_array, is_sparse, without_long_doubles
+from jaxpca._input.frames import has_sparse_columns
 from jaxpca._input.names import in_order, joined, names_of
+from jaxpca._input.stored import Stored, is_stored
 
 ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
 
 
 class Table(NamedTuple):
-    x: Any  # (..., d): a JAX or NumPy array, CSR with no entry repeated, a BCOO or a BCSR
+    x: Any  # (..., d): a JAX or NumPy array, `Stored`, CSR with no entry repeated, a BCOO or a BCSR
     weights: Any = None  # (...)
     names: Names | None = None
 
@@ -34,7 +36,11 @@ class Table(NamedTuple):
     def on_host(self) -> bool:
         """Whether Python can read it all without waiting for a device."""
         weights_are = self.weights is None or on_host(self.weights)
-        return weights_are and (on_host(self.x) or is_scipy(self.x))
+        return weights_are and (on_host(self.x) or is_scipy(self.x) or self.is_stored)
+
+    @property
+    def is_stored(self) -> bool:
+        return isinstance(self.x, Stored)
 
     @property
     def is_precise(self) -> bool:
@@ -59,6 +65,10 @@ class Table(NamedTuple):
         weights = None if self.weights is None else self.weights.reshape(n)
         return self._replace(x=self.x.reshape(n, d), weights=weights)
 
+    def loaded(self) -> Self:
+        """With all of its rows in memory."""
+        return self.part(slice(None)) if self.is_stored else self
+
     def part(self, rows: slice) -> Self:
         weights = None if self.weights is None else self.weights[rows]
         return self._replace(x=self.x[rows], weights=weights)
@@ -69,8 +79,8 @@ class Table(NamedTuple):
 
     def require_no_inf(self) -> None:
         """For rows in which NaN marks a missing entry."""
-        if self.on_host and np.isinf(self.x).any():
-            self._replace(x=np.where(np.isnan(self.x), 0, self.x)).require_finite(hint="")
+        if self.on_host:
+            require_finite("x", self.x, self.weights, allows_nan=True)
 
     def require_enough(self, ddof: float) -> None:
         if on_host(self.weights):
@@ -82,7 +92,7 @@ class Table(NamedTuple):
 
 def _canonical(x: Any) -> Any:
     """CSR, with repeated entries added as `toarray` adds them. The caller's stays as it is."""
-    x = x.tocsr()
+    x = x.tocsr().astype(without_long_doubles(x.dtype), copy=False)
     if not x.has_canonical_format or len(x.data) != x.nnz:
         x = x.copy()
         x.sum_duplicates()
@@ -91,12 +101,20 @@ def _canonical(x: Any) -> Any:
 
 
 def as_table(
-    value: Any, weights: Any = None, *, name: str = "x", sparse: bool = False, holes: bool = False
+    value: Any, weights: Any = None, *, name: str = "x", as_held: bool = False, holes: bool = False
 ) -> Table:
-    """Of any shape. It may stay `sparse`, and with `holes` a masked entry is NaN."""
+    """Of any shape. With `holes`, a masked entry is NaN.
+
+    Taken `as_held`, a sparse matrix stays sparse, and a table in a file stays there.
+    """
     if isinstance(value, jax.Array) and value.ndim:  # a small compiled call feels each microsecond
         return Table(value, as_weights(weights, value.shape[:-1]))
-    if not (sparse and is_sparse(value)):
+    x: Any
+    if as_held and is_stored(value):
+        x = Stored(name, value, holes)
+    elif as_held and has_sparse_columns(value):
+        x = _canonical(value.sparse.to_coo())
+    elif not (as_held and is_sparse(value)):
         x = as_array(name, value, holes)
     elif value.ndim == 1 or not value.shape[0]:  # one row, or none
         x = as_array(name, value.todense())

@@ -21,6 +21,7 @@ from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
 from jaxpca._solvers.solver import Start
 
 T = TypeVar("T", PCAResult, KernelPCAResult)
+U = TypeVar("U", PCAResult, KernelPCAResult, Eigenpairs)
 
 
 def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] = ()) -> Problem:
@@ -78,6 +79,12 @@ def voided(models: T, is_valid: Array) -> T:
         return jnp.where(is_valid.reshape(-1, *[1] * (a.ndim - 1)), a, nothing)
 
     return dataclasses.replace(jax.tree.map(or_nothing, models), n_samples=models.n_samples)
+
+
+def flagged(result: U, has_failed: Array) -> U:
+    """With `info.converged` false in these elements."""
+    info = dataclasses.replace(result.info, converged=result.info.converged & ~has_failed)
+    return dataclasses.replace(result, info=info)
 
 
 def fit_source(

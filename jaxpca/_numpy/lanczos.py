@@ -31,6 +31,8 @@ class Effort(NamedTuple):
     tol: float  # the residual at which it stops, as a share of the largest variance
     max_steps: int  # a step multiplies as many vectors as are wanted, or one block if that is more
     seed: tuple[int, ...]
+    by_magnitude: bool = False  # whether the values of largest `|λ|` are wanted
+    start: np.ndarray | None = None  # (m, d), rows that the first block spans
 
 
 def _next_block(
@@ -57,6 +59,11 @@ def _next_block(
         size = 1
 
 
+def has_room(d: int, count: int) -> bool:
+    """Whether a search space with blocks of up to `count + 2` vectors fits in `d` dimensions."""
+    return d > 6 * count + 52
+
+
 def _iterate(
     times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, is_done: Stop
 ) -> Pairs:
@@ -64,7 +71,11 @@ def _iterate(
     room = keep + max(3 * width, count, 40)
     random = np.random.default_rng(effort.seed)
     basis = np.empty((room + width, d), dtype)
-    basis[:width] = orthonormal(random.normal(size=(width, d)))
+    basis[:width] = random.normal(size=(width, d))
+    if effort.start is not None:  # a faint random part keeps the rows independent
+        basis[: len(effort.start)] *= 1e-6 / np.sqrt(d)
+        basis[: len(effort.start)] += effort.start
+    basis[:width] = orthonormal(basis[:width].astype(wide_dtype(dtype)))
     projected = np.zeros((room, room), wide_dtype(dtype))
     size = coupled = products = 0
     while True:
@@ -83,7 +94,8 @@ def _iterate(
         if size <= count or not (is_full or width >= count):
             continue
         values, rotation = np.linalg.eigh(projected[:size, :size])
-        values, rotation = values[::-1], adjoint(rotation)[::-1]
+        order = np.argsort(abs(values) if effort.by_magnitude else values, kind="stable")[::-1]
+        values, rotation = values[order], adjoint(rotation)[order]
         residuals = lengths(rotation[:count, block] @ coupling)
         steps, done = products // max(count, width), is_done(values[:count], residuals)
         if done or steps >= effort.max_steps:
@@ -101,13 +113,14 @@ def _iterate(
 def lanczos(
     times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, is_done: Stop
 ) -> Pairs:
-    """From a random start, for a positive semidefinite `S` whose side `d` is many blocks."""
+    """For a Hermitian `S` whose side `d` is many blocks."""
     pairs = _iterate(times, d, dtype, count, width, effort, is_done)
     if width >= count or not pairs.converged:
         return pairs
     # A block finds no more copies of a repeated eigenvalue than it has vectors.
-    values, reach = pairs.values, width - 1
-    blur = 20 * (pairs.residuals + epsilon(dtype) * values)
+    order, reach = np.argsort(-pairs.values), width - 1
+    values = pairs.values[order]
+    blur = 20 * (pairs.residuals[order] + epsilon(dtype) * abs(values))
     if (values[:-reach] - values[reach:] < blur[:-reach] + blur[reach:]).any():
         return _iterate(times, d, dtype, count, count, effort, is_done)
     return pairs

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxpca._base.floats import wide_dtype
-from jaxpca._base.host import spans, subtract
+from jaxpca._base.host import is_scipy, on_host, spans, subtract
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.threads import sum_over
 
@@ -69,6 +69,8 @@ class Rows:
         """
         if self.stored_bytes < 2 * BLOCK_BYTES:
             return 0
+        if not (on_host(self.x) or is_scipy(self.x)):  # a file is best read in order
+            return 1
         held = max(entries * self.dtype.itemsize, BLOCK_BYTES)
         return max(max(self.stored_bytes // 6, _WORKSPACE) // held, 1)
 

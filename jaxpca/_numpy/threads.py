@@ -6,6 +6,7 @@ needs. So BLAS is held to one thread throughout, and gets more only for a large 
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,24 +25,22 @@ _holder = threading.local()
 
 
 @functools.cache
-def _libraries() -> list[Any]:
+def _blas() -> Any:
     from threadpoolctl import ThreadpoolController  # the compiled kernels run without it
 
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextlib.contextmanager
 def blas_threads(count: int) -> Iterator[int]:
-    """Set BLAS's threads for a while, and give the number that it had."""
+    """Set BLAS's threads for a while, and give the number that it had.
+
+    Apple's Accelerate has no such setting, and may use every core.
+    """
     with _turn:
-        before = [library.num_threads or 1 for library in _libraries()]
-        try:
-            for library in _libraries():
-                library.set_num_threads(count)
-            yield max(before, default=1)
-        finally:
-            for library, threads in zip(_libraries(), before, strict=True):
-                library.set_num_threads(threads)
+        before = [library.num_threads or 1 for library in _blas().lib_controllers]
+        with _blas().limit(limits=count):
+            yield max(before, default=os.cpu_count() or 1)
 
 
 @contextlib.contextmanager
@@ -80,14 +79,20 @@ def sum_over(
                 a = None  # or it would be held beside the next
         return totals
 
+    def in_a_worker(share: slice) -> list[np.ndarray]:
+        with _blas().limit(limits=threads):  # MKL and OpenMP keep a limit for each thread
+            return sum_share(share)
+
     if not most_workers:
         return sum_share(slice(None))
-    workers = min(cores(), most_workers, len(blocks))
+    # A pool refuses work once the main thread has ended.
+    workers = min(cores(), most_workers, len(blocks)) if threading.main_thread().is_alive() else 1
+    threads = cores() // workers
     # Each worker has a fixed share, so the rounding does not depend on which is quicker.
     first, *others = spans(len(blocks), -(-len(blocks) // workers))
-    with blas_threads(cores() // workers), ThreadPoolExecutor(workers) as pool:
+    with blas_threads(threads), ThreadPoolExecutor(workers) as pool:
         try:
-            futures = [pool.submit(sum_share, share) for share in others]
+            futures = [pool.submit(in_a_worker, share) for share in others]
             totals = sum_share(first)
             for future in futures:
                 for total, a in zip(totals, future.result(), strict=True):

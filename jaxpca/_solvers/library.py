@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
+from jaxpca._base.numerics import large_rows_first
 from jaxpca._solvers.operators import Dense, Factored
 from jaxpca._solvers.solver import Solver, Spectrum, Start, direct, leading
 
@@ -21,11 +23,16 @@ def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
 class Eigh(Solver):
     name = "eigh"
     by_qr: bool = False  # for one small matrix, a GPU's default is slower and less accurate
+    graded: bool = False  # put the large rows first, with which the small values keep their digits
 
     def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
         matrices = batch_last.to_first(operator.matrix)
-        values, vectors = batch_last.from_first(eigh(matrices, count + 1, self.by_qr))
-        return leading(direct(values, vectors), count)
+        if self.graded:
+            matrices, back = large_rows_first(matrices)
+        values, vectors = eigh(matrices, count + 1, self.by_qr)
+        if self.graded:
+            vectors = jnp.take_along_axis(vectors, back, -1)
+        return leading(direct(*batch_last.from_first((values, vectors))), count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -144,3 +144,13 @@ def test_empty_moments_whiten_by_their_ridge():
 def test_a_common_mistake_gets_its_remedy(call, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         call()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_dependent_rows_of_16_bits(dtype):
+    rows = normal((3, 50))
+    plane = np.r_[rows[:2], [rows[0] - 0.7 * rows[1]]].astype(dtype)
+    assert np.isnan(jaxpca.principal_angles(jnp.asarray(plane), rows)).all()
+    with pytest.raises(ValueError, match="row 2 adds no"):
+        jaxpca.principal_angles(plane, rows)
+    assert jaxpca.principal_angles(jnp.asarray(rows, dtype), rows).max() < 0.01

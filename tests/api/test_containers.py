@@ -44,6 +44,18 @@ class Tensor:
         return X
 
 
+class Parameter(Tensor):
+    """As PyTorch's that requires a gradient."""
+
+    requires_grad = True
+
+    def float(self):
+        return self
+
+    def detach(self):
+        return Tensor()
+
+
 class Untouchable:
     shape = 10**9, 10
 
@@ -58,6 +70,9 @@ class Untouchable:
     "data",
     [
         Tensor(),
+        Parameter(),
+        X.astype(np.longdouble),
+        sparse.csr_array(X, dtype=np.longdouble),
         np.ma.masked_invalid(X),
         list(np.ma.masked_invalid(X)),
         collections.deque(X),

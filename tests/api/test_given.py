@@ -26,7 +26,7 @@ TENSOR = np.array([1.7e-3, 3e-4, -5e-5])
 
 
 def test_eigenpairs_of_one_matrix_as_people_hold_it():
-    a = [[2, 4, 0], [0, -3, 1], [0, 1, 0]]
+    a = [[2, 2, 0], [2, -3, 1], [0, 1, 0]]
     assert_eigenpairs(jaxpca.eigenpairs(a), a)
     start = -np.asarray(jaxpca.eigenpairs(a).vectors)
     np.testing.assert_allclose(jaxpca.eigenpairs(a, init=start).vectors, start, atol=1e-6)
@@ -152,5 +152,5 @@ def test_one_triangle_is_refused(function):
         with pytest.raises(ValueError, match=f"{message}.*Fill it"):
             function(a)
     # Rounding beside a diagonal is no triangle, and a side of 2 may be one by chance.
-    for a in np.diag([3.0, 2, 1]) + 1e-17 * np.tri(3), [[2.0, 0], [1, 2]]:
+    for a in np.diag([3.0, 2, 1]) + 1e-17 * np.tri(3), [[2.0, 0], [0.01, 2]]:
         assert function(a).info.converged

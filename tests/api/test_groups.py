@@ -19,6 +19,7 @@ from tests.reference import (
     assert_promise,
     assert_relative,
     central,
+    compilations,
     dataset,
     element,
     f32,
@@ -58,6 +59,64 @@ def test_hard_tables_of_very_different_sizes(d):
             assert_promise(model, rows, weights=shares)
             assert model.n_samples == shares.sum() and not model.explained_variance[n - 1 :].any()
             assert_no_variance_is_lost(model.explained_variance[:n], *exact_spectrum(rows, shares))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("d", "k", "sizes"),
+    [
+        (300, 6, [1, 2, 5, 9, 30, 100]),
+        (40, 8, [2, 3, 3, 5, 8, 8, 10, 12, 17, 39, 41, 130]),
+        (3, 2, [0, 1, 2, 2, 3, 3, 4, 40]),
+        (900, 4, [500, 700]),
+        (9, 9, [70]),
+    ],
+    ids=["wide", "wide and tall", "tiny", "matrix-free", "one"],
+)
+def test_hard_tables_of_any_shape(d, k, sizes):
+    for seed in range(SEEDS if d < 900 else SEEDS // 6):
+        rng = np.random.default_rng([seed, d])
+        tables = [hard_table(rng, max(n, 2), max(d, 4), 1)[:n, :d] for n in sizes]
+        x, labels, _ = shuffled(tables, seed)
+        weights = f32(rng.integers(1, 4, len(x)) if seed % 2 else np.ones(len(x)))
+        models = jax.device_get(traced(x, labels, weights, n_groups=len(sizes), k=k))
+        for group, n in enumerate(sizes):
+            model, rows, shares = models[group], x[labels == group], weights[labels == group]
+            assert model.n_samples == shares.sum() and model.info.converged == (shares.sum() > 1)
+            if n > 1:
+                assert_promise(model, rows, weights=shares)
+                variances = model.explained_variance[: min(n, d)]
+                assert_no_variance_is_lost(variances, *exact_spectrum(rows, shares))
+
+
+@pytest.mark.parametrize("weight", [1e-30, 1e30])
+def test_weights_of_any_size_and_mostly_of_none(weight):
+    x, labels = normal((3000, 5)) * f32(1e-5) + 1, np.arange(3000) % 3
+    weights = f32(weight * (np.arange(3000) % 50 == 1) * (1 + labels))
+    x[weights == 0] = np.nan
+    models = jaxpca.fit_groups(jnp.asarray(x), labels, weights=weights, ddof=0)
+    for group in range(3):
+        assert_promise(models[group], x[group::3], weights=weights[group::3], ddof=0)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("n", "d", "n_groups"), [(400, 10_000, 4), (10**6, 3, 50_000), (10**6, 768, 1000)]
+)
+def test_temporaries_are_a_few_copies_of_the_input(n, d, n_groups):
+    x, labels = jax.ShapeDtypeStruct((n, d), "f4"), jax.ShapeDtypeStruct((n,), "i4")
+    compiled = traced.lower(x, labels, n_groups=n_groups, k=3).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 6 * 4 * n * d
+
+
+def test_host_tables_of_many_lengths_share_a_program():
+    x, labels = normal((206, 5), float) + 1e9, np.minimum(np.arange(206) % 7, 3)
+    jaxpca.fit_groups(x[:200], labels[:200], 2)
+    with compilations() as events:
+        for n in range(201, 206):
+            models = jax.device_get(jaxpca.fit_groups(x[:n], labels[:n], 2))
+            assert_promise(models[3], x[:n][labels[:n] == 3])
+    assert not events
 
 
 def test_a_huge_group_of_few_values_beside_many_small_ones():
@@ -124,7 +183,7 @@ def test_timestamps_keep_their_digits_in_each_group(hold):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("d", "dtype"), [(3, "complex128"), (6, "float64")])
+@pytest.mark.parametrize(("d", "dtype"), [(3, "complex128"), (6, "float64"), (40, "float64")])
 def test_derivatives_to_second_order_under_vmap(x64, d, dtype):
     labels = np.r_[np.arange(60) % 2, 2, 2, 2, 3, -1]  # the third is singular, and the last short
     x, direction = normal((2, 65, d), dtype), normal((65, d), dtype, 1)
@@ -165,6 +224,7 @@ def test_a_frame_keeps_its_names_and_its_labels_are_aligned():
         (["a", "a", "b", "b"], {}, ValueError, "np.unique"),
         ([0, 0, 1], {}, ValueError, "one for each row"),
         ([0, 0, 2, 1], {"n_groups": 2}, ValueError, "2 in row 2"),
+        ([0, 0, 1, 20260105], {}, ValueError, r"only 4 rows.*np.unique\(labels, return_inverse"),
         ([-1] * 4, {}, ValueError, "negative"),
         ([0, 0, 1, 1], {}, ValueError, "NaN in row 3"),
     ],

@@ -131,3 +131,39 @@ def test_bad_input():
         jaxpca.fit_kernel(kernel * np.nan, 2)
     with pytest.raises(ValueError, match="60 training rows"):
         jaxpca.transform(jaxpca.fit_kernel(kernel, 5), X)
+
+
+@pytest.mark.parametrize("names", [np.arange(60), [f"site {i}" for i in range(60)]])
+def test_scores_and_weights_follow_the_rows_of_a_frame(names):
+    pandas = pytest.importorskip("pandas")
+    kernel, weights = pandas.DataFrame(linear(X, X), names, names), f32(np.arange(60) % 3)
+    expected = jaxpca.fit_kernel(kernel.to_numpy(), 2, weights=weights).scores
+    rows, columns = (np.random.default_rng(seed).permutation(60) for seed in (0, 1))
+    shuffled = kernel.iloc[rows, columns]
+    for given in weights[rows], pandas.Series(weights, names):
+        model = jaxpca.fit_kernel(shuffled, 2, weights=given)
+        np.testing.assert_allclose(model.scores, expected[rows], atol=1e-4)
+    models = jaxpca.fit_kernel([kernel, shuffled], 2)
+    np.testing.assert_allclose(models.scores[1], models.scores[0, rows], atol=1e-4)
+    np.testing.assert_allclose(jaxpca.transform(models[1], shuffled), models.scores[1], atol=1e-4)
+
+
+def test_distances_are_no_kernel():
+    distances = cdist(X, X)
+    for given in distances, distances**2 + 1e-7 * np.eye(60):
+        with pytest.raises(ValueError, match=r"-0.5 \* distances\*\*2"):
+            jaxpca.fit_kernel(given, 2)
+    models = jaxpca.fit_kernel(jnp.asarray([distances, -0.5 * distances**2]), 2)
+    assert models.info.converged.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("dtype", "far"), [("f4", 5000), ("f8", 1e8)])
+def test_a_variance_that_rounding_hides_is_flagged(dtype, far):
+    x = normal((40, 3), float) * [3, 2, 1]
+    for offset in far, far / 5000:
+        rows = (x + offset).astype(dtype)
+        model = jaxpca.fit_kernel(rows @ rows.T, 3)
+        assert model.info.converged == (offset < far)
+    np.testing.assert_allclose(
+        model.explained_variance, np.linalg.eigvalsh(np.cov(x.T))[::-1], 1e-4
+    )

@@ -369,3 +369,17 @@ def test_no_rows_one_column_and_the_digits_of_a_timestamp():
     moved = jaxpca.fit_missing(far, 2)
     assert_relative(jaxpca.transform(moved, far), jaxpca.transform(model, data), 1e-3)
     assert_relative(jaxpca.impute(moved, far)[:, 1:], jaxpca.impute(model, data)[:, 1:], 1e-4)
+
+
+def test_an_outlier_that_holds_a_component_gets_no_wild_fill():
+    """Counts in places of very different sizes, beside columns that they do not predict."""
+    ratios = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        rates = 50 * rng.lognormal(0, 1.5, (300, 1)) * rng.lognormal(0, 1, (300, 10))
+        x = np.c_[rng.poisson(rates), rng.normal(size=(300, 6))]
+        data = np.where(rng.random(x.shape) < 0.1, np.nan, x)
+        filled = jaxpca.impute(jaxpca.fit_missing(data, 10, scale=True), data)
+        ratios.append(error_in_deviations(filled, data, x))
+        ratios[-1] /= error_in_deviations(np.nanmean(data, 0), data, x)
+    assert np.mean(ratios) < 1.02 and max(ratios) < 1.1

@@ -202,7 +202,10 @@ def test_memory_is_a_small_multiple_of_k_vectors():
 
 def test_sparse_matrices():
     a = sparse.random_array((D, D), density=0.05, dtype=np.complex64, rng=0)
-    assert_eigenpairs(jaxpca.eigenpairs(a, 3, which="smallest"), a.toarray(), "smallest")
+    hermitian = a + a.T.conj()
+    for implementation in "auto", "xla":
+        found = jaxpca.eigenpairs(hermitian, 3, which="smallest", implementation=implementation)
+        assert_eigenpairs(found, hermitian.toarray(), "smallest")
 
     held = BCOO.from_scipy_sparse((a + a.T).real)
 

@@ -33,6 +33,7 @@ def hard_matrices(d, dtype):
     spectra += [1e30 * (line - 0.7), 1e-30 * (line - 0.7), 1 + 1e-6 * line]
     spectra += [np.where(index == 0, -1, 1e-4 * line), *normal((3, d), float)]
     ones, noise = np.ones((d, d)), normal((d, d), dtype)
+    noise = (noise + noise.T.conj()) / 2
     path = (np.eye(d, k=1) + np.eye(d, k=-1)) / 2
     plain = [ones, ones - np.eye(d), np.eye(d)[::-1], np.diag(line - 0.5), path, noise]
     plain += [noise * np.outer(0.1**index, 0.1**index)]
@@ -72,7 +73,11 @@ def test_hard_matrices(solver, d, k, dtype, large, runs):
         for which in {"largest", others} if d in (3, 8, 64, 256) else [others]:
             found = jaxpca.eigenpairs(a, k, which=which, solver=solver)
             assert found.vectors.dtype == dtype and found.values.dtype == np.finfo(dtype).dtype
-            assert_eigenpairs(found, a, which)
+            # The smallest values of the last matrix are far beyond the range of float32.
+            if k == 40:
+                assert not found.info.converged[-1]
+                found, a = found[:-1], a[:-1]
+            assert_eigenpairs(found, a, which, by_entries=True)
 
 
 @pytest.mark.sampled
@@ -83,7 +88,11 @@ def test_hard_matrices(solver, d, k, dtype, large, runs):
 def test_the_plans_of_accelerators(platform, d, dtype):
     a = np.tile(hard_matrices(d, dtype), (43, 1, 1))
     with force_platform(platform), tuned(unblocked_bytes=0):
-        assert_eigenpairs(jaxpca.eigenpairs(a, 2, which="smallest"), a, "smallest")
+        found = jax.device_get(jaxpca.eigenpairs(a, 2, which="smallest"))
+    # Without float64, a few that mix only small entries are flagged.
+    kept = found.info.converged | (platform != "tpu")
+    assert kept.mean() > 0.8
+    assert_eigenpairs(found[kept], a[kept], "smallest", by_entries=True)
 
 
 def test_nested_vmap_and_bad_elements():

@@ -1,16 +1,24 @@
 """Which way host data goes, what that compiles, and how much memory it takes."""
 
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
 import jaxpca
+from jaxpca._input import placement
+from jaxpca._numpy import threads
 from jaxpca.sklearn import PCA
 from tests.plans import by, force_platform, in_small_blocks, in_small_parcels, with_device_memory
 from tests.reference import (
@@ -169,6 +177,19 @@ def test_the_estimator_reads_a_narrow_memory_map_in_blocks(dtype, tmp_path):
     np.testing.assert_allclose(estimator.explained_variance_, exact, rtol=1e-9)
 
 
+def run_in_a_process(*statements):
+    """With two threads for BLAS, and a table that is large enough for workers."""
+    start = """
+        import threading, jaxpca, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from threadpoolctl import threadpool_info, threadpool_limits
+        x = np.random.default_rng(0).normal(size=(100_000, 20))
+    """
+    code = "\n".join(map(textwrap.dedent, (start, *statements)))
+    settings = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    return subprocess.check_output([sys.executable, "-c", code], text=True, env=settings).strip()
+
+
 @on_a_cpu
 def test_blocks_share_the_cores_and_blas_gets_its_threads_back():
     x = with_spectrum(2000, 9)
@@ -181,6 +202,51 @@ def test_blocks_share_the_cores_and_blas_gets_its_threads_back():
         assert workers and threadpool_info() == before
     for model in models:
         jax.tree.map(np.testing.assert_array_equal, model, expected)
+
+
+@on_a_cpu
+def test_another_thread_can_limit_blas_after_a_fit():
+    def limited():
+        with threadpool_limits(1, "blas"):
+            return {lib["num_threads"] for lib in threadpool_info() if lib["user_api"] == "blas"}
+
+    run_in_a_process(
+        inspect.getsource(limited),
+        "jaxpca.fit(x)",
+        "assert ThreadPoolExecutor().submit(limited).result() == {1}",
+    )
+
+
+@on_a_cpu
+def test_a_fit_after_the_main_thread_has_ended():
+    late = "lambda: (threading.main_thread().join(), print(bool(jaxpca.fit(x).info.converged)))"
+    assert run_in_a_process("jaxpca.fit(x)", f"threading.Thread(target={late}).start()") == "True"
+
+
+@on_a_cpu
+def test_a_blas_with_no_setting_leaves_all_cores_to_the_workers(monkeypatch):
+    monkeypatch.setattr(threads, "_blas", lambda: ThreadpoolController().select(user_api="none"))
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    with in_small_blocks(), new_threads() as workers:
+        assert_promise(jaxpca.fit(x := with_spectrum(2000, 9), 3), x)
+    assert workers
+
+
+def test_memory_that_is_in_use_is_no_room(monkeypatch):
+    device = mock.Mock(memory_stats=lambda: {"bytes_limit": 100, "bytes_in_use": 70})
+    monkeypatch.setattr(placement, "default_device", lambda: device)
+    assert placement.has_room(30) and not placement.has_room(31)
+
+
+def test_the_implementation_that_explain_names_can_be_asked_for():
+    x = with_spectrum(50, 4)
+    for data in x, jnp.asarray(x):
+        assert_promise(jaxpca.fit(data, implementation=jaxpca.explain(data).implementation), x)
+    with force_platform("gpu"), compilations() as events:
+        assert_promise(jaxpca.fit(x[:41], implementation="numpy"), x[:41])
+    assert not events
+    with pytest.raises(ValueError, match="host data"):
+        jaxpca.fit(jnp.asarray(x), implementation="numpy")
 
 
 def test_faults_in_a_late_block_are_named(implementation):
