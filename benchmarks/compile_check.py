@@ -38,7 +38,7 @@ MB = 1e6
 # CI compiles these: one for each kind of limit.
 QUICK = {
     "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "svd thin"}
-    | {"sharded eigh many", "sparse 2,000,000×8,000 entries"},
+    | {"sharded eigh many", "sparse 2,000,000×8,000 entries", "fit_groups 1,000,000×768"},
     "mosaic": {"fit batch16", "sharded normals"},
     "tpu": {"fit normals", "fit images"},
 }
@@ -78,6 +78,11 @@ def _fit_entries(shape: tuple[int, int], entries: jax.Array) -> jaxpca.PCAResult
     """Each holds its row, column and value."""
     x = BCOO((entries[:, 2], entries[:, :2].astype("int32")), shape=shape)
     return jaxpca.fit(x, 10)
+
+
+def _fit_groups(count: int, x: jax.Array) -> jaxpca.PCAResult:
+    """The first column stands in for the labels."""
+    return jaxpca.fit_groups(x, x[:, 0].astype("int32"), 3, n_groups=count)
 
 
 def _fit_kernel(kernel: jax.Array) -> jaxpca.KernelPCAResult:
@@ -123,6 +128,10 @@ def h100_cases() -> Iterator[Case]:
     labels = np.arange(tall.shape[0]) % 100 // 10 * 10  # which leaves most groups empty
     unfolded = {"no folding of the labels": lambda ours, plain: ours.seconds <= 100 * plain.seconds}
     yield Case("fit_groups", tall, lambda x: jaxpca.fit_groups(x, labels, 8), unfolded)
+    for n, d, count in (1_000_000, 768, 1000), (10_000_000, 3, 500_000), (2000, 100_000, 20):
+        rows = Workload(f"{n:,}×{d:,}", (n, d), 3)
+        fit = functools.partial(_fit_groups, count)
+        yield Case("fit_groups", rows, fit, under(6 * rows.nbytes / MB))
     yield Case("fit_kernel", Workload("kernel", (8000, 8000), 10), _fit_kernel, {})
     # A vector has as many entries as the input.
     yield Case("operator", Workload("diagonal", (10**5, 100), 10), _top_of_diagonal, under(6000))

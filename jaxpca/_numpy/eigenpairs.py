@@ -18,6 +18,7 @@ from jaxpca._numpy.lanczos import Effort, Pairs, Times, lanczos
 
 _WIDTH = 2  # a product costs by the vector, so narrow blocks are quickest
 _FIRST_STEPS = 20  # which show roughly where the wanted values lie
+_FACTORING_COST = 20  # measured on a mesh of 40×40×40, whose factors take as long as 700 steps
 _SHIFTS, _STEPS_FOR_A_SHIFT = 6, 100
 # The shift's distance from the spectrum, as a share of the width of the wanted values. A closer
 # one would make the first value of the inverse swamp the others.
@@ -86,7 +87,7 @@ def _steps_worth_a_factorisation(a: Any, k: int) -> int:
     reach = np.zeros(len(places))
     np.maximum.at(reach, entries.row, places[entries.row] - places[entries.col])
     step = max(k, _WIDTH) * (a.nnz + 50 * len(places))
-    return _FIRST_STEPS + int(reach.mean() ** 3 / step)
+    return _FIRST_STEPS + int(_FACTORING_COST * reach.mean() ** 3 / step)
 
 
 def _inverse_above(a: Any, top: float, clearance: float) -> Times:

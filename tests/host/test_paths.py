@@ -243,7 +243,7 @@ def test_the_implementation_that_explain_names_can_be_asked_for():
     for data in x, jnp.asarray(x):
         assert_promise(jaxpca.fit(data, implementation=jaxpca.explain(data).implementation), x)
     with force_platform("gpu"), compilations() as events:
-        assert_promise(jaxpca.fit(x[:41], implementation="numpy"), x[:41])
+        assert_promise(jax.device_get(jaxpca.fit(x[:41], implementation="numpy")), x[:41])
     assert not events
     with pytest.raises(ValueError, match="host data"):
         jaxpca.fit(jnp.asarray(x), implementation="numpy")
