@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 # The tests that take long to compile.
 LONG_TESTS := tests/engine tests/autodiff tests/base tests/fused/test_conformance.py
-LONG_TESTS += $(foreach name,ascent export missing operators scale sharding sparse values verify,\
+LONG_TESTS += $(foreach name,ascent export missing operators scale sharded_step sharding sparse stiff values verify,\
 	tests/api/test_$(name).py)
 LONG_TESTS += $(foreach name,accelerators default_flags docs hangs,tests/test_$(name).py)
 # What another release of JAX is most likely to break.

@@ -14,6 +14,7 @@ nav:
       - matrices.md
       - derivatives.md
       - large-data.md
+      - In a sharded step: sharding.md
       - saving.md
       - accelerators.md
       - recipes.md

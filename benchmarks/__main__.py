@@ -28,6 +28,7 @@ def main() -> None:
         "eigenpairs",
         "hessian",
         "groups",
+        "power",
         "transform",
         "untidy",
         *(

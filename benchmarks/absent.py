@@ -17,14 +17,14 @@ from jaxpca._fused import mosaic
 
 
 @functools.cache
-def absent_devices(target: str) -> list[Any]:
-    """Four v5e chips for "tpu", and otherwise two H100s."""
+def absent_devices(target: str, cards: int = 2) -> list[Any]:
+    """Four v5e chips for "tpu", and otherwise so many H100s."""
     jax.devices()  # loads the plugins
     if target == "tpu":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     card = Path(__file__).with_name("h100.textproto").read_text()
     return topologies.get_topology_desc(
-        platform="cuda", topology="1x1x2", target_config=card
+        platform="cuda", topology=f"1x1x{cards}", target_config=card
     ).devices
 
 

@@ -38,7 +38,8 @@ MB = 1e6
 # CI compiles these: one for each kind of limit.
 QUICK = {
     "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "svd thin"}
-    | {"sharded eigh many", "sparse 2,000,000×8,000 entries", "fit_groups 1,000,000×768"},
+    | {"sharded eigh many", "sparse 2,000,000×8,000 entries", "fit_groups 1,000,000×768"}
+    | {"step fit activations"},
     "mosaic": {"fit batch16", "sharded normals"},
     "tpu": {"fit normals", "fit images"},
 }
@@ -51,12 +52,15 @@ _LOCAL: dict[str, Limit] = {
 }
 
 
+_BY_ELEMENTS, _BOTH_WAYS = jax.P(("data", "model")), jax.P("data", "model")
+
+
 class Case(NamedTuple):
     name: str
     workload: Workload
     function: Callable[[Any], Any]
     limits: dict[str, Limit]
-    sharded: bool = False  # by elements, over all the devices
+    split: jax.P | None = None  # over eight devices, or for Mosaic over two
 
 
 def under(megabytes: float) -> dict[str, Limit]:
@@ -118,7 +122,7 @@ def h100_cases() -> Iterator[Case]:
     many = Workload("many", (200_000, 40, 24), 24)
     tiled = {"32,768 matrices in a call": lambda ours, _: 0 < ours.largest_solver_batch <= 2**15}
     yield Case("eigh", many, fitter(many, solver="eigh"), tiled)
-    yield Case("sharded eigh", many, fitter(many, solver="eigh"), tiled | _LOCAL, sharded=True)
+    yield Case("sharded eigh", many, fitter(many, solver="eigh"), tiled | _LOCAL, _BY_ELEMENTS)
     thin = Workload("thin", (100, 1000, 8), 8)
     yield Case("svd", thin, fitter(thin, solver="svd"), under(60))
     ascent = functools.partial(jaxpca.maximize_variance, n_components=tall.k)
@@ -141,6 +145,37 @@ def h100_cases() -> Iterator[Case]:
     for shape in (200_000, 100_000), (2_000_000, 8_000), (2_000_000, 1_000):
         fit = functools.partial(_fit_entries, shape)
         yield Case(f"sparse {shape[0]:,}×{shape[1]:,}", entries, fit, under(1000))
+    yield from step_cases()
+
+
+def in_a_step(workload: Workload, shards: float) -> dict[str, Limit]:
+    shard = workload.nbytes / 8
+    limits = under(shards * shard / MB)
+    return limits | {"no gather of a shard's size": lambda ours, _: ours.largest_gather < shard}
+
+
+def _power_step(x: jax.Array) -> jax.Array:
+    return jaxpca.power_step(np.eye(32, x.shape[1], dtype="f4"), x)
+
+
+def _fit_each_half(x: jax.Array) -> jax.Array:
+    def fit(x: jax.Array) -> jax.Array:
+        return jaxpca.fit(x, 16).explained_variance
+
+    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "axis_names": {"data"}}
+    return jax.shard_map(fit, mesh=jax.typeof(x).sharding.mesh, **specs)(x)
+
+
+def step_cases() -> Iterator[Case]:
+    """On eight cards, with rows and columns both sharded."""
+    square = Workload("activations", (81_920, 4096), 16)
+    tall, wide = Workload("tokens", (2_000_000, 256), 16), Workload("voxels", (512, 2**20), 8)
+    for workload in square, tall, wide:
+        yield Case("step fit", workload, fitter(workload), in_a_step(workload, 4), _BOTH_WAYS)
+    yield Case("step shard_map", square, _fit_each_half, in_a_step(square, 4), _BOTH_WAYS)
+    yield Case("step power", square, _power_step, in_a_step(square, 4), _BOTH_WAYS)
+    leaf = Workload("leaf", (4096, 4096), 10)
+    yield Case("step operator", leaf, _top_of_diagonal, in_a_step(leaf, 150), _BOTH_WAYS)
 
 
 def mosaic_cases() -> Iterator[Case]:
@@ -154,7 +189,7 @@ def mosaic_cases() -> Iterator[Case]:
     fit = functools.partial(jaxpca.fit, implementation="mosaic")
     yield Case("grad of vmap", normals, gradient(jax.vmap(fit)), fused)
     yield Case(
-        "sharded", normals, fitter(normals, implementation="mosaic"), fused | _LOCAL, sharded=True
+        "sharded", normals, fitter(normals, implementation="mosaic"), fused | _LOCAL, _BY_ELEMENTS
     )
     given = jax.vmap(functools.partial(jaxpca.fit_covariance, implementation="mosaic"))
     yield Case("fit_covariance", Workload("given", (100_000, 6, 6), 6), given, fused)
@@ -196,8 +231,8 @@ def main() -> None:
     target = arguments.target
     devices = absent_devices(target)
     sharding = jax.sharding.make_single_device_sharding(devices[0])
-    mesh = jax.sharding.Mesh(devices, ("elements",), (jax.sharding.AxisType.Explicit,))
-    spread = jax.NamedSharding(mesh, jax.P("elements"))
+    grid = np.reshape(absent_devices(target, 8) if target == "h100" else devices, (2, -1))
+    mesh = jax.sharding.Mesh(grid, ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
 
     def compile_for(function: Callable[[Any], Any], workload: Workload, place: Any) -> Compiled:
         start = time.perf_counter()
@@ -213,14 +248,12 @@ def main() -> None:
         return compile_for(functools.partial(plain_jax, k=workload.k), workload, sharding)
 
     rows, breaches = [], []
-    for name, workload, function, limits, sharded in cases[target]():
+    for name, workload, function, limits, split in cases[target]():
         if arguments.quick and f"{name} {workload.name}" not in QUICK[target]:
             continue
         progress(f"{name} {workload.name}")
-        ours, plain = (
-            compile_for(function, workload, spread if sharded else sharding),
-            plain_for(workload),
-        )
+        place = sharding if split is None else jax.NamedSharding(mesh, split)
+        ours, plain = compile_for(function, workload, place), plain_for(workload)
         breaches += [
             f"{name} {workload.name}: {text}"
             for text, holds in limits.items()

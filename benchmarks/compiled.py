@@ -41,6 +41,12 @@ class Compiled:
         return max(map(int, calls), default=0)
 
     @property
+    def largest_gather(self) -> int:
+        """In bytes. An asynchronous one lists its operand too."""
+        results = re.findall(r"= (.*?) all-gather(?:-start)?\(", self.text)
+        return max((_bytes(a) for types in results for a in types.split(", ")), default=0)
+
+    @property
     def longest_counted_loop(self) -> int:
         return max(map(int, re.findall(r'known_trip_count":\{"n":"(\d+)', self.text)), default=0)
 

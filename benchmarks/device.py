@@ -20,7 +20,10 @@ TESTS = [
     *(f"tests/{folder}" for folder in ("fused", "engine", "solvers", "autodiff", "host")),
     *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
     *(f"tests/api/test_{name}.py" for name in ("ascent", "verify", "missing", "sparse")),
-    *(f"tests/api/test_{name}.py" for name in ("operators", "groups", "kernels", "compare")),
+    *(
+        f"tests/api/test_{name}.py"
+        for name in ("operators", "groups", "kernels", "compare", "stiff")
+    ),
     "tests/test_properties.py",
     "tests/test_default_flags.py",
 ]
@@ -63,7 +66,14 @@ def parts(backend: str, folder: Path, options: list[str]) -> dict[str, list[Step
         "tests": [Step("tests", [*pytest, *TESTS])],
         "fits": benchmarks(*WORKLOADS),
         "studies": benchmarks(
-            "untidy", "eigenpairs", "hessian", "groups", "first_call", "transform", "from_numpy"
+            "untidy",
+            "eigenpairs",
+            "hessian",
+            "groups",
+            "power",
+            "first_call",
+            "transform",
+            "from_numpy",
         ),
     }
 

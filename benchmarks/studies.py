@@ -20,6 +20,7 @@ from benchmarks.hessian import hessian
 from benchmarks.inputs import missing, sparse
 from benchmarks.kernels import kernels
 from benchmarks.peers import PEERS, plain_jax
+from benchmarks.power import power
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
 from benchmarks.workloads import WORKLOADS, Truth, Workload, make_data, on_cpu, sized
@@ -281,6 +282,7 @@ STUDIES = {
         eigenpairs,
         hessian,
         groups,
+        power,
         kernels,
         ascent,
         noise,

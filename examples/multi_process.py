@@ -7,7 +7,6 @@ import argparse
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxpca
 
@@ -27,10 +26,20 @@ jax.distributed.initialize(
 
 # Each process makes, or would read, only its own rows.
 rng = np.random.default_rng(args.process)
-own_rows = (rng.normal(size=(4000, 5)) * [5, 4, 3, 2, 1] + args.process).astype(np.float32)
-mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-x = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("rows")), own_rows)
+own_rows = (rng.normal(size=(4000, 8)) * np.arange(8, 0, -1) + args.process).astype(np.float32)
+# The processes split the rows, and the devices of each split the columns.
+mesh = jax.make_mesh((args.processes, jax.local_device_count()), ("rows", "columns"))
+sharding = jax.NamedSharding(mesh, jax.P("rows", "columns"))
+x = jax.make_array_from_process_local_data(sharding, own_rows)
 
-model = jaxpca.fit(x, 3)  # every process gets the whole model
+
+@jax.jit
+def step(x):
+    model = jaxpca.fit(x, 3)
+    return model, jaxpca.principal_angles(jaxpca.power_step(model, x), model)
+
+
+model, angles = step(x)  # every process gets the whole model
 print("Variances:", *np.asarray(model.explained_variance))
+print("A power step turns the components by", np.asarray(angles).max())
 jax.distributed.shutdown()

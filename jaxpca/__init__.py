@@ -25,6 +25,7 @@ from jaxpca._api.moments import (
     psum_moments,
     update_moments,
 )
+from jaxpca._api.power import power_step
 from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import (
     hotelling_t2,
@@ -86,6 +87,7 @@ __all__ = [
     "maximize_variance",
     "merge_moments",
     "noise_variance",
+    "power_step",
     "principal_angles",
     "projection_variance",
     "projector",

@@ -40,7 +40,7 @@ from tests.plans import (
 from tests.reference import SOLVERS
 from tests.sample import covering
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(50_000)  # tracing makes many small objects, and little garbage
 
 _MOST_MAPS = 30_000  # Linux allows 65,530 by default

@@ -100,6 +100,7 @@ def test_two_processes():
         address,
     ]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    environment["JAX_NUM_CPU_DEVICES"] = "2"
     processes = [
         subprocess.Popen([*command, rank, "2"], env=environment, stdout=subprocess.PIPE, text=True)
         for rank in "01"
@@ -109,7 +110,8 @@ def test_two_processes():
     finally:
         for process in processes:
             process.kill()
-    parts = [np.random.default_rng(i).normal(size=(4000, 5)) * [5, 4, 3, 2, 1] + i for i in (0, 1)]
+    parts = [np.random.default_rng(i).normal(size=(4000, 8)) * range(8, 0, -1) + i for i in (0, 1)]
     for output in outputs:
         variances = f32(re.search("Variances: (.*)", output)[1].split())
         np.testing.assert_allclose(variances, pca(f32(np.vstack(parts)), 3)[0], rtol=1e-5)
+        assert float(output.split()[-1]) < 1e-4

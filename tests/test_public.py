@@ -51,7 +51,8 @@ SIGNATURES = {
     "whitening_matrix": "x, /, *, ridge=0.0, solver='auto', center=True, scale=False, "
     "weights=None, ddof=1",
     "init_moments": "n_features, /, *, dtype=None",
-    "update_moments": "moments, x, /, *, weights=None, decay=None",
+    "update_moments": "moments, x, /, *, weights=None, decay=None, axis_name=None",
+    "power_step": "directions, x, /, *, center=True, weights=None",
     "merge_moments": "a, b, /",
     "psum_moments": "moments, axis_name, /",
     "fit_moments": "moments, /, n_components=None, *, solver='auto', center=True, scale=False, "

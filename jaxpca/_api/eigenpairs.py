@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
-from jaxpca._base import batch_last
-from jaxpca._base.batches import as_batch, from_batch, split_axes
-from jaxpca._base.directions import random_rows
+from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.control import agreed, varying_axes
+from jaxpca._base.directions import PROBES, is_lopsided, random_rows
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_concrete, is_scipy, on_host
-from jaxpca._base.noise import differ, is_asymmetric, is_lopsided, product_level, residual_level
+from jaxpca._base.meshes import spread_rows
+from jaxpca._base.noise import differ, is_asymmetric, product_level, residual_level
 from jaxpca._base.numerics import adjoint, hermitian_part
 from jaxpca._base.platforms import default_device, platform_of
 from jaxpca._base.program import leading_axes, program, program_split_by
@@ -127,9 +128,11 @@ def eigenpairs(
                 "vectors. An example is eigenpairs(hvp, 5, like=params)."
             )
         function, arrays = Linear.of(a, like)
+        hints, options = checked((function.size, function.size), None)
+        if not _iterates(function.size, options):  # a matrix that is formed must have no padding
+            function = dataclasses.replace(function, shards=1)
         if init is not None:
-            init = function.as_rows("init", rows_in(init), like, check.integer("k", k, 1))
-        hints, options = checked((function.size, function.size), init)
+            hints = hints._replace(init=function.rows_in("init", rows_in(init), like, options.k))
         examples, structure = jax.tree.flatten(like)
         examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
         found, leaves = _program_of(function)(arrays, examples, hints, options=options, sign=sign)
@@ -191,10 +194,9 @@ def _solve_on_host(a: Any, hints: Hints, options: Options, sign: int) -> Eigenpa
 
 @program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))
 def _solve_dense(a: Array, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
-    batch = a.shape[:-2]
-    a = as_batch(a.astype(working_dtype(a.dtype)), batch)
+    a = spread_rows(a.astype(working_dtype(a.dtype)))
     found = pairs_of(hermitian_source(sign * hermitian_part(a)), hints, options, sign)
-    return from_batch(flagged(found, is_lopsided(batch_last.from_first(a))), batch)
+    return flagged(from_batch(found, a.shape[:-2]), is_lopsided(a))
 
 
 def _negated(multiply: Partial, rows: Array) -> Array:
@@ -202,7 +204,12 @@ def _negated(multiply: Partial, rows: Array) -> Array:
 
 
 def _solve_operator(
-    multiply: Partial, zeros: Array, hints: Hints, options: Options, sign: int
+    multiply: Partial,
+    zeros: Array,
+    support: Array | None,
+    hints: Hints,
+    options: Options,
+    sign: int,
 ) -> Eigenpairs:
     size, rounding = probe(multiply, zeros)
     tol = residual_level(zeros.dtype)
@@ -211,7 +218,7 @@ def _solve_operator(
         hints = hints._replace(tol=jnp.where(rounding > tol, coarse, tol))
     if _iterates(len(zeros), options):
         multiply = multiply if sign > 0 else Partial(_negated, multiply)
-        operator = as_batch(OperatorSource(multiply, zeros, size))
+        operator = as_batch(OperatorSource(multiply, zeros, size, support))
         return from_batch(pairs_of(operator, hints, options, sign))
     matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T
     source = hermitian_source(sign * hermitian_part(matrix))
@@ -229,29 +236,22 @@ def _sparse_product(a: Sparse, rows: Array) -> Array:
 def _solve_sparse(a: Any, hints: Hints, *, options: Options, sign: int) -> Eigenpairs:
     a = prepared(as_sparse(a), None)[0]
     zeros = jnp.zeros(len(a), a.dtype)
-    found = _solve_operator(Partial(_sparse_product, a), zeros, hints, options, sign)
+    found = _solve_operator(Partial(_sparse_product, a), zeros, None, hints, options, sign)
     # Products with random vectors have about the lengths of the matrices' Frobenius norms.
-    columns = random_rows(jnp.uint32(0), 0, (4, len(a)), a.dtype).T
+    columns = random_rows(jnp.uint32(0), 0, (PROBES, len(a)), a.dtype).T
     images, of_adjoint = a.by_row.times(columns), a.by_column.times(columns).conj()
-    return flagged(found, differ(images.reshape(-1, 1), of_adjoint.reshape(-1, 1))[0])
-
-
-def _sharded_like(vectors: Array, example: Array | None) -> Array:
-    """Under automatic partitioning, only the compiler knows how the example is split."""
-    if example is None or not split_axes(example):
-        return vectors
-    # It splits the operands of an elementwise operation alike, if they have the same shape.
-    never = lax.optimization_barrier(jnp.array(False))
-    return lax.map(lambda vector: jnp.where(never, example.astype(vector.dtype), vector), vectors)
+    return flagged(found, differ(images, of_adjoint))
 
 
 @functools.lru_cache(maxsize=8)  # a program that is dropped frees what was compiled for it
 def _program_of(function: Linear) -> Callable[..., Any]:
     @program_split_by(lambda *_: (jax.P(), function.specs))
     def solve(arrays: list, like: list, hints: Hints, *, options: Options, sign: int) -> tuple:
-        zeros = jnp.zeros(function.size, function.dtype)
-        found = _solve_operator(Partial(function, arrays), zeros, hints, options, sign)
-        leaves = map(_sharded_like, function.leaves_of(found.vectors), lax.stop_gradient(like))
-        return dataclasses.replace(found, vectors=None), list(leaves)
+        support = function.support()
+        zeros, multiply = jnp.zeros_like(support), Partial(function, arrays, like)
+        support = None if len(support) == function.size else support
+        found = _solve_operator(multiply, zeros, support, hints, options, sign)
+        found = agreed(found, varying_axes(function.types))
+        return dataclasses.replace(found, vectors=None), function.leaves_of(found.vectors, like)
 
     return solve

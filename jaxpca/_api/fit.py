@@ -1,9 +1,12 @@
 """Fitting data, and batches of data."""
 
+import dataclasses
 from typing import Any, Literal
 
+import jax
 from jax import Array
 
+from jaxpca._base.meshes import sharded_like
 from jaxpca._base.platforms import Platform
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import PCAResult
@@ -210,12 +213,23 @@ def _fit_compiled(
         rows, origin = sparse_to_device(table, *how, transposed=True)
         return with_origin(_fit_sparse(rows, hints, options=options), origin)
     rows, origin = to_device(table, *how)
-    return with_origin(fit_dense(rows, hints, options=options), origin)
+    return with_origin(_fit_dense(rows, hints, options=options), origin)
 
 
-@program_split_by(lambda rows, hints: leading_axes(rows.x, rows.x.ndim - 2))
-def fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
-    return fit_source(rows, hints, options, rows.x.shape[:-2])
+def _model_specs(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    """A model is sharded as its batch is, and as the columns are."""
+    *batch, _, columns = leading_axes(rows.x, rows.x.ndim)
+    specs: Any = {field.name: jax.P(*batch) for field in dataclasses.fields(PCAResult)[:9]}
+    specs["components"] = jax.P(*batch, None, columns)
+    specs["mean"] = specs["scale"] = jax.P(*batch, columns)
+    return PCAResult(**specs, ddof=options.ddof, centered=options.center)
+
+
+@program_split_by(_model_specs)
+def _fit_dense(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
+    model = fit_source(rows, hints, options, rows.x.shape[:-2])
+    components = sharded_like(model.components, rows.x[..., :1, :])
+    return dataclasses.replace(model, components=components)
 
 
 @program

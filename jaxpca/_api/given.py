@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
-from jaxpca._base import batch_last
-from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.batches import from_batch
+from jaxpca._base.directions import is_lopsided
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import is_lopsided, is_negative
+from jaxpca._base.meshes import spread_rows
+from jaxpca._base.noise import is_negative
 from jaxpca._base.numerics import diagonal, divide, hermitian_part
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
@@ -149,8 +150,7 @@ def _as_variances(answer: Decomposition, variances: Array, options: Options) -> 
 def _solve(
     cov: Array, mean: Array | None, count: Array | None, hints: Hints, *, options: Options
 ) -> PCAResult:
-    batch = cov.shape[:-2]
-    given = as_batch(cov.astype(working_dtype(cov.dtype)), batch)
+    given, batch = spread_rows(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
     source = given_source(UncheckedSource, hermitian_part(given), mean, count)
     deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
     valid &= jnp.isfinite(source.mean).all(1)
@@ -160,7 +160,7 @@ def _solve(
     problem = pose_batch(source._replace(matrix=cov), hints)
     scale = 1 if problem.scale is None else problem.scale
     answer = _as_variances(leading_pairs(problem, options), diagonal(cov) / scale / scale, options)
-    model = flagged(as_result(answer, problem, options), is_lopsided(batch_last.from_first(given)))
+    model = flagged(as_result(answer, problem, options), is_lopsided(given).ravel())
 
     widest = (model.scale if answer.scale is None else answer.scale).max(-1)
     possible = deficit <= _SLACK * model.explained_variance[:, 0] * widest * widest

@@ -13,6 +13,7 @@ from jaxpca._api.fit import fit_by_numpy
 from jaxpca._autodiff.fixed_point import as_fixed_point
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.host import on_host
+from jaxpca._base.meshes import spread
 from jaxpca._base.noise import resolution_level
 from jaxpca._base.numerics import divide, matmul, namespace, root
 from jaxpca._base.program import leading_axes, program, program_split_by
@@ -206,7 +207,7 @@ def _rough_fit(x: Array, seen: Array, weights: Array, hints: Hints, options: Opt
 
 @program
 def _fit_incomplete(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:
-    x, real = rows.x.astype(rows.dtype), real_dtype(rows.dtype)
+    x, real = spread(rows.x.astype(rows.dtype), 0), real_dtype(rows.dtype)
     weights = jnp.ones(len(x), real) if rows.weights is None else rows.weights.astype(real)
     seen = ~jnp.isnan(x) & (weights != 0)[:, None]
     # A row with no value does not count. A faulty weight stays, and spoils the fit.
@@ -242,4 +243,4 @@ def _put_in(x: Any, fills: Any, axes: Axes) -> Any:
     return xp.where(xp.isnan(x), uncentred(axes, fills), x)
 
 
-_put_in_on_device = program_split_by(lambda x, fills, _: leading_axes(fills, x.ndim - 1))(_put_in)
+_put_in_on_device = program_split_by(lambda x, fills, _: leading_axes(x, x.ndim))(_put_in)

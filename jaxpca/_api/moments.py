@@ -58,7 +58,13 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
 
 
 def update_moments(
-    moments: Moments, x: Any, /, *, weights: Any = None, decay: float | Array | None = None
+    moments: Moments,
+    x: Any,
+    /,
+    *,
+    weights: Any = None,
+    decay: float | Array | None = None,
+    axis_name: Hashable | None = None,
 ) -> Moments:
     """Add a chunk of rows.
 
@@ -73,6 +79,9 @@ def update_moments(
     decay : float, optional
         A factor from 0 to 1, which multiplies the weights of all earlier rows. Those are then no
         counts, so read the moments with `ddof=0`.
+    axis_name : name or tuple of names, optional
+        An axis of `jax.shard_map` or `jax.vmap`. Each device then adds the rows of all, so moments
+        that were equal on all devices stay equal, and count each row once.
 
     Returns
     -------
@@ -85,6 +94,10 @@ def update_moments(
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
     require_moments(moments)
+    if axis_name is not None:
+        none = named(_zeros(d=len(moments.mean), dtype=moments.mean.dtype), names_of(moments))
+        added = psum_moments(update_moments(none, x, weights=weights), axis_name)
+        return merge_moments(update_moments(moments, added.mean[None][:0], decay=decay), added)
     table, d = as_table(x, weights, as_held=is_scipy(x)), len(moments.mean)
     if table.x.shape[-1] != d:
         raise ValueError(

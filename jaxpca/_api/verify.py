@@ -11,6 +11,7 @@ from jaxpca._base import linalg, results
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import seed_of
 from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
+from jaxpca._base.meshes import spread
 from jaxpca._base.noise import floors_of_rows, is_flat, noise_level, promised_level, stray_distance
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
 from jaxpca._base.printing import Findings
@@ -164,6 +165,7 @@ def _examine(
     if isinstance(data, Moments):
         rows = _from_moments(data, scale, center, ddof)
     else:
+        data = data._replace(x=spread(data.x, int(data.x.shape[1] > len(data.x))))
         rows = _from_rows(data._replace(x=data.x.astype(dtype)), scale, center, ddof)
     y, u = rows.y.astype(dtype), jnp.atleast_2d(u).astype(dtype)
     if subspace:

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpca._base import numerics
 from jaxpca._base.host import on_host
+from jaxpca._base.meshes import split_axes
 from jaxpca._base.numerics import abs2, add_up, matmul
 
 # Across a batch, sums this short are written out term by term, which XLA fuses into one vectorised
@@ -109,6 +111,8 @@ def product(a: Array, b: Array) -> Array:
 def diagonal(a: Array) -> Array:
     """The real diagonal `(d, batch)` of Hermitian matrices `(d, d, batch)`."""
     d = len(a)
+    if split_axes(a) and a.shape[-1] == 1:
+        return numerics.diagonal(a[..., 0])[:, None]
     return a.reshape(d * d, -1)[:: d + 1].real
 
 

@@ -16,6 +16,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxpca._base.control import repeat, traced_once
 from jaxpca._base.floats import standard_promotion
+from jaxpca._base.meshes import shard_count, split_axes
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -80,17 +81,13 @@ def in_tiles(function: Callable[[T], U], batch: T, tile: int) -> U:
     return repeat(-(-elements // tile), step, empty)
 
 
-def split_axes(a: Array) -> tuple[str, ...]:
-    """The axes of its mesh along which an array may be split between devices."""
-    mesh = jax.typeof(a).sharding.mesh
-    return tuple(axis for axis, n in mesh.shape.items() if n > 1 and axis not in mesh.manual_axes)
+def on_each_device(function: Callable[..., U], batch: Any, least: int = 1, shared: tuple = ()) -> U:
+    """Give each device its share of the elements, padded with zeros to at `least` so many.
 
-
-def on_each_device(function: Callable[[T], U], batch: T, least: int = 1) -> U:
-    """Give each device its share of the elements, padded with zeros to at `least` so many."""
+    The function gets the `shared` arguments first, and whole.
+    """
     first, elements = jax.tree.leaves(batch)[0], batch_size(batch)
-    mesh, axes = jax.typeof(first).sharding.mesh, split_axes(first)
-    devices = math.prod(mesh.shape[axis] for axis in axes)
+    mesh, axes, devices = jax.typeof(first).sharding.mesh, split_axes(first), shard_count(first)
     padding = max(-(-elements // devices), least) * devices - elements
 
     def padded(a: Array) -> Array:
@@ -99,10 +96,20 @@ def on_each_device(function: Callable[[T], U], batch: T, least: int = 1) -> U:
 
     if axes:
         split = jax.P(axes)
+        specs = *[jax.P()] * len(shared), split
         function = jax.shard_map(
-            function, mesh=mesh, in_specs=split, out_specs=split, axis_names=set(axes)
+            function, mesh=mesh, in_specs=specs, out_specs=split, axis_names=set(axes)
         )
-    return jax.tree.map(lambda a: a[:elements], function(jax.tree.map(padded, batch)))
+    return jax.tree.map(lambda a: a[:elements], function(*shared, jax.tree.map(padded, batch)))
+
+
+def in_local_tiles(function: Callable[..., U], batch: Any, tile: int, shared: tuple = ()) -> U:
+    """`in_tiles` on each device, since a tile of sharded elements would be gathered."""
+
+    def local(*arguments: Any) -> U:
+        return in_tiles(functools.partial(function, *arguments[:-1]), arguments[-1], tile)
+
+    return on_each_device(local, batch, shared=shared)
 
 
 def absorbs_vmap(function: Callable[..., U]) -> Callable[..., U]:

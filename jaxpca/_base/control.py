@@ -15,20 +15,34 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def _varying_axes(tree: Any) -> frozenset[str]:
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset(axis for kind in types for axis in kind.manual_axis_type.varying)
+def varying_axes(tree: Any) -> frozenset[str]:
+    """Of arrays, or of what `eval_shape` gives, which under a partly manual mesh has no type."""
+    kinds = [
+        a if isinstance(a, jax.ShapeDtypeStruct) else jax.typeof(a) for a in jax.tree.leaves(tree)
+    ]
+    marks = [kind.manual_axis_type for kind in kinds if kind.manual_axis_type]
+    return frozenset(axis for mark in marks for axis in mark.varying)
 
 
 def vary_like(tree: T, reference: Any) -> T:
     """Mark every array in `tree` as differing between devices wherever `reference` does."""
-    axes = _varying_axes(reference)
+    axes = varying_axes(reference)
 
     def mark(leaf: Array) -> Array:
-        missing = tuple(sorted(axes - _varying_axes(leaf)))
+        missing = tuple(sorted(axes - varying_axes(leaf)))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree) if axes else tree
+
+
+def agreed(tree: T, varying: frozenset[str]) -> T:
+    """The other way: its arrays are equal on all devices, but for those along the `varying` axes."""
+    axes = tuple(sorted(varying_axes(tree) - varying))
+
+    def of_the_first(a: Array) -> Array:
+        return lax.psum(jnp.where(lax.axis_index(axes) == 0, a, 0), axes).astype(a.dtype)
+
+    return jax.tree.map(of_the_first, tree) if axes else tree
 
 
 def _matched(start: T, step: Callable[[T], Any]) -> T:

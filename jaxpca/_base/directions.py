@@ -13,13 +13,14 @@ from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import each_element
 from jaxpca._base.control import cond, repeat, scan, while_loop
 from jaxpca._base.floats import epsilon, real_dtype, working_dtype
-from jaxpca._base.noise import noise_level
+from jaxpca._base.noise import differ, noise_level
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 12
 # A CPU copies the right operand of a product. With rows this long, that takes most of the time.
 _LONG = 2**12
+PROBES = 8  # random vectors, whose products show the norm of a matrix
 
 
 def seed_of(key: Array | None) -> Array:
@@ -45,9 +46,22 @@ def random_rows(seed: Array, stream: ArrayLike, shape: tuple[int, ...], dtype: D
     return (uniform * math.sqrt(3 / shape[-1])).astype(dtype)
 
 
+def is_lopsided(a: Array) -> Array:
+    """Whether each of `(..., d, d)` is too far from Hermitian to be symmetrised."""
+    if a.shape[-1] <= batch_last.SHORT:
+        return differ(a, adjoint(a))
+    # Products with random rows have about the norms of the matrices, and need no copy of them.
+    rows = random_rows(jnp.uint32(0), 0, (PROBES, a.shape[-1]), a.dtype)
+    return differ(matmul(rows, a), adjoint(matmul(a, adjoint(rows))))
+
+
 def unit_rows(rows: Array) -> Array:
     """Each row over its length. A zero row stays zero."""
     return rows * divide(1, norms(rows))[..., None]
+
+
+def _first_shift(rows: Array) -> Array:
+    return jnp.asarray(4 * len(rows) * epsilon(rows.dtype), real_dtype(rows.dtype))
 
 
 def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
@@ -56,7 +70,7 @@ def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
     Nearly orthonormal rows need one pass. It is all matrix products, so it batches well.
     """
     identity = np.eye(len(rows), dtype=rows.dtype)
-    gram = matmul(rows, adjoint(rows))
+    gram = lax.stop_gradient(matmul(rows, adjoint(rows)))
     is_exact = abs2(gram - identity).sum() < 0.25
     # The shift lets dependent rows through. Where long sums err by more, it grows for another try.
     factor = linalg.cholesky(gram + jnp.where(is_exact, 0, shift) * identity)
@@ -99,9 +113,24 @@ def orthonormalise(rows: Array, basis: Array | None, needed: Array | bool = True
         rows, is_exact, shift = _cholesky_qr(rows, shift)
         return rows, ~is_exact & (passes < _MAX_PASSES), shift, passes + 1
 
-    shift = jnp.asarray(4 * len(rows) * epsilon(rows.dtype), real_dtype(rows.dtype))
-    start: tuple[Array, ...] = rows, jnp.asarray(needed), shift, jnp.int32(1)
+    start: tuple[Array, ...] = rows, jnp.asarray(needed), _first_shift(rows), jnp.int32(1)
     return while_loop(lambda state: state[1], polish, start)[0]
+
+
+def orthonormalise_at_once(rows: Array) -> Array:
+    """As `orthonormalise`, but with a fixed number of passes, and with derivatives."""
+    shift, identity = _first_shift(rows), np.eye(len(rows), dtype=real_dtype(rows.dtype))
+    for passes in range(5):
+        if passes == 2:  # what the rows still lack of unit length was only rounding
+            lack = lax.stop_gradient(identity - matmul(rows, adjoint(rows)))
+            random = random_rows(jnp.uint32(0), 0, rows.shape, rows.dtype)
+            rows += matmul(matmul(lack, lack), random)
+        rows, _, shift = _cholesky_qr(rows, shift)
+    # The factors were constants. Newton's iteration finishes the work, and gives them derivatives.
+    for _ in range(2):
+        excess = jnp.tril(matmul(rows, adjoint(rows)) - identity) * (1 - identity / 2)
+        rows -= matmul(excess, rows)
+    return rows
 
 
 def gram_schmidt(rows: Array, sweeps: int, unroll: bool = False) -> Array:

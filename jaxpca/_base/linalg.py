@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxpca._base import batches
 from jaxpca._base.control import scan
+from jaxpca._base.meshes import shard_count, spread
 
 Batch = tuple[Array, ...]
 # As in jaxlib. CUDA's grids end at 65,535, and cuSOLVER's `eigh` has failed on 200,000 matrices.
@@ -33,7 +34,7 @@ def _by_tiles(routine: Callable[..., Any], batch: Batch) -> Any:
 
     if batches.batch_size(batch) <= MOST_MATRICES:
         return call(batch)
-    return batches.on_each_device(lambda share: batches.in_tiles(call, share, MOST_MATRICES), batch)
+    return batches.in_local_tiles(call, batch, MOST_MATRICES)
 
 
 @batches.absorbs_vmap
@@ -62,3 +63,12 @@ qr = _never_split(jnp.linalg.qr)
 svd = _never_split(lax.linalg.svd, full_matrices=False)
 triangular_solve = _never_split(lax.linalg.triangular_solve)
 tridiagonal = _never_split(lax.linalg.tridiagonal)
+
+
+def triangle(a: Array) -> Array:
+    """`R` of one matrix's QR. Each device first reduces its own rows (Demmel and others, 2012)."""
+    (n, d), shards = a.shape, shard_count(a)
+    if shards > 1 and n > shards * d:
+        a = jnp.pad(spread(a, 0), ((0, -n % shards), (0, 0)))
+        a = lax.collapse(qr(a.reshape(shards, -1, d), mode="r"), 0, 2)
+    return qr(a, mode="r")

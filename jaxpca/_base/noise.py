@@ -102,14 +102,10 @@ def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
 
 
 def differ(a: Any, b: Any) -> Any:
-    """Whether vectors, along the first axis, differ by over `LOPSIDED` of the length of `a`."""
+    """Whether matrices `(..., m, n)` differ by over `LOPSIDED` of the Frobenius norm of `a`."""
+    a, b = (namespace(a).moveaxis(c.reshape(*c.shape[:-2], -1), -1, 0) for c in (a, b))
     inverse = divide(1, batch_last.largest(abs(a)))  # so that no square overflows
     return batch_last.total(abs2((a - b) * inverse) - LOPSIDED**2 * abs2(a * inverse)) > 0
-
-
-def is_lopsided(a: Any) -> Any:
-    """Whether each of `(d, d, ...)` is too far from Hermitian to be symmetrised."""
-    return differ(*(b.reshape(-1, *a.shape[2:]) for b in (a, a.swapaxes(0, 1).conj())))
 
 
 def judge_eigenvalues(vectors: Any, residuals: Any, bounds: Any) -> tuple[Any, Any]:

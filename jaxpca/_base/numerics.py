@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpca._base.floats import working_dtype
+from jaxpca._base.meshes import split_axes
 
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 _PRECISION = "highest"
@@ -118,8 +119,10 @@ def large_rows_first(a: Any) -> tuple[Any, Any]:
     return xp.take_along_axis(xp.take_along_axis(a, order, -1), order.mT, -2), order.argsort()
 
 
-def diagonal(a: AnyArray) -> AnyArray:
+def diagonal(a: Any) -> Any:
     """The real diagonal of Hermitian matrices `(..., d, d)`, as a slice and not a gather."""
+    if split_axes(a):  # where the slice would move the whole matrix
+        return jnp.where(jnp.eye(a.shape[-1], dtype=bool), a.real, 0).sum(-1)
     return a.reshape(*a.shape[:-2], -1)[..., :: a.shape[-1] + 1].real
 
 

@@ -72,8 +72,10 @@ def _lower(backend: str, context: mlir.LoweringRuleContext, *leaves: Any, **para
 
 
 def _types(*inputs: Any, run: Callable, like: tuple[jax.ShapeDtypeStruct, ...]) -> list[Any]:
-    """Like the first input, which says on what mesh the results lie, but not split over it."""
-    first = inputs[0]
+    """On the inputs' mesh and not split over it, and differing between devices where any does."""
+    first = max(inputs, key=lambda kind: kind.sharding.mesh.size)
+    varying = frozenset().union(*(kind.manual_axis_type.varying for kind in inputs))
+    first = first.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
     whole = first.update(weak_type=False, sharding=first.sharding.update(spec=jax.P()))
     return [whole.update(shape=a.shape, dtype=a.dtype) for a in like]
 
@@ -89,7 +91,7 @@ for _backend in _BY_NAME:
 
 def by_platform(function: Callable[[Target, T], U], operand: T, like: U) -> U:
     """`function(target, operand)`, whose result has the shapes and dtypes of `like`."""
-    leaves, structure = jax.tree.flatten(vary_like(operand, operand))
+    leaves, structure = jax.tree.flatten(operand)
     shapes, result = jax.tree.flatten(like)
     forced, x64 = force_platform.value, jax.enable_x64.value
 
@@ -98,6 +100,7 @@ def by_platform(function: Callable[[Target, T], U], operand: T, like: U) -> U:
     def run(backend: str, exported: bool, *leaves: Any) -> list[Any]:
         with force_platform(forced), jax.enable_x64(x64):  # as when the caller was traced
             target = Target(platform_of(backend), exported)
-            return jax.tree.leaves(function(target, jax.tree.unflatten(structure, leaves)))
+            answer = function(target, jax.tree.unflatten(structure, leaves))
+            return jax.tree.leaves(vary_like(answer, leaves))
 
     return jax.tree.unflatten(result, _planned.bind(*leaves, run=run, like=tuple(shapes)))

@@ -25,7 +25,8 @@ def program(
     """Jit `core`, whose positional arguments are arrays and whose keyword-only ones are static.
 
     The kernels are written for automatic partitioning. Under an Explicit mesh they run in an
-    automatic region, whose results are sharded by `split(*arrays)`.
+    automatic region, whose results are sharded by `split(*arrays)`. It also gets the static
+    arguments that it names.
     """
 
     @standard_promotion()
@@ -37,7 +38,8 @@ def program(
         if not mesh.explicit_axes:
             return bound(*arrays)
         with jax.sharding.use_abstract_mesh(mesh):
-            out = jax.tree.map(functools.partial(NamedSharding, mesh), split(*arrays))
+            wanted = {name: static[name] for name in inspect.getfullargspec(split).kwonlyargs}
+            out = jax.tree.map(functools.partial(NamedSharding, mesh), split(*arrays, **wanted))
             return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
 
     static_names = inspect.getfullargspec(core).kwonlyargs

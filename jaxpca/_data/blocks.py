@@ -1,7 +1,7 @@
 """Passes over one data set that centre a block at a time, so that it is never copied whole."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxpca._base import linalg
 from jaxpca._base.batch_last import fold, stored, summed, to_first, total
 from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import two_sum, working_dtype
+from jaxpca._base.meshes import split_axes, spread
 from jaxpca._base.numerics import SHORT_STRIP, abs2, adjoint, matmul, sum_of_outer
 from jaxpca._base.sparse import Sparse
 
@@ -49,6 +50,7 @@ class Blocking(NamedTuple):
     edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
     implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
     blocks: int = 1  # of the `rows` of groups, centred at a time
+    shards: int = 1  # a block has as much of each of so many, and so leaves all on their devices
 
     @property
     def panels(self) -> list[slice]:
@@ -97,10 +99,40 @@ def standardise(x: Array, weights: Array | None, scaler: Scaler) -> Array:
     return y if weights is None else jnp.where(weights == 0, 0, y * jnp.sqrt(weights))
 
 
-def _span(index: Array, length: int, size: int) -> tuple[Array, Array | None]:
-    """A block's start and, since the last may overlap, a mask of what no earlier block has had."""
-    start = jnp.minimum(index * size, length - size)
-    return start, start + lax.iota(jnp.int32, size) >= index * size if length % size else None
+class _Span(NamedTuple):
+    """A block along an axis that is cut into `shards`. It takes the same run of each."""
+
+    start: Array  # within a shard
+    size: int  # of all its runs
+    shards: int = 1
+    fresh: Array | None = None  # the last block may overlap, and this marks what no other has had
+
+    @classmethod
+    def of(cls, index: Array, length: int, size: int, shards: int = 1) -> Self:
+        shards = shards if size < length else 1
+        run = size // shards
+        start = jnp.minimum(index * run, length // shards - run)
+        fresh = jnp.tile(start + lax.iota(jnp.int32, run) >= index * run, shards)
+        return cls(start, size, shards, fresh if length % size else None)
+
+    def _by_shard(self, a: Array, axis: int) -> Array:
+        return a.reshape(*a.shape[:axis], self.shards, -1, *a.shape[axis + 1 :])
+
+    def cut(self, a: Array | Sparse, axis: int = 0) -> Array:
+        if isinstance(a, Sparse):
+            return a.block(self.start, self.size, axis)
+        if self.size == a.shape[axis]:
+            return a
+        if self.shards == 1:
+            return lax.dynamic_slice_in_dim(a, self.start, self.size, axis)
+        run = self.size // self.shards
+        runs = lax.dynamic_slice_in_dim(self._by_shard(a, axis), self.start, run, axis + 1)
+        return lax.collapse(runs, axis, axis + 2)
+
+    def with_columns(self, a: Array, part: Array) -> Array:
+        """`a`, with `part` in the place of this block of its columns."""
+        a, part = self._by_shard(a, 1), self._by_shard(part, 1)
+        return lax.collapse(lax.dynamic_update_slice_in_dim(a, part, self.start, 2), 1)
 
 
 def compensated(sums: T, lost: T, terms: T) -> tuple[T, T]:
@@ -109,47 +141,43 @@ def compensated(sums: T, lost: T, terms: T) -> tuple[T, T]:
     return jax.tree.transpose(jax.tree.structure(sums), None, pairs)
 
 
-def _sum_over_blocks(term: Callable[[Array, Array | None], T], length: int, size: int) -> T:
-    """Sum `term(start, fresh)` over the blocks' spans."""
-
+def _sum_over_blocks(term: Callable[[_Span], T], length: int, size: int, shards: int) -> T:
     @traced_once
     def part(index: Array) -> T:
-        return term(*_span(index, length, size))
+        return term(_Span.of(index, length, size, shards))
 
     blocks = -(-length // size)
     if blocks == 1:
-        return term(jnp.int32(0), None)
+        return term(_Span(jnp.int32(0), size))
     zero = zeros_for(part, jnp.int32(0))
     if blocks <= _PLAIN_SUM_BLOCKS:
         return repeat(blocks, lambda i, sums: jax.tree.map(jnp.add, sums, part(i)), zero)
     return repeat(blocks, lambda i, sums: compensated(*sums, part(i)), (zero, zero))[0]
 
 
-def _cut(a: Array | Sparse, start: Array, size: int, axis: int = 0) -> Array:
-    if isinstance(a, Sparse):
-        return a.block(start, size, axis)
-    return a if size == a.shape[axis] else lax.dynamic_slice_in_dim(a, start, size, axis)
+def _sum_over_columns(term: Callable[[_Span], T], rows: Rows, blocking: Blocking) -> T:
+    return _sum_over_blocks(term, rows.x.shape[1], blocking.columns, blocking.shards)
 
 
 def _row_block(
-    rows: Rows, scaler: Scaler, start: Array, fresh: Array | None, size: int
+    rows: Rows, scaler: Scaler, span: _Span
 ) -> tuple[Callable[[slice], Array], Array | None]:
     """A reader for column panels of one block of working rows, and the block's weights."""
-    x = _cut(rows.x, start, size)
-    weights = None if rows.weights is None else _cut(rows.weights, start, size)
+    x = span.cut(rows.x)
+    weights = None if rows.weights is None else span.cut(rows.weights)
 
     def panel(columns: slice) -> Array:
         part = jax.tree.map(lambda a: a[columns], scaler)
         y = standardise(x[:, columns], None if weights is None else weights[:, None], part)
-        return y if fresh is None else jnp.where(fresh[:, None], y, 0)
+        return y if span.fresh is None else jnp.where(span.fresh[:, None], y, 0)
 
     return panel, weights
 
 
-def _column_block(rows: Rows, scaler: Scaler, start: Array, size: int, part: slice) -> Array:
+def _column_block(rows: Rows, scaler: Scaler, span: _Span, part: slice = slice(None)) -> Array:
     weights = None if rows.weights is None else rows.weights[part, None]
-    scaler = jax.tree.map(lambda a: _cut(a, start, size), scaler)
-    return standardise(_cut(rows.x, start, size, axis=1)[part], weights, scaler)
+    y = standardise(span.cut(rows.x, axis=1)[part], weights, jax.tree.map(span.cut, scaler))
+    return y if span.fresh is None else jnp.where(span.fresh, y, 0)
 
 
 def _split_square(y: Array, strip: int | None) -> Array:
@@ -184,37 +212,38 @@ def _hermitian(upper: list[list[Array]]) -> Array:
 def sums_and_products(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and `YᴴY`."""
 
-    def term(start: Array, fresh: Array | None) -> tuple[Array, list[list[Array]]]:
-        panel, weights = _row_block(rows, scaler, start, fresh, blocking.rows)
+    def term(span: _Span) -> tuple[Array, list[list[Array]]]:
+        panel, weights = _row_block(rows, scaler, span)
         panels = [panel(columns) for columns in blocking.panels]
         # The panels already carry one root of the weights.
         sums = [summed(y if weights is None else y * jnp.sqrt(weights)[:, None]) for y in panels]
         return jnp.concatenate(sums), _upper_products(panels, blocking)
 
-    sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows)
+    sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows, blocking.shards)
     return sums, _hermitian(upper)
 
 
 def _sum_over_rows(
     term: Callable[[Array, Array | None], T], rows: Rows, scaler: Scaler, blocking: Blocking
 ) -> T:
-    def whole_rows(start: Array, fresh: Array | None) -> T:
-        panel, weights = _row_block(rows, scaler, start, fresh, blocking.rows)
+    def whole_rows(span: _Span) -> T:
+        panel, weights = _row_block(rows, scaler, span)
         return term(panel(slice(None)), weights)
 
-    return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows)
+    return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows, blocking.shards)
 
 
 def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and the diagonal of `YᴴY`."""
 
     def term(y: Array, weights: Array | None) -> tuple[Array, Array]:
+        if len(y) % 16 or split_axes(y):  # layers of sharded rows would lie on different devices
+            return summed(y if weights is None else y * jnp.sqrt(weights)[:, None]), summed(abs2(y))
         # Sixteen layers are added elementwise first: XLA's own reduction is slow on long rows.
-        layers = 16 if len(y) % 16 == 0 else 1
-        y = y.reshape(layers, -1, y.shape[1])
+        y = y.reshape(16, -1, y.shape[1])
         if weights is None:
             return summed(total(y)), summed(fold(abs2, y))
-        roots = jnp.sqrt(weights).reshape(layers, -1, 1)
+        roots = jnp.sqrt(weights).reshape(16, -1, 1)
         return summed(fold(jnp.multiply, y, roots)), summed(fold(abs2, y))
 
     return _sum_over_rows(term, rows, scaler, blocking)
@@ -258,16 +287,18 @@ def small_factor(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """
     (n, d), size = rows.x.shape, max(blocking.rows, min(len(rows.x), 4 * rows.x.shape[1]))
 
-    def block(start: Array, fresh: Array | None) -> Array:
-        panel, weights = _row_block(rows, scaler._replace(offset=None), start, fresh, size)
+    def block(span: _Span) -> Array:
+        panel, weights = _row_block(rows, scaler._replace(offset=None), span)
         ones = jnp.ones(size, rows.dtype) if weights is None else jnp.sqrt(weights)
-        return jnp.column_stack([panel(slice(None)), ones if fresh is None else ones * fresh])
+        return jnp.column_stack(
+            [panel(slice(None)), ones if span.fresh is None else ones * span.fresh]
+        )
 
     def absorb(index: Array, triangle: Array) -> Array:
-        return linalg.qr(jnp.concatenate([triangle, block(*_span(index, n, size))]), mode="r")
+        return linalg.qr(jnp.concatenate([triangle, block(_Span.of(index, n, size))]), mode="r")
 
     if size == n > d:
-        triangle = linalg.qr(block(jnp.int32(0), None), mode="r")
+        triangle = linalg.triangle(block(_Span(jnp.int32(0), n)))
     else:
         triangle = repeat(-(-n // size), absorb, jnp.zeros((d + 1, d + 1), scaler.shift.dtype))
     assert scaler.offset is not None
@@ -276,18 +307,17 @@ def small_factor(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
 
 def working_rows(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """All of `Y` at once."""
-    return _column_block(rows, scaler, jnp.int32(0), rows.x.shape[1], slice(None))
+    return _column_block(rows, scaler, _Span(jnp.int32(0), rows.x.shape[1]))
 
 
 def gram(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """`Y Yᴴ`."""
 
-    def term(start: Array, fresh: Array | None) -> list[list[Array]]:
-        panels = [_column_block(rows, scaler, start, blocking.columns, p) for p in blocking.panels]
-        panels = [y if fresh is None else jnp.where(fresh, y, 0) for y in panels]
-        return _upper_products([adjoint(y) for y in panels], blocking)
+    def term(span: _Span) -> list[list[Array]]:
+        panels = [adjoint(_column_block(rows, scaler, span, part)) for part in blocking.panels]
+        return _upper_products(panels, blocking)
 
-    return _hermitian(_sum_over_blocks(term, rows.x.shape[1], blocking.columns))
+    return _hermitian(_sum_over_columns(term, rows, blocking))
 
 
 def deflated_gram(
@@ -297,27 +327,24 @@ def deflated_gram(
 
     `R` is formed and rounded as in `deflated_covariance`.
     """
-    size = blocking.columns
 
-    def term(start: Array, fresh: Array | None) -> Array:
-        y = _column_block(rows, scaler, start, size, slice(None))
+    def term(span: _Span) -> Array:
+        y = _column_block(rows, scaler, span)
         rest = y - matmul(adjoint(scores), matmul(scores, y))
-        rest = (rest * _cut(scale_factor, start, size)).astype(rows.dtype)
-        rest = adjoint(rest if fresh is None else jnp.where(fresh, rest, 0))
+        rest = adjoint((rest * span.cut(scale_factor)).astype(rows.dtype))
         return sum_of_outer(rest, rest, blocking.strip)
 
-    return _sum_over_blocks(term, rows.x.shape[1], size)
+    return _sum_over_columns(term, rows, blocking)
 
 
 def to_sample_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """`V Yᴴ`."""
+    vectors = spread(vectors, 1)  # as the columns are, or the compiler may gather those
 
-    def term(start: Array, fresh: Array | None) -> Array:
-        y = _column_block(rows, scaler, start, blocking.columns, slice(None))
-        part = _cut(vectors, start, blocking.columns, axis=1)
-        return matmul(part if fresh is None else jnp.where(fresh, part, 0), adjoint(y))
+    def term(span: _Span) -> Array:
+        return matmul(span.cut(vectors, axis=1), adjoint(_column_block(rows, scaler, span)))
 
-    return _sum_over_blocks(term, rows.x.shape[1], blocking.columns)
+    return _sum_over_columns(term, rows, blocking)
 
 
 def to_feature_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
@@ -325,9 +352,9 @@ def to_feature_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Block
     d, size = rows.x.shape[1], blocking.columns
 
     def write(index: Array, result: Array) -> Array:
-        start, _ = _span(index, d, size)
-        part = matmul(vectors, _column_block(rows, scaler, start, size, slice(None)))
-        return lax.dynamic_update_slice_in_dim(result, part.astype(rows.dtype), start, axis=1)
+        span = _Span.of(index, d, size, blocking.shards)._replace(fresh=None)
+        part = matmul(vectors, _column_block(rows, scaler, span))
+        return span.with_columns(result, part.astype(rows.dtype))
 
     if size == d:
         return matmul(vectors, working_rows(rows, scaler, blocking)).astype(rows.dtype)

@@ -46,6 +46,7 @@ class _Operator(NamedTuple):
     multiply: Partial  # V ↦ V S
     zeros: Array  # (d,), which shows the size and the dtype of a vector
     size: Array  # (), from `probe`
+    support: Array | None  # (d,), ones, and zeros for the places that only pad a vector
 
 
 class OperatorSource(_Operator, Source):

@@ -25,7 +25,8 @@ def affords_basis(shape: Shape, options: Options) -> bool:
     if size < shape.d and (shape.sparse or options.solver == "svd"):
         return False
     if options.solver == "auto":
-        return size <= BASIS_UP_TO or options.k > size * TUNING["cpu"].topk_share
+        is_cheap = size <= BASIS_UP_TO and shape.has_room_for(size)
+        return is_cheap or options.k > size * TUNING["cpu"].topk_share
     return options.solver not in ("topk", "ascent")
 
 
@@ -129,6 +130,8 @@ class Case:
 
     @property
     def wants_few(self) -> bool:
+        if not self.shape.has_room_for(self.size):
+            return self.options.k <= TUNING["cpu"].topk_share * self.size
         # On small data, the iteration must also pay for its compilation.
         share = self.tuning.topk_share / (2 if self.is_unblocked else 1)
         return self.size >= self.tuning.topk_from and self.lanczos.width <= share * self.size
@@ -138,18 +141,23 @@ class Case:
         """Whether one finishes if the iteration fails. It reserves several square arrays."""
         if self.asked != "auto" or self.solver != "topk" or self.shape.operator:
             return False
+        if not self.shape.has_room_for(self.size):
+            return False
         if self.shape.signs == "any":
             return True
         # Sparse data is worth them only if its products may cancel.
         is_wanted = not self.shape.sparse or self.shape.may_cancel
-        return is_wanted and self.size <= min(self.tuning.exact_up_to, self.shape.spare**0.5)
+        return is_wanted and self.size <= self.tuning.exact_up_to
 
     @property
     def is_dear_to_form(self) -> bool:
+        is_too_large = not self.shape.has_room_for(self.size)
         if not self.has_rows:  # deflating a huge matrix would take several copies of it
-            return self.shape.signs != "any" and self.size > self.tuning.exact_up_to
+            return self.shape.signs != "any" and (
+                is_too_large or self.size > self.tuning.exact_up_to
+            )
         least = self.tuning.matrix_free_from * (self.lanczos.width + 16)
-        return self.shape.sparse or self.size >= least
+        return is_too_large or self.shape.sparse or self.size >= least
 
     @property
     def is_worth_forming_to_climb(self) -> bool:

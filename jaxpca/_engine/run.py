@@ -10,6 +10,7 @@ from jax.custom_batching import sequential_vmap
 from jaxpca._base import batch_last
 from jaxpca._base.batches import absorbs_vmap, batch_size, in_tiles, pick
 from jaxpca._base.floats import real_dtype
+from jaxpca._base.meshes import replicated, spread
 from jaxpca._base.platforms import Target, by_platform
 from jaxpca._base.results import Info
 from jaxpca._data.dense import RowSource
@@ -24,9 +25,18 @@ from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, tile_size
 from jaxpca._engine.stage import run_stage
 
 
+def _laid_out(source: Any, is_wide: bool) -> Any:
+    """With one table split along the sums of its matrix, so that each device adds up a part."""
+    if type(source) is not RowSource or batch_size(source) > 1:
+        return source
+    return source._replace(x=spread(source.x, 2 if is_wide else 1))
+
+
 def _follow_plan(shape: Shape, options: Options, target: Target, problem: Problem) -> Decomposition:
     plan = choose_plan(shape, options, target)
     fallback = plan.fallback
+    if plan.first.route != "matrix-free":
+        problem = problem._replace(source=_laid_out(problem.source, plan.first.size < shape.d))
 
     def first_stage(tile: Problem) -> tuple[Decomposition, jax.Array]:
         if plan.fusion:
@@ -34,6 +44,8 @@ def _follow_plan(shape: Shape, options: Options, target: Target, problem: Proble
         return run_stage(tile, plan.first, options)
 
     answer, unresolved = in_tiles(first_stage, problem, plan.tile)
+    if plan.first.route == "covariance" and shape.elements == 1:
+        answer = jax.tree.map(replicated, answer)  # or what uses it would split its small steps
     if fallback is None:
         return answer
 
@@ -113,6 +125,7 @@ def measure_scatter(rows: RowSource, center: bool) -> Scatter:
 
     def on_platform(target: Target, rows: RowSource) -> Scatter:
         blocking = choose_blocking(shape, target.platform, "covariance")
+        rows = _laid_out(rows, is_wide=False)
 
         def measure(tile: RowSource) -> Scatter:
             step = partial(tile.scatter, center, blocking, False)

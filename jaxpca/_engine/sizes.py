@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxpca._base.batches import batch_size, split_axes
+from jaxpca._base.batches import batch_size
+from jaxpca._base.meshes import shard_count
 from jaxpca._base.platforms import Platform
 from jaxpca._data import entrywise
 from jaxpca._data.blocks import Blocking, strip_length
@@ -19,6 +20,9 @@ from jaxpca._engine.problem import Options, Problem
 from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
 
 VECTOR = 16  # float32 entries in the widest vector register
+_SQUARES_HELD = 4  # about, by a direct solver
+_SMALL_SIDE = 256
+_SHARDED_BLOCKS = 8
 _PANEL_WIDTH = 96  # about, in two to four panels
 
 
@@ -29,10 +33,10 @@ class Shape(NamedTuple):
     n: int | None  # None for a given covariance, and for groups their mean size
     d: int
     dtype: np.dtype
-    sharded: bool  # over several devices, so that slicing blocks would gather the data
+    shards: int  # the devices that it may be split between
     sparse: bool = False
     grouped: bool = False  # the elements are groups of the rows of one table
-    spare: float = math.inf  # the entries of a matrix that may be formed in case topk fails
+    spare: float = math.inf  # the entries of the largest matrix that there is room to solve
     operator: bool = False  # known only by its products
     may_cancel: bool = False  # sparse, and weights may fill more columns than it holds dense
     signs: Signs = "positive"
@@ -42,15 +46,19 @@ class Shape(NamedTuple):
     @classmethod
     def of_source(cls, source: Source) -> Self:
         n, d = source.sides
-        shape = cls(batch_size(source), n, d, source.dtype, False, signs=source.signs)
+        shape = cls(batch_size(source), n, d, source.dtype, 1, signs=source.signs)
         if isinstance(source, SparseSource):
             may_cancel = source.weights is not None and not source.x.layout.holds_all_full
             return shape._replace(sparse=True, may_cancel=may_cancel)
         if isinstance(source, GroupSource):
             rows = source.sides[0]
-            shape = shape._replace(n=-(-rows // shape.elements), grouped=True, spare=rows * d / 4)
-        shape = shape._replace(operator=isinstance(source, OperatorSource))
-        return shape._replace(sharded=any(map(split_axes, jax.tree.leaves(source))))
+            shape = shape._replace(
+                n=-(-rows // shape.elements), grouped=True, spare=rows * d / _SQUARES_HELD
+            )
+        shards = max(map(shard_count, jax.tree.leaves(source)))
+        if shards > 1 and shape.elements == 1:
+            shape = shape._replace(spare=(n or d) * d / shards / _SQUARES_HELD)
+        return shape._replace(shards=shards, operator=isinstance(source, OperatorSource))
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
@@ -59,6 +67,10 @@ class Shape(NamedTuple):
             warm=problem.start.init is not None,
             divided=problem.scale is not None,
         )
+
+    @property
+    def sharded(self) -> bool:
+        return self.shards > 1
 
     @property
     def element_bytes(self) -> int:
@@ -80,6 +92,10 @@ class Shape(NamedTuple):
         if self.n is None or self.grouped or wants_columns:
             return self.d
         return min(self.n, self.d) if self.d >= GRAM_FROM or options.solver == "svd" else self.d
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a matrix of this side is small, or small beside a table of groups or a shard."""
+        return size**2 <= max(self.spare, _SMALL_SIDE**2)
 
     def is_wide_at(self, length: int) -> bool:
         """Whether a group of so many rows is best padded to them, and solved as a wide table."""
@@ -161,6 +177,18 @@ def _group_blocking(shape: Shape, platform: Platform, deflated: bool) -> Blockin
     return Blocking(entrywise, rows, d, min(_sample_rows(shape), max(rows, 4)), blocks=blocks)
 
 
+def _sharded_blocking(whole: Blocking, shape: Shape, route: str, deflated: bool) -> Blocking:
+    """Each block costs a collective, so only the passes in 64 bits are cut up, for their memory."""
+    length = whole.columns if route == "gram" else whole.rows
+    # A matrix is formed from data that is spread over all devices. Other data stays as it is.
+    shards = math.gcd(length, shape.shards) if route == "matrix-free" else shape.shards
+    if not deflated or shape.elements > 1 or route == "factor" or length % shards:
+        return whole
+    size = -(-length // (_SHARDED_BLOCKS * shards)) * shards
+    rows, columns = (whole.rows, size) if route == "gram" else (size, whole.columns)
+    return whole._replace(rows=rows, columns=columns, shards=shards)
+
+
 def choose_blocking(
     shape: Shape, platform: Platform, route: str, deflated: bool = False
 ) -> Blocking:
@@ -170,7 +198,7 @@ def choose_blocking(
     tuning, n, d = TUNING[platform], shape.n or 1, shape.d
     whole = Blocking(_by_entry(shape, platform), rows=n, columns=d, sample=n)
     if shape.sharded:
-        return whole
+        return _sharded_blocking(whole, shape, route, deflated)
 
     # How a product is summed. It has `side` rows and columns, and `length` terms.
     side, length = (n, d) if route == "gram" else (d, n)

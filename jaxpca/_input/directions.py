@@ -8,9 +8,11 @@ from jaxpca._base.directions import are_independent
 from jaxpca._base.floats import loses_digits, wide_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.results import AscentResult, Eigenpairs, PCAResult
+from jaxpca._input import arguments as check
 from jaxpca._input.arrays import require_finite
 from jaxpca._input.containers import as_array
 from jaxpca._input.names import in_order, names_of
+from jaxpca._input.table import Table
 
 
 def rows_in(value: Any) -> Any:
@@ -34,6 +36,13 @@ def _as_rows(name: str, value: Any) -> Any:
     if on_host(rows) and loses_digits(rows.dtype):  # only their directions matter
         rows = rows / abs(rows).max(-1, keepdims=True).clip(np.finfo(float).tiny)
     return rows
+
+
+def as_directions_of(table: Table, value: Any) -> Any:
+    """Rows `(k, d)` for these tables `(..., n, d)`, or a set for each, in their columns' order."""
+    rows, (*batch, _, d) = _as_rows("directions", value), table.x.shape
+    check.shape("directions", rows, (*batch, rows.shape[-2], d), (rows.shape[-2], d))
+    return in_order("directions", rows, names_of(value), table.names)
 
 
 def as_bases(

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._base.batches import split_axes
+from jaxpca._base.control import agreed, vary_like, varying_axes
 from jaxpca._base.floats import cast, working_dtype
+from jaxpca._base.meshes import shard_count, sharded_like
+from jaxpca._input.leaves import as_leaves, as_rows
 
 
-def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    """With its sharding where that is part of its type, as under an Explicit mesh."""
+def _type_of(varying: frozenset[str], leaf: Any) -> jax.ShapeDtypeStruct:
+    """With its sharding where that is part of its type, and the manual axes along which it varies."""
     if not hasattr(leaf, "shape"):
         leaf = np.asarray(leaf)
     if not jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -26,9 +28,10 @@ def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
             "it, or leave out the parts that are no parameters."
         )
     sharding = jax.typeof(leaf).sharding
-    sharding = sharding if sharding.mesh.explicit_axes else None
+    sharding = sharding if sharding.mesh.explicit_axes or sharding.mesh.manual_axes else None
+    marks = jax.sharding.ManualAxisType(varying=varying) if varying else None
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-    return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, manual_axis_type=marks)
 
 
 def _same_tree(a: Any, b: Any) -> bool:
@@ -57,12 +60,16 @@ class Linear:
 
     code: Any
     types: tuple[jax.ShapeDtypeStruct, ...]  # of the leaves
+    shards: int  # that a row is laid out for
     jaxpr: Any = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, function: Callable[[Any], Any], like: Any) -> tuple[Self, list[Any]]:
+    def of(
+        cls, function: Callable, like: Any, varying: frozenset[str] = frozenset()
+    ) -> tuple[Self, list[Any]]:
         """Also the arrays that the function closes over, which become arguments."""
-        vector = jax.tree.map(_type_of, like)
+        varying |= varying_axes(like)
+        vector = jax.tree.map(functools.partial(_type_of, varying), like)
         types = tuple(jax.tree.leaves(vector))
         if not sum(math.prod(kind.shape) for kind in types):
             raise ValueError("like has no entries. Pass an array or a pytree shaped like a vector.")
@@ -71,10 +78,13 @@ class Linear:
         with jax.default_matmul_precision("highest"):
             traced, images = jax.make_jaxpr(lambda v: function(v), return_shape=True)(vector)
         _require_alike(images, vector)
+        if varying_axes(images) - varying:  # inside `shard_map`, each device has its own operator
+            return cls.of(function, like, varying | varying_axes(images))
+        shards = max(map(shard_count, jax.tree.leaves((like, traced.consts))))
         # The cache of programs keeps this jaxpr, so it must not keep the arrays.
         inputs = traced.jaxpr.constvars + traced.jaxpr.invars
         jaxpr = traced.jaxpr.replace(constvars=[], invars=inputs)
-        return cls(_code_of(traced, types), types, jaxpr), list(traced.consts)
+        return cls(_code_of(traced, types), types, shards, jaxpr), list(traced.consts)
 
     @property
     def size(self) -> int:
@@ -84,16 +94,19 @@ class Linear:
     def dtype(self) -> np.dtype:
         return working_dtype(*(kind.dtype for kind in self.types))
 
-    def leaves_of(self, rows: Array) -> list[Array]:
-        """Rows `(m, d)` as the leaves of `m` vectors."""
-        parts = jnp.split(rows, np.cumsum([math.prod(kind.shape) for kind in self.types[:-1]]), 1)
-        pairs = zip(parts, self.types, strict=True)
-        return [part.reshape(len(rows), *kind.shape) for part, kind in pairs]
+    def leaves_of(self, rows: Array, like: list) -> list[Array]:
+        """Rows `(m, d)` as the leaves of `m` vectors, sharded `like` the user's arrays."""
+        leaves = as_leaves(rows, [kind.shape for kind in self.types], self.shards)
+        return list(map(sharded_like, leaves, like))
 
     def rows_of(self, leaves: Sequence[Array]) -> Array:
-        return jnp.concatenate([a.reshape(len(a), -1).astype(self.dtype) for a in leaves], 1)
+        return as_rows([leaf.astype(self.dtype) for leaf in leaves], self.shards)
 
-    def as_rows(self, name: str, vectors: Any, like: Any, count: int) -> Array:
+    def support(self) -> Array:
+        """A row of ones, with zeros for its padding."""
+        return self.rows_of([jnp.ones((1, *kind.shape)) for kind in self.types])[0]
+
+    def rows_in(self, name: str, vectors: Any, like: Any, count: int) -> Array:
         """The user's pytree of `count` vectors as rows."""
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(vectors)]
         wanted = [(count, *kind.shape) for kind in self.types]
@@ -110,7 +123,7 @@ class Linear:
         """How an Explicit mesh splits each leaf of several vectors."""
         return [jax.P(None, *(kind.sharding.spec if kind.sharding else ())) for kind in self.types]
 
-    def __call__(self, arrays: list[Array], rows: Array) -> Array:
+    def __call__(self, arrays: list[Array], like: list, rows: Array) -> Array:
         """The image of each of the rows."""
 
         def images(arrays: list[Array], leaves: list[Array]) -> list[Array]:
@@ -124,15 +137,8 @@ class Linear:
             # It was traced with shardings in its types, which the solver's program does not have.
             specs = [sharding.spec for sharding in given[: len(arrays)]], self.specs
             images = jax.sharding.explicit_axes(images, axes=axes, in_sharding=specs)
-        return _spread(self.rows_of(images(arrays, self.leaves_of(_spread(rows)))))
-
-
-def _spread(rows: Array) -> Array:
-    """With each device holding its share of every row, and so of the solver's whole basis."""
-    if not (axes := split_axes(rows)):
-        return rows
-    sharding = jax.NamedSharding(jax.typeof(rows).sharding.mesh, jax.P(None, axes))
-    return jax.lax.with_sharding_constraint(rows, sharding)
+        leaves = images(arrays, self.leaves_of(agreed(rows, varying_axes(self.types)), like))
+        return vary_like(self.rows_of(list(map(sharded_like, leaves, like))), rows)
 
 
 def _code_of(traced: Any, types: Sequence[jax.ShapeDtypeStruct]) -> Any:

@@ -7,7 +7,7 @@ from scipy.linalg import norm
 
 from jaxpca._base.floats import exact_dtype, wide_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.noise import LOPSIDED, is_lopsided, noise_level
+from jaxpca._base.noise import LOPSIDED, differ, noise_level
 from jaxpca._base.numerics import namespace
 from jaxpca._base.results import Names
 from jaxpca._input.arrays import as_weights, in_element, require_finite
@@ -108,7 +108,7 @@ def _require_sound(name: str, a: Any) -> None:
     if a.shape[-1] >= 3:
         _require_both_triangles(name, a)
     a = a.astype(exact_dtype(a.dtype), copy=False)
-    if (faults := is_lopsided(np.moveaxis(a, (-2, -1), (0, 1)))).any():
+    if (faults := differ(a, a.mT.conj())).any():
         _refuse_lopsided(name, in_element(np.argwhere(faults)[0], "in"))
 
 

@@ -40,7 +40,7 @@ def _of_operator(operator: Any, sign: int, request: Request, iterates: bool) -> 
         if not np.isfinite(matrix).all():
             raise FloatingPointError
         pairs, norm = solve_dense(matrix, k, effort.by_magnitude)
-        pairs = pairs._replace(converged=not noise.is_lopsided(matrix))
+        pairs = pairs._replace(converged=not noise.differ(matrix, matrix.T.conj()))
     # Only the true residuals show that it is not Hermitian.
     most = 2 * max(level, effort.tol, noise.product_level(own)) * norm
     return pairs._replace(converged=pairs.converged and pairs.residuals.max() <= most), norm

@@ -52,7 +52,7 @@ def _true_pairs(claim: Claim, center: bool, ddof: float, whole: bool) -> tuple[A
     # LAPACK can hang on inf, and a GPU would form a d×d basis for a wide matrix.
     y = jnp.pad(jnp.where(jnp.isfinite(y), y, 0), ((0, max(k - len(y), 0)), (0, 0)))
     if len(y) >= y.shape[1]:
-        _, singular, vectors = linalg.svd(linalg.qr(y, mode="r"))
+        _, singular, vectors = linalg.svd(linalg.triangle(y))
     else:
         columns, singular, _ = linalg.svd(adjoint(y))
         vectors = adjoint(columns)

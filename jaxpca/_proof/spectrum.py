@@ -75,7 +75,7 @@ def principal_axes(y: Array, span: Array) -> Array:
 
     def one_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
         axes, settled = state
-        factor = linalg.qr(matmul(y, adjoint(axes)), mode="r")
+        factor = linalg.triangle(matmul(y, adjoint(axes)))
         is_open = places >= settled
         rest = jnp.where(is_open[:, None], factor, 0)
         rest = divide(rest, abs(rest).max())

@@ -42,6 +42,7 @@ _PATIENCE = 32  # steps
 _TIE = 20  # tolerances; one converged vector can stand for several eigenvalues that are so close
 
 Times = Callable[[Array], Array]  # V ↦ V S
+Draw = Callable[[Array | int, int], Array]  # from a stream and a count to random rows
 Wanted = Literal["variances", "largest", "magnitude"]  # the last two are of any signs
 
 
@@ -132,7 +133,7 @@ class Lanczos(Solver):
         return jnp.where(anew | ((self.depth > 2) & (ritz.age >= _POLISH)), 1, self.depth)
 
     def _extended(
-        self, times: Times, seed: Array, k: int, ritz: Ritz, anew: Array
+        self, times: Times, draw: Draw, k: int, ritz: Ritz, anew: Array
     ) -> tuple[Array, Array]:
         """The basis of a step, and its products. With `anew` it is only the watched vectors."""
         width, keep, depth = self.width, self.keep, self.depth
@@ -142,7 +143,7 @@ class Lanczos(Solver):
         def grow(rows: Array, basis: Array, index: Array | int) -> tuple[Array, Array]:
             # A faint random part becomes the new direction where a row adds too little. It also
             # stays in the residuals, of which a narrow block corrects only a few in a step.
-            random = random_rows(seed, 1 + ritz.steps * depth + index, rows.shape, dtype)
+            random = draw(1 + ritz.steps * depth + index, len(rows))
             faint = jnp.where(is_refresh, 0, faint_level(dtype) / (32 if is_narrow else 1))
             rows = orthonormalise(unit_rows(rows) + faint * random, basis)
             return rows, times(rows)
@@ -183,10 +184,10 @@ class Lanczos(Solver):
         return values[order], rotation[order], jnp.where(is_true, values, jnp.inf).min()
 
     def _step(
-        self, times: Times, seed: Array, k: int, tol: Array | float, ritz: Ritz, anew: Array
+        self, times: Times, draw: Draw, k: int, tol: Array | float, ritz: Ritz, anew: Array
     ) -> Ritz:
         """Extend the space, keep its best vectors, and choose the residuals to grow from next."""
-        basis, products = self._extended(times, seed, k, ritz, anew)
+        basis, products = self._extended(times, draw, k, ritz, anew)
         projected = matmul(products, adjoint(basis))
         values, rotation, lowest = self._best_in(projected, abs2(basis).sum(-1) < 0.5)
         vectors, products = matmul(rotation, basis), matmul(rotation, products)
@@ -218,12 +219,12 @@ class Lanczos(Solver):
         started_at = jnp.where(is_needed, ritz.steps, state.started_at)
         return state._replace(ritz=ritz, starts=state.starts + is_needed, started_at=started_at)
 
-    def _advance(self, times: Times, start: Start, k: int, state: Progress) -> Progress:
+    def _advance(self, times: Times, draw: Draw, start: Start, k: int, state: Progress) -> Progress:
         """One step, and whether to stop. A finished state goes on only to refresh its products."""
         real = state.residual.dtype
         tol = residual_level(real) if start.tol is None else start.tol
         anew = state.finished | (state.ritz.age >= _REFRESH)
-        ritz = self._step(times, start.seed, k, tol, state.ritz, anew)
+        ritz = self._step(times, draw, k, tol, state.ritz, anew)
         norm, goal = self._norm(ritz), tol
         residual = divide(ritz.errors[:k].max(), norm)
         if start.noise is not None:
@@ -245,8 +246,13 @@ class Lanczos(Solver):
         return state._replace(converged=converged, finished=converged | hopeless)
 
     def _element(self, k: int, operator: Implicit, start: Start) -> Spectrum:
-        times, like = operator
-        vectors = random_rows(start.seed, 0, (self.keep, len(like)), like.dtype)
+        times, like, support = operator
+
+        def draw(stream: Array | int, count: int) -> Array:
+            rows = random_rows(start.seed, stream, (count, len(like)), like.dtype)
+            return rows if support is None else rows * support
+
+        vectors = draw(0, self.keep)
         if start.init is not None:
             vectors = vectors.at[:k].set(start.init)
         values, zeros = jnp.zeros(self.keep, real_dtype(like.dtype)), jnp.zeros_like(vectors)
@@ -257,7 +263,7 @@ class Lanczos(Solver):
 
         # Only deflation needs residuals that are right far below the norm.
         fresh = _FRESH if self.wanted == "variances" else _REFRESH - 1
-        advance = functools.partial(self._advance, times, start, k)
+        advance = functools.partial(self._advance, times, draw, start, k)
         state = while_loop(lambda s: ~s.finished | (s.ritz.age > fresh), advance, state)
         values, vectors, steps = state.ritz.values, state.ritz.vectors, state.ritz.steps
         return Spectrum(values[:k], vectors[:k], state.converged, steps, state.residual, values[k])

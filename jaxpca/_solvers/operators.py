@@ -15,6 +15,7 @@ class Implicit(NamedTuple):
 
     multiply: Partial  # V ↦ V S for one element
     like: Array  # (elements, d), any vectors of the right dtype
+    support: Array | None = None  # (elements, d), and 0 where a vector must stay 0
 
     def times(self, vectors: Array) -> Array:
         """`V S` in batch-last layout."""

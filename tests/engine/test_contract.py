@@ -273,7 +273,7 @@ def test_init_sets_the_signs_for_a_direct_solver(implementation):
 @pytest.mark.parametrize("solver", ["auto", "jacobi", "topk"])
 def test_fit_covariance(solver):
     x = with_spectrum(90, 24, dtype=np.complex64)
-    cov, skew = np.cov(x, rowvar=False), np.triu(np.ones((24, 24)), 1)
+    cov, skew = np.cov(x, rowvar=False), np.triu(np.ones((24, 24)), 1) / 5000
     model = jaxpca.fit_covariance(
         (cov + skew - skew.T).astype(np.complex64), 3, mean=x.mean(0), n_samples=90, solver=solver
     )

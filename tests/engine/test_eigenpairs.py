@@ -65,7 +65,7 @@ PLANS = [
 def test_hard_matrices(solver, d, k, dtype, large, runs):
     a = hard_matrices(d, dtype)
     with precision_for(dtype), tuned(unblocked_bytes=0) if large else contextlib.nullcontext():
-        shape = Shape(len(a), None, d, np.dtype(dtype), False, signs="any")
+        shape = Shape(len(a), None, d, np.dtype(dtype), 1, signs="any")
         plan = choose_plan(shape, Options(k, solver), Target("cpu", False))
         assert plan.first.solver.name == runs
         # The smallest differ by a sign alone, so a few plans stand for all.

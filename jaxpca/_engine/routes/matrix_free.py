@@ -45,10 +45,10 @@ class MatrixFreeRoute(Route):
     def whole(self) -> Implicit:
         scaler = self.columns.scaler
         like = batch_last.to_first(scaler.shift)
-        return Implicit(self._multiplier(scaler, self.stage.blocking), like)
+        return Implicit(self._multiplier(scaler, self.stage.blocking), like, self.source.support)
 
     def _remaining(self, remainder: Remainder) -> Implicit:
-        rows, (whole, like) = self.source, self.whole()
+        rows, (whole, like, _) = self.source, self.whole()
         scale_factor = batch_last.to_first(remainder.scale_factor)
         if not isinstance(rows, RowSource):
             directions = batch_last.to_first(remainder.directions)
