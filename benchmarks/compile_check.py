@@ -163,7 +163,9 @@ def _fit_each_half(x: jax.Array) -> jax.Array:
         return jaxpca.fit(x, 16).explained_variance
 
     specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "axis_names": {"data"}}
-    return jax.shard_map(fit, mesh=jax.typeof(x).sharding.mesh, **specs)(x)
+    # On an Explicit mesh, the `shard_map` of JAX 0.10.2 would itself gather the other axis.
+    with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+        return jax.sharding.auto_axes(jax.shard_map(fit, **specs), out_sharding=jax.P("data"))(x)
 
 
 def step_cases() -> Iterator[Case]:

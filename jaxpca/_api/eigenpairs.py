@@ -249,8 +249,8 @@ def _program_of(function: Linear) -> Callable[..., Any]:
     def solve(arrays: list, like: list, hints: Hints, *, options: Options, sign: int) -> tuple:
         support = function.support()
         zeros, multiply = jnp.zeros_like(support), Partial(function, arrays, like)
-        support = None if len(support) == function.size else support
-        found = _solve_operator(multiply, zeros, support, hints, options, sign)
+        padding = support if len(support) > function.size else None
+        found = _solve_operator(multiply, zeros, padding, hints, options, sign)
         found = agreed(found, varying_axes(function.types))
         return dataclasses.replace(found, vectors=None), function.leaves_of(found.vectors, like)
 

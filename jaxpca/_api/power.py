@@ -13,6 +13,7 @@ from jaxpca._base.meshes import sharded_like
 from jaxpca._base.numerics import adjoint, matmul, sum_of_outer
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.signs import pointing_like
+from jaxpca._data.blocks import heaviest_row
 from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
 from jaxpca._input import arguments as check
@@ -39,8 +40,8 @@ def power_step(directions: Any, x: Any, /, *, center: bool = True, weights: Any 
     Returns
     -------
     (..., k, d) array
-        Orthonormal rows, each of which points the way that it did. Constant data leaves them as they
-        were. They are NaN if a JAX array holds bad values.
+        Orthonormal rows, each of which points the way that it did. Constant data leaves them as
+        they were. They are NaN if a JAX array holds bad values.
 
     Examples
     --------
@@ -61,8 +62,9 @@ def _near_one(a: Array, axis: int | None = -1) -> Array:
 
 def _one_step(center: bool, directions: Array, rows: RowSource) -> Array:
     directions = _near_one(cast("directions", directions, rows.dtype))
-    y, weights, *_ = deviations(rows.guarded(None), center)
-    # What is left of the mean is taken from the scores, which are far fewer than the entries.
+    # One row serves as the origin. The mean is then taken from the scores, which are far fewer.
+    rows = rows.guarded(None)
+    y, weights, *_ = deviations(rows, center, lax.stop_gradient(heaviest_row(rows)))
     scores = deviations(RowSource(matmul(y, adjoint(directions)), weights), center).y
     scores = scores if weights is None else scores * _near_one(weights)[:, None]
     images = sum_of_outer(_near_one(scores, axis=None), y)

@@ -36,7 +36,7 @@ def vary_like(tree: T, reference: Any) -> T:
 
 
 def agreed(tree: T, varying: frozenset[str]) -> T:
-    """The other way: its arrays are equal on all devices, but for those along the `varying` axes."""
+    """The other way, for arrays that really differ only along the `varying` axes."""
     axes = tuple(sorted(varying_axes(tree) - varying))
 
     def of_the_first(a: Array) -> Array:

@@ -103,9 +103,11 @@ def is_asymmetric(difference: AnyArray, norm: AnyArray, tol: Any) -> AnyArray:
 
 def differ(a: Any, b: Any) -> Any:
     """Whether matrices `(..., m, n)` differ by over `LOPSIDED` of the Frobenius norm of `a`."""
-    a, b = (namespace(a).moveaxis(c.reshape(*c.shape[:-2], -1), -1, 0) for c in (a, b))
+    batch = a.shape[:-2]
+    a, b = (c.reshape(math.prod(batch), -1).T for c in (a, b))
     inverse = divide(1, batch_last.largest(abs(a)))  # so that no square overflows
-    return batch_last.total(abs2((a - b) * inverse) - LOPSIDED**2 * abs2(a * inverse)) > 0
+    squares = abs2((a - b) * inverse) - LOPSIDED**2 * abs2(a * inverse)
+    return batch_last.total(squares).reshape(batch) > 0
 
 
 def judge_eigenvalues(vectors: Any, residuals: Any, bounds: Any) -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from jaxpca._input.leaves import as_leaves, as_rows
 
 
 def _type_of(varying: frozenset[str], leaf: Any) -> jax.ShapeDtypeStruct:
-    """With its sharding where that is part of its type, and the manual axes along which it varies."""
+    """With its sharding where that is part of its type, and `varying` along manual axes."""
     if not hasattr(leaf, "shape"):
         leaf = np.asarray(leaf)
     if not jnp.issubdtype(leaf.dtype, jnp.inexact):

@@ -35,6 +35,7 @@ def use_a_model(model, x):
         jaxpca.verify(model, x),
         jaxpca.maximize_variance(x, history=True, max_steps=20),
         jaxpca.ascent_step(u, x, 0.5),
+        jaxpca.power_step(model, x),
     )
 
 
