@@ -100,22 +100,21 @@ def _as_square(name: str, value: Any) -> Table:
     return Table(a, None, names)
 
 
-@np.errstate(all="ignore")
 def _require_sound(name: str, a: Any) -> None:
     require_finite(name, a)
-    if not on_host(a):
-        return
-    if a.shape[-1] >= 3:
+    if on_host(a) and a.shape[-1] >= 3:
         _require_both_triangles(name, a)
-    a = a.astype(exact_dtype(a.dtype), copy=False)
-    if (faults := differ(a, a.mT.conj())).any():
-        _refuse_lopsided(name, in_element(np.argwhere(faults)[0], "in"))
 
 
+@np.errstate(all="ignore")
 def as_matrices(name: str, value: Any) -> tuple[Any, Names | None]:
-    """Matrices `(..., d, d)`, and the names of their columns."""
+    """Hermitian matrices `(..., d, d)`, and the names of their columns."""
     a, _, names = _as_square(name, value)
     _require_sound(name, a)
+    if on_host(a):
+        exact = a.astype(exact_dtype(a.dtype), copy=False)
+        if (faults := differ(exact, exact.mT.conj())).any():
+            _refuse_lopsided(name, in_element(np.argwhere(faults)[0], "in"))
     return a, names
 
 
