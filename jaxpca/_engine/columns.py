@@ -8,7 +8,7 @@ from jax import Array
 from jaxpca._base import batch_last
 from jaxpca._base.floats import power_of_two, reciprocal
 from jaxpca._base.noise import is_flat
-from jaxpca._base.numerics import divide, root
+from jaxpca._base.numerics import SHORT_STRIP, divide, root
 from jaxpca._data.blocks import Blocking, Scaler
 from jaxpca._data.scatter import Scatter
 from jaxpca._data.source import Source
@@ -56,6 +56,14 @@ def scaled_units(problem: Problem, scatter: Scatter) -> Array:
     return scatter.unit / batch_last.from_first(problem.scale)
 
 
+def _total(variances: Array) -> Array:
+    """Many small ones would each be rounded away beside the largest, so they are added first."""
+    if len(variances) <= SHORT_STRIP // 2:
+        return batch_last.total(variances)
+    small = jnp.where(variances < 2**-10, variances, 0)
+    return batch_last.total(small) + batch_last.total(variances - small)
+
+
 def describe(problem: Problem, scatter: Scatter, options: Options, blocking: Blocking) -> Columns:
     scatter = with_sizes(problem.source, scatter, options, blocking)
     count, divisor = problem.source.divisors(scatter.n_samples, options.ddof)
@@ -77,5 +85,6 @@ def describe(problem: Problem, scatter: Scatter, options: Options, blocking: Blo
     matrix = scatter.matrix
     if matrix is not None:
         matrix = matrix * (correction * ratio)[:, None] * ratio
-    total = batch_last.total(variances)
-    return Columns(scaler, variances, total, unit, deviations, scatter.n_samples, matrix)
+    return Columns(
+        scaler, variances, _total(variances), unit, deviations, scatter.n_samples, matrix
+    )

@@ -86,7 +86,7 @@ def test_stiff_matrices_are_right(way, d):
         assert found.info.converged, seed
         assert (abs(found.values - values) <= 1e-5 * mixed).all(), seed
         if way in ("NumPy", "SciPy"):  # which keep the digits of float64
-            assert (abs(found.values - values) <= 1e-6 * values + 1e-8 * mixed).all(), seed
+            assert (abs(found.values - values) <= 1e-6 * values + 1e-15 * a.max()).all(), seed
 
 
 @pytest.mark.parametrize(("way", "platform"), [("BCOO", "cpu"), ("jit", "tpu")])

@@ -72,3 +72,10 @@ def test_a_column_that_spreads_over_100_roundings_varies():
         assert model.explained_variance[2] == 0 and jaxpca.verify(model, x).ok
     slope = jax.grad(lambda x: jaxpca.fit(x, 1, scale=True).explained_variance[0])(x)
     assert slope[:, 0].any() and not slope[:, 2].any()
+
+
+def test_many_small_columns_count_beside_a_large_one():
+    x = np.random.default_rng(0).normal(size=(700, 900)).astype(np.float32)
+    x[:, 331] *= 5000
+    total = jax.jit(lambda x: jaxpca.fit(x, 1).total_variance)(x)
+    np.testing.assert_allclose(total, x.var(0, ddof=1, dtype=float).sum(), rtol=2e-6)
