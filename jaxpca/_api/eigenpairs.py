@@ -42,6 +42,7 @@ from jaxpca._numpy.given import eigenpairs_of, product_dtype
 from jaxpca._solvers.lanczos import MAX_STEPS
 
 _RESIDUAL_IN_ROUNDINGS = 8
+_NOT_LINEAR = 0.05  # a product that errs by this share is no rounded one
 
 
 def eigenpairs(
@@ -131,11 +132,11 @@ def eigenpairs(
         hints, options = checked((function.size, function.size), None)
         if not _iterates(function.size, options):  # a matrix that is formed must have no padding
             function = dataclasses.replace(function, shards=1)
-        if init is not None:
-            hints = hints._replace(init=function.rows_in("init", rows_in(init), like, options.k))
+        start = None if init is None else function.checked("init", rows_in(init), like, options.k)
         examples, structure = jax.tree.flatten(like)
         examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
-        found, leaves = _program_of(function)(arrays, examples, hints, options=options, sign=sign)
+        solve = _program_of(function)
+        found, leaves = solve(arrays, examples, start, hints, options=options, sign=sign)
         return dataclasses.replace(found, vectors=jax.tree.unflatten(structure, leaves))
     if like is not None and not is_scipy_operator(a):
         raise TypeError(f"like= is for a function, but a is of type {type(a).__name__}.")
@@ -215,7 +216,8 @@ def _solve_operator(
     tol = residual_level(zeros.dtype)
     if hints.tol is None and not options.by_entries:  # no residual falls below the rounding
         coarse = jnp.minimum(_RESIDUAL_IN_ROUNDINGS * rounding, product_level(jnp.bfloat16))
-        hints = hints._replace(tol=jnp.where(rounding > tol, coarse, tol))
+        is_coarse = (rounding > tol) & (rounding < _NOT_LINEAR)
+        hints = hints._replace(tol=jnp.where(is_coarse, coarse, tol))
     if _iterates(len(zeros), options):
         multiply = multiply if sign > 0 else Partial(_negated, multiply)
         operator = as_batch(OperatorSource(multiply, zeros, size, support))
@@ -246,7 +248,10 @@ def _solve_sparse(a: Any, hints: Hints, *, options: Options, sign: int) -> Eigen
 @functools.lru_cache(maxsize=8)  # a program that is dropped frees what was compiled for it
 def _program_of(function: Linear) -> Callable[..., Any]:
     @program_split_by(lambda *_: (jax.P(), function.specs))
-    def solve(arrays: list, like: list, hints: Hints, *, options: Options, sign: int) -> tuple:
+    def solve(
+        arrays: list, like: list, start: list | None, hints: Hints, *, options: Options, sign: int
+    ) -> tuple:
+        hints = hints if start is None else hints._replace(init=function.rows_of(start))
         support = function.support()
         zeros, multiply = jnp.zeros_like(support), Partial(function, arrays, like)
         padding = support if len(support) > function.size else None

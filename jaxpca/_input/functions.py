@@ -106,8 +106,8 @@ class Linear:
         """A row of ones, with zeros for its padding."""
         return self.rows_of([jnp.ones((1, *kind.shape)) for kind in self.types])[0]
 
-    def rows_in(self, name: str, vectors: Any, like: Any, count: int) -> Array:
-        """The user's pytree of `count` vectors as rows."""
+    def checked(self, name: str, vectors: Any, like: Any, count: int) -> list[Array]:
+        """The leaves of the user's pytree of `count` vectors."""
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(vectors)]
         wanted = [(count, *kind.shape) for kind in self.types]
         if not _same_tree(vectors, like) or shapes != wanted:
@@ -115,8 +115,7 @@ class Linear:
                 f"{name} must be a pytree like the vectors, with arrays of the shapes {wanted}, "
                 f"got {shapes}."
             )
-        leaves = [cast(name, jnp.array(leaf), self.dtype) for leaf in jax.tree.leaves(vectors)]
-        return self.rows_of(leaves)
+        return [cast(name, jnp.array(leaf), self.dtype) for leaf in jax.tree.leaves(vectors)]
 
     @property
     def specs(self) -> list[jax.P]:
@@ -128,9 +127,8 @@ class Linear:
 
         def images(arrays: list[Array], leaves: list[Array]) -> list[Array]:
             leaves = [a.astype(kind.dtype) for a, kind in zip(leaves, self.types, strict=True)]
-            return jax.vmap(functools.partial(jax.core.eval_jaxpr, self.jaxpr, [], *arrays))(
-                *leaves
-            )
+            image = functools.partial(jax.core.eval_jaxpr, self.jaxpr, [], *arrays)
+            return jax.vmap(image)(*leaves)
 
         given = [variable.aval.sharding for variable in self.jaxpr.invars]
         if axes := tuple({axis for sharding in given for axis in sharding.mesh.explicit_axes}):

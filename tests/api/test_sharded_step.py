@@ -177,11 +177,13 @@ def test_an_operators_leaves_stay_on_their_devices(mesh):
     host["a"][5, 7], host["d"][2], host["e"][...] = 0.5, 1, 1.5
     sizes = jax.device_put(host, {name: NamedSharding(mesh, specs[name]) for name in specs})
 
-    def least(sizes):
+    def least(sizes, **options):
         times = functools.partial(jax.tree.map, jnp.multiply, sizes)
-        return jaxpca.eigenpairs(times, 3, like=sizes, which="smallest")
+        return jaxpca.eigenpairs(times, 3, like=sizes, which="smallest", **options)
 
     found = compiled_locally(least, sizes, shards=60)(sizes)
+    warm = least(sizes, init=found, solver="topk")
+    assert_relative(warm.values, found.values, 1e-4)
     for name, spec in specs.items():
         assert_sharded(found.vectors[name], mesh, None, *spec)
     found = jax.device_get(found)

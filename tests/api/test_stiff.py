@@ -257,3 +257,9 @@ def test_a_sparse_matrix_is_never_made_dense_unasked():
         jaxpca.eigenpairs(path(10))
     with pytest.raises(ValueError, match="dense.*GB.*Lower k"):
         jaxpca.eigenpairs(path(10**6), 2, solver="eigh")
+
+
+def test_a_function_that_is_not_linear_has_not_converged():
+    a = jnp.asarray(with_eigenvalues(np.linspace(1, 0.1, 100) ** 8))
+    found = jax.vmap(lambda b: jaxpca.eigenpairs(lambda v: a @ v + b, 2, like=a[0]))
+    assert found(jnp.array([0, 0.1])).info.converged.tolist() == [True, False]

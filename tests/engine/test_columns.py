@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpca
+from tests.hard_tables import hard_table
 from tests.plans import fit_in_a_batch, tuned
 from tests.reference import (
     assert_promise_or_underflow,
@@ -75,7 +76,7 @@ def test_a_column_that_spreads_over_100_roundings_varies():
 
 
 def test_many_small_columns_count_beside_a_large_one():
-    x = np.random.default_rng(0).normal(size=(700, 900)).astype(np.float32)
-    x[:, 331] *= 5000
+    rng = np.random.default_rng([9, 900])
+    _, x = (hard_table(rng, n, 900, 1) for n in (500, 700))  # one variance is 3e7 times the rest
     total = jax.jit(lambda x: jaxpca.fit(x, 1).total_variance)(x)
     np.testing.assert_allclose(total, x.var(0, ddof=1, dtype=float).sum(), rtol=2e-6)
