@@ -69,6 +69,7 @@ CALLS = {
     "reconstruction_error": lambda u, x, w: jaxpca.reconstruction_error(u, x, weights=w),
     "lagrangian": lambda u, s, x: jaxpca.lagrangian(u, s[:2], x),
     "ascent_step": lambda u, x, w, number: jaxpca.ascent_step(u, x, number, weights=w),
+    "power_step": lambda u, x, w: jaxpca.power_step(u, x, weights=w),
     "maximize_variance": lambda x, w, u: jaxpca.maximize_variance(x, 2, weights=w, init=u),
     "verify": lambda u, x, w: jaxpca.verify(u, x, weights=w),
     "PCA": lambda x, w: PCA(2).fit(x, sample_weight=w).partial_fit(x).transform(x),
