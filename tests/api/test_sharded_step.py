@@ -254,6 +254,9 @@ def test_a_power_step_has_no_loop_and_no_gather(mesh):
 
 
 def test_vmap_leaves_a_batch_split_by_its_elements(mesh):
+    if mesh.explicit_axes and jax.__version_info__ < (0, 11):
+        pytest.skip("There, vmap of verify needs an Auto mesh.")
+
     def solve(x):
         return jaxpca.eigenpairs(x.T @ x).values, jaxpca.verify(jaxpca.fit(x, 2), x).ok
 
