@@ -81,11 +81,8 @@ def in_tiles(function: Callable[[T], U], batch: T, tile: int) -> U:
     return repeat(-(-elements // tile), step, empty)
 
 
-def on_each_device(function: Callable[..., U], batch: Any, least: int = 1, shared: tuple = ()) -> U:
-    """Give each device its share of the elements, padded with zeros to at `least` so many.
-
-    The function gets the `shared` arguments first, and whole.
-    """
+def on_each_device(function: Callable[[T], U], batch: T, least: int = 1) -> U:
+    """Give each device its share of the elements, padded with zeros to at `least` so many."""
     first, elements = jax.tree.leaves(batch)[0], batch_size(batch)
     mesh, axes, devices = jax.typeof(first).sharding.mesh, split_axes(first), shard_count(first)
     padding = max(-(-elements // devices), least) * devices - elements
@@ -96,20 +93,30 @@ def on_each_device(function: Callable[..., U], batch: Any, least: int = 1, share
 
     if axes:
         split = jax.P(axes)
-        specs = *[jax.P()] * len(shared), split
         function = jax.shard_map(
-            function, mesh=mesh, in_specs=specs, out_specs=split, axis_names=set(axes)
+            function, mesh=mesh, in_specs=split, out_specs=split, axis_names=set(axes)
         )
-    return jax.tree.map(lambda a: a[:elements], function(*shared, jax.tree.map(padded, batch)))
+    return jax.tree.map(lambda a: a[:elements], function(jax.tree.map(padded, batch)))
 
 
-def in_local_tiles(function: Callable[..., U], batch: Any, tile: int, shared: tuple = ()) -> U:
-    """`in_tiles` on each device, since a tile of sharded elements would be gathered."""
+def in_local_tiles(function: Callable[[T], U], rows: T, tile: int) -> U:
+    """As `in_tiles`, but a tile takes as many of each shard, and so leaves all on their devices."""
+    first = jax.tree.leaves(rows)[0]
+    n, shards = len(first), math.gcd(len(first), shard_count(first))
+    if shards == 1 or n <= tile:
+        return in_tiles(function, rows, tile)
 
-    def local(*arguments: Any) -> U:
-        return in_tiles(functools.partial(function, *arguments[:-1]), arguments[-1], tile)
+    def shards_second(a: Array) -> Array:
+        return a.reshape(shards, -1, *a.shape[1:]).swapaxes(0, 1)
 
-    return on_each_device(local, batch, shared=shared)
+    def shards_joined(a: Array) -> Array:
+        return lax.collapse(a.swapaxes(0, 1), 0, 2)
+
+    def of_runs(runs: T) -> U:
+        return jax.tree.map(shards_second, function(jax.tree.map(shards_joined, runs)))
+
+    results = in_tiles(of_runs, jax.tree.map(shards_second, rows), max(tile // shards, 2))
+    return jax.tree.map(shards_joined, results)
 
 
 def absorbs_vmap(function: Callable[..., U]) -> Callable[..., U]:

@@ -9,12 +9,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base import batches
 from jaxpca._base.control import scan
 from jaxpca._base.meshes import shard_count, spread
+from jaxpca._base.platforms import by_platform
 
 Batch = tuple[Array, ...]
 # As in jaxlib. CUDA's grids end at 65,535, and cuSOLVER's `eigh` has failed on 200,000 matrices.
@@ -34,7 +36,7 @@ def _by_tiles(routine: Callable[..., Any], batch: Batch) -> Any:
 
     if batches.batch_size(batch) <= MOST_MATRICES:
         return call(batch)
-    return batches.in_local_tiles(call, batch, MOST_MATRICES)
+    return batches.on_each_device(lambda share: batches.in_tiles(call, share, MOST_MATRICES), batch)
 
 
 @batches.absorbs_vmap
@@ -44,7 +46,14 @@ def _on_batch(batch: Batch, routine: Callable[..., Any]) -> Any:
         return routine(*batch)
     batch = tuple(jnp.broadcast_to(a, (elements, *a.shape[1:])) for a in batch)
     in_turn, by_tiles = (functools.partial(way, routine) for way in (_in_turn, _by_tiles))
-    return lax.platform_dependent(batch, cpu=in_turn, default=by_tiles)
+
+    def run(_: Any, batch: Batch) -> Any:
+        return lax.platform_dependent(batch, cpu=in_turn, default=by_tiles)
+
+    if shard_count(batch[0]) == 1:
+        return run(None, batch)
+    # While `vmap` is at work on an Explicit axis, `shard_map` may not use it. So this waits.
+    return by_platform(run, batch, jax.eval_shape(routine, *batch))
 
 
 def _never_split(routine: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:

@@ -167,7 +167,7 @@ def _on_any_rows(formula: Callable[..., Array], axes: Axes, rows: tuple[Array, A
     if not batch:
         rows = y.reshape(-1, d), seen.reshape(-1, d)
         tile = max(_TILE_ENTRIES // (k * k + d), 2)
-        result = in_local_tiles(lambda axes, part: formula(axes, *part), rows, tile, (axes,))
+        result = in_local_tiles(lambda part: formula(axes, *part), rows, tile)
         return result.reshape(y.shape[:-1] + result.shape[1:])
     axes = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(y), *a.shape[1:])), axes)
     return jax.vmap(functools.partial(_on_any_rows, formula))(axes, rows)

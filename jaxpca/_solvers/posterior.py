@@ -67,7 +67,7 @@ def _sharpened(rough: Array, loadings: Array, seen: Array, prior: Array) -> Arra
     This is a pass of Cholesky QR. It squares only the ill-conditioning that is left.
     """
 
-    def gram_of(loadings: Array, tile: tuple[Array, Array, Array]) -> Array:
+    def gram_of(tile: tuple[Array, Array, Array]) -> Array:
         rough, seen, prior = tile
         white = matmul(rough, loadings) * seen[:, None]
         return matmul(white, adjoint(white)) + matmul(rough * prior[:, None], adjoint(rough))
@@ -75,7 +75,7 @@ def _sharpened(rough: Array, loadings: Array, seen: Array, prior: Array) -> Arra
     rough = lax.stop_gradient(rough)  # the product below does not depend on it
     tile = max(_TILE_ENTRIES // loadings.size, 2)
     rows = batch_last.to_first(rough), seen, prior.T
-    gram = batch_last.from_first(in_local_tiles(gram_of, rows, tile, (loadings,)))
+    gram = batch_last.from_first(in_local_tiles(gram_of, rows, tile))
     return _product(whitener(gram), rough)
 
 

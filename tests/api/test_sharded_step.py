@@ -169,6 +169,15 @@ def test_large_groups_and_holes_gather_nothing():
     compiled_locally(of_groups_and_holes, x, shards=12)
 
 
+def test_tiles_of_incomplete_rows_keep_their_order(mesh, monkeypatch):
+    monkeypatch.setattr("jaxpca._model.incomplete._TILE_ENTRIES", 500)
+    x = with_spectrum(200, 12)
+    holed = np.where(normal(x.shape) > 1, np.nan, x)
+    model = on_one_device(lambda x: jaxpca.fit(x, 2), x)
+    filled = jaxpca.impute(model, jax.device_put(holed, BOTH))
+    assert_relative(filled, on_one_device(jaxpca.impute, model, holed), 1e-5)
+
+
 def test_an_operators_leaves_stay_on_their_devices(mesh):
     """Its padding must not pass for eigenvalues of 0, which would be the smallest."""
     specs = {"a": BOTH, "b": P("model", "data"), "c": P(None, "model"), "d": P(), "e": P()}
@@ -254,11 +263,10 @@ def test_a_power_step_has_no_loop_and_no_gather(mesh):
 
 
 def test_vmap_leaves_a_batch_split_by_its_elements(mesh):
-    if mesh.explicit_axes and jax.__version_info__ < (0, 11):
-        pytest.skip("There, vmap of verify needs an Auto mesh.")
-
     def solve(x):
-        return jaxpca.eigenpairs(x.T @ x).values, jaxpca.verify(jaxpca.fit(x, 2), x).ok
+        model = jaxpca.fit(x, 2)
+        moved = jaxpca.power_step(model, x)
+        return jaxpca.eigenpairs(x.T @ x).values, jaxpca.verify(model, x).ok, moved
 
     x = jax.device_put(normal((800, 16, 3)), P(("data", "model")))
     assert " all-to-all(" not in jax.jit(jax.vmap(solve)).lower(x).compile().as_text()

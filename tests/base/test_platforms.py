@@ -64,6 +64,7 @@ CALLS = {
     "fit_kernel": (lambda a: jaxpca.transform(jaxpca.fit_kernel(a, 2, weights=a[0]), a), (40, 40)),
     "maximize_variance": (lambda x: jaxpca.maximize_variance(x, 2), TALL),
     "maximize_variance wide": (lambda x: jaxpca.maximize_variance(x, 2), WIDE),
+    "power_step": (lambda x: jaxpca.power_step(x[:2], x), TALL),
     "ascent_step": (lambda x: jaxpca.ascent_step(x[:2], x, 0.5), TALL),
     "verify": (lambda x: jaxpca.verify(x[:2], x), TALL),
     "verify large": (lambda x: jaxpca.verify(x[:2], x), (5000, 5000)),
