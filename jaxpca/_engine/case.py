@@ -153,9 +153,8 @@ class Case:
     def is_dear_to_form(self) -> bool:
         is_too_large = not self.shape.has_room_for(self.size)
         if not self.has_rows:  # deflating a huge matrix would take several copies of it
-            return self.shape.signs != "any" and (
-                is_too_large or self.size > self.tuning.exact_up_to
-            )
+            is_too_large |= self.size > self.tuning.exact_up_to
+            return is_too_large and self.shape.signs != "any"
         least = self.tuning.matrix_free_from * (self.lanczos.width + 16)
         return is_too_large or self.shape.sparse or self.size >= least
 

@@ -51,12 +51,18 @@ def is_dask(value: Any) -> bool:
     return hasattr(type(value), "__dask_graph__")
 
 
-def has_sparse_columns(value: Any) -> bool:
-    """Whether it is a pandas frame that stores only the entries that are not 0."""
+def as_sparse_columns(value: Any) -> Any:
+    """The SciPy matrix of a pandas frame that stores only the entries that are not 0, or None."""
     if not hasattr(type(value), "sparse") or value.ndim != 2 or 0 in value.shape:
-        return False
-    fills = [getattr(dtype, "fill_value", None) for dtype in value.dtypes]
-    return all(isinstance(fill, numbers.Number | np.bool) and fill == 0 for fill in fills)
+        return None
+    kinds = list(value.dtypes)
+    fills = [getattr(kind, "fill_value", None) for kind in kinds]
+    if not all(isinstance(fill, numbers.Number | np.bool) and fill == 0 for fill in fills):
+        return None
+    common = np.result_type(*{kind.subtype for kind in kinds})  # pandas would mix into objects
+    if common.kind == "O":
+        return None
+    return value.astype(type(kinds[0])(common, common.type(0))).sparse.to_coo()
 
 
 def index_of(value: Any, axis: int = 0) -> Any:

@@ -15,7 +15,7 @@ from jaxpca._input import arguments as check
 from jaxpca._input import placement
 from jaxpca._input.arrays import as_weights, require_enough, require_finite
 from jaxpca._input.containers import as_array, is_sparse, without_long_doubles
-from jaxpca._input.frames import has_sparse_columns
+from jaxpca._input.frames import as_sparse_columns
 from jaxpca._input.names import in_order, joined, names_of
 from jaxpca._input.stored import Stored, is_stored
 
@@ -112,8 +112,8 @@ def as_table(
     x: Any
     if as_held and is_stored(value):
         x = Stored(name, value, holes)
-    elif as_held and has_sparse_columns(value):
-        x = _canonical(value.sparse.to_coo())
+    elif as_held and (entries := as_sparse_columns(value)) is not None:
+        x = _canonical(entries)
     elif not (as_held and is_sparse(value)):
         x = as_array(name, value, holes)
     elif value.ndim == 1 or not value.shape[0]:  # one row, or none

@@ -126,3 +126,5 @@ def test_a_frame_of_sparse_columns():
     scores = jaxpca.transform(model, words.iloc[:, ::-1])
     assert_relative(scores, jaxpca.transform(model, counts), 1e-6)
     assert_promise(jaxpca.fit(frame(X.round(), 1)), X.round())  # whose absent entries are not 0
+    mixed = frame(X.round(), 0).assign(flag=pandas.arrays.SparseArray(X[:, 0] > 1))
+    assert_promise(jaxpca.fit(mixed), np.c_[X.round(), X[:, 0] > 1])
