@@ -252,9 +252,9 @@ def _program_of(function: Linear) -> Callable[..., Any]:
         arrays: list, like: list, start: list | None, hints: Hints, *, options: Options, sign: int
     ) -> tuple:
         hints = hints if start is None else hints._replace(init=function.rows_of(start))
-        support = function.support()
+        support = function.support(like)
         zeros, multiply = jnp.zeros_like(support), Partial(function, arrays, like)
-        padding = support if len(support) > function.size else None
+        padding = support if function.shards > 1 else None
         found = _solve_operator(multiply, zeros, padding, hints, options, sign)
         found = agreed(found, varying_axes(function.types))
         return dataclasses.replace(found, vectors=None), function.leaves_of(found.vectors, like)

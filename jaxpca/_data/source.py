@@ -22,7 +22,7 @@ class Source:
 
     __slots__ = ()
     signs: Signs = "positive"
-    support: Array | None = None  # of vectors, if they have padding
+    support: Array | None = None  # of vectors, if they are sharded and may have padding
     dtype: Any  # in which it is computed
 
     @property

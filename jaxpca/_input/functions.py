@@ -102,9 +102,10 @@ class Linear:
     def rows_of(self, leaves: Sequence[Array]) -> Array:
         return as_rows([leaf.astype(self.dtype) for leaf in leaves], self.shards)
 
-    def support(self) -> Array:
+    def support(self, like: list) -> Array:
         """A row of ones, with zeros for its padding."""
-        return self.rows_of([jnp.ones((1, *kind.shape)) for kind in self.types])[0]
+        ones = [jnp.ones((1, *kind.shape)) for kind in self.types]
+        return self.rows_of(list(map(sharded_like, ones, like)))[0]
 
     def checked(self, name: str, vectors: Any, like: Any, count: int) -> list[Array]:
         """The leaves of the user's pytree of `count` vectors."""

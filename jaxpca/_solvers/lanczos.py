@@ -21,6 +21,7 @@ from jaxpca._base.batches import each_element
 from jaxpca._base.control import while_loop
 from jaxpca._base.directions import orthonormalise, outside, random_rows, unit_rows
 from jaxpca._base.floats import epsilon, real_dtype
+from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, is_asymmetric, residual_level
 from jaxpca._base.numerics import abs2, adjoint, divide, hermitian_part, matmul, norms, root
 from jaxpca._solvers.library import eigh
@@ -250,7 +251,7 @@ class Lanczos(Solver):
 
         def draw(stream: Array | int, count: int) -> Array:
             rows = random_rows(start.seed, stream, (count, len(like)), like.dtype)
-            return rows if support is None else rows * support
+            return rows if support is None else spread(rows * support, 1)
 
         vectors = draw(0, self.keep)
         if start.init is not None:

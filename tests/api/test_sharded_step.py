@@ -270,3 +270,9 @@ def test_vmap_leaves_a_batch_split_by_its_elements(mesh):
 
     x = jax.device_put(normal((800, 16, 3)), P(("data", "model")))
     assert " all-to-all(" not in jax.jit(jax.vmap(solve)).lower(x).compile().as_text()
+
+
+def test_an_operator_gathers_nothing_with_no_mesh_set():
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (AxisType.Auto,) * 2)
+    sizes = jax.ShapeDtypeStruct((1024, 1024), "f4", sharding=NamedSharding(mesh, BOTH))
+    compiled_locally(lambda w: jaxpca.eigenpairs(lambda v: w * v, 2, like=w), sizes, shards=60)
