@@ -23,8 +23,7 @@ from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._solvers.posterior import infer, noise_of_columns
 
 _TILE_ENTRIES = 2**22  # each row needs a k×k matrix
-# On 280 fits of real tables, this gave the least error of the powers of two.
-_CAUTION = 64
+_CAUTION = 64  # less leaves wild fills in skewed tables, and more spoils sound ones
 
 
 class Conditioned(NamedTuple):

@@ -8,7 +8,6 @@ just above the spectrum, which pulls those values apart (Ericsson and Ruhe, 1980
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from jaxpca._base import noise
 from jaxpca._base.host import is_scipy, on_host
@@ -92,9 +91,10 @@ def _steps_worth_a_factorisation(a: Any, k: int) -> int:
 
 def _inverse_above(a: Any, top: float, clearance: float) -> Times:
     """Of `σ - A`, for the first shift from `top` upwards at which that is positive definite."""
+    from scipy.sparse import eye_array
     from scipy.sparse.linalg import splu
 
-    identity = scipy.sparse.eye_array(a.shape[0])
+    identity = eye_array(a.shape[0])
     while True:
         shifted, clearance = ((top + clearance) * identity - a).T.tocsc(), 30 * clearance
         try:
