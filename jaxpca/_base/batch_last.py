@@ -6,7 +6,7 @@ batch of one, for which these helpers are ordinary sums and products.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,24 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpca._base import numerics
+from jaxpca._base.control import cond
 from jaxpca._base.host import on_host
 from jaxpca._base.meshes import split_axes
 from jaxpca._base.numerics import abs2, add_up, matmul
+from jaxpca._base.platforms import force_platform
+
+T = TypeVar("T")
 
 # Across a batch, sums this short are written out term by term, which XLA fuses into one vectorised
 # loop. Its own reductions would store every product first, and take several kernels if longer,
 SHORT = 32
 _LIBRARY_SIZE = 4096  # unless the array is so large that a library takes over
-_HUGE = 2**20  # entries; that library is ten times as slow if their last axis has the length 1
+_FEW_ELEMENTS = 64  # for which that would cost more in compiling than it saves
 
 
 def unrolls(a: Array) -> bool:
     """Whether a sum over the first axis is written out."""
-    return a.shape[0] <= SHORT and a.shape[-1] > 1
+    return a.shape[0] <= SHORT and a.shape[-1] > _FEW_ELEMENTS
 
 
 def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
@@ -37,13 +41,6 @@ def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
     padding = [(0, -len(a) % SHORT, 0)] + [(0, 0, 0)] * (a.ndim - 1)
     a = lax.pad(a, jnp.asarray(neutral, a.dtype), padding)
     return reduction(lax.optimization_barrier(a.reshape(-1, SHORT, *a.shape[1:])), (0, 1))
-
-
-def summed(a: Array) -> Array:
-    """Over the first axis, of an array that need not be in batch-last layout."""
-    if len(a) <= SHORT and a.ndim == 2 and a.shape[1] >= _LIBRARY_SIZE:
-        return add_up(a)  # the library takes ten times as long over a few long rows
-    return _reduce(jnp.sum, a, 0)
 
 
 def _move(a: Array, source: int, destination: int) -> Array:
@@ -66,17 +63,16 @@ def once(a: Array) -> Array:
 
 
 def stored(a: Array) -> Array:
-    """`once`, where that saves time."""
-    return a if a.shape[-1] == 1 or not jnp.issubdtype(a.dtype, jnp.floating) else once(a)
+    """`once`, where that saves time. An accelerator's compiler makes fewer kernels without it."""
+    is_cpu_batch = a.shape[-1] > 1 and force_platform.value in ("cpu", None)
+    return once(a) if is_cpu_batch and jnp.issubdtype(a.dtype, jnp.floating) else a
 
 
 def fold(term: Callable[..., Array], *arrays: Array) -> Array:
     """The sum over the first axis of the elementwise `term(*arrays)`."""
     if unrolls(arrays[0]):
         return stored(add_up(term(*entries) for entries in zip(*arrays, strict=True)))
-    if arrays[0].size >= _HUGE and all(a.ndim == 3 and a.shape[-1] == 1 for a in arrays):
-        return summed(term(*(a[..., 0] for a in arrays)))[..., None]
-    return summed(term(*arrays))
+    return _reduce(jnp.sum, term(*arrays), 0)
 
 
 def total(a: Any) -> Any:
@@ -137,9 +133,23 @@ def first_true(mask: Any, values: Any) -> Any:
     return lax.reduce((places, values), (last, np.zeros((), values.dtype)), earlier, (0,))[1]
 
 
+def any_of(mask: Array) -> Array:
+    """Along the first axis, in one kernel where `any` takes four."""
+    return first_true(mask, mask)
+
+
 def in_any(mask: Array) -> Array:
-    """Whether any element is true, in one kernel where `any` takes four."""
-    return first_true(mask[:, None], mask[:, None])[0]
+    """Whether any element is true."""
+    return any_of(mask[:, None])[0]
+
+
+def redone(needed: Array, redo: Callable[[], T], tree: T) -> T:
+    """`tree`, with what `redo` gives in the elements where that is `needed`, if there are any."""
+
+    def merged() -> T:
+        return jax.tree.map(functools.partial(jnp.where, needed), redo(), tree)
+
+    return cond(in_any(needed), redo if len(needed) == 1 else merged, tree)
 
 
 def ranks(values: Array) -> Array:
@@ -157,7 +167,7 @@ def ranks(values: Array) -> Array:
 
 def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
     """The `count` largest `values` `(m, batch)` in order, with their `rows` `(m, d, batch)`."""
-    if not unrolls(values):
+    if not unrolls(values) or len(values) > 4:
         values, order = from_first(lax.top_k(to_first(values), count))
         return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
     chosen = ranks(once(values))[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]

@@ -11,15 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import each_element
-from jaxpca._base.control import cond, repeat, scan, while_loop
+from jaxpca._base.control import repeat, scan, while_loop
 from jaxpca._base.floats import epsilon, real_dtype, working_dtype
 from jaxpca._base.noise import differ, noise_level
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
+from jaxpca._base.numerics import abs2, adjoint, divide, inverse_root, matmul, root, squared_norms
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 12
-# A CPU copies the right operand of a product. With rows this long, that takes most of the time.
-_LONG = 2**12
 PROBES = 8  # random vectors, whose products show the norm of a matrix
 
 
@@ -57,7 +55,7 @@ def is_lopsided(a: Array) -> Array:
 
 def unit_rows(rows: Array) -> Array:
     """Each row over its length. A zero row stays zero."""
-    return rows * divide(1, norms(rows))[..., None]
+    return rows * inverse_root(squared_norms(rows))[..., None]
 
 
 def _first_shift(rows: Array) -> Array:
@@ -76,17 +74,16 @@ def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
     factor = linalg.cholesky(gram + jnp.where(is_exact, 0, shift) * identity)
     has_failed = jnp.isnan(factor[-1, -1])
     factor = jnp.where(has_failed, identity, factor)
-    inverse = linalg.triangular_solve(factor, jnp.asarray(identity), left_side=True, lower=True)
-    return matmul(inverse, rows), is_exact, jnp.where(has_failed, 16 * shift, shift)
+    return (
+        matmul(linalg.lower_inverse(factor), rows),
+        is_exact,
+        jnp.where(has_failed, 16 * shift, shift),
+    )
 
 
 def outside(rows: Array, basis: Array) -> Array:
     """`rows` without their parts along the orthonormal rows of `basis`."""
-    if rows.shape[-2] < basis.shape[-2] and basis.shape[-1] >= _LONG:
-        overlaps = adjoint(lax.optimization_barrier(matmul(basis, adjoint(rows))))
-    else:
-        overlaps = matmul(rows, adjoint(basis))
-    return rows - matmul(overlaps, basis)
+    return rows - matmul(matmul(rows, adjoint(basis)), basis)
 
 
 def are_independent(rows: Any, basis: Any, stored: DTypeLike | None = None) -> Any:
@@ -157,9 +154,9 @@ def orthonormalise_batch(rows: Array, needed: Array, by_library: bool = True) ->
     def across_the_batch() -> Array:
         orthogonal = gram_schmidt(rows, sweeps=3)
         lengths = jnp.sqrt(batch_last.squared_norms(orthogonal))
-        return jnp.where(needed, orthogonal / lengths[:, None], rows)
+        return orthogonal / lengths[:, None]
 
-    return cond(batch_last.in_any(needed), across_the_batch, rows)
+    return batch_last.redone(needed, across_the_batch, rows)
 
 
 def whitener(gram: Array, raised: bool = True) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpca._base import batches
@@ -72,6 +73,11 @@ qr = _never_split(jnp.linalg.qr)
 svd = _never_split(lax.linalg.svd, full_matrices=False)
 triangular_solve = _never_split(lax.linalg.triangular_solve)
 tridiagonal = _never_split(lax.linalg.tridiagonal)
+
+
+def lower_inverse(factor: Array) -> Array:
+    identity = jnp.broadcast_to(np.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
+    return triangular_solve(factor, identity, left_side=True, lower=True)
 
 
 def triangle(a: Array) -> Array:

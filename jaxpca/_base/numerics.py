@@ -23,6 +23,9 @@ _NARROW = 7
 SHORT_STRIP = 256
 _LONG_STRIP = 2**12
 _LONG_SUM = 2**17
+_LANES = 8  # at most, between which the strips of a product are shared
+_STRIPS_IN_LANE = 4  # at least, so that the lanes' sums stay small beside the operands
+TWO_LANES = 2 * _STRIPS_IN_LANE * SHORT_STRIP  # terms
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
@@ -63,13 +66,22 @@ def _in_strips(a: Array, axis: int, strip: int, shards: int) -> list[Array]:
     return [whole.reshape(*before, shards * count, strip, *after), rest]
 
 
+def _sum_in_lanes(products: Array) -> Array:
+    """Over axis -3. A CPU's library fuses strips with their sum, and gives each sum one core."""
+    *batch, count, m, n = products.shape
+    lanes = 1 if count % _STRIPS_IN_LANE else math.gcd(count // _STRIPS_IN_LANE, _LANES)
+    sums = products.reshape(*batch, lanes, count // lanes, m, n).sum(-3)
+    return add_up(jnp.unstack(sums, axis=-3))
+
+
 def _product_by_strips(a: Array, b: Array, axis: int, strip: int) -> Array:
     """The sum over this `axis` of `a` and the rows of `b`, as a sum of short products."""
     devices = max(jax.typeof(operand).sharding.mesh.size for operand in (a, b))
     shards = math.gcd(b.shape[-2], devices or 1)
     spec = "...isn,...snj->...sij" if axis == -1 else "...sni,...snj->...sij"
     pairs = zip(_in_strips(a, axis, strip, shards), _in_strips(b, -2, strip, shards), strict=True)
-    return add_up(_einsum(spec, *pair).sum(-3) for pair in pairs if math.prod(pair[1].shape[-3:-1]))
+    parts = [_einsum(spec, *pair) for pair in pairs if math.prod(pair[1].shape[-3:-1])]
+    return add_up(part.sum(-3) if shards > 1 else _sum_in_lanes(part) for part in parts)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -131,10 +143,14 @@ def abs2(a: AnyArray) -> AnyArray:
     return a.real**2 + a.imag**2 if a.dtype.kind == "c" else a * a
 
 
-def norms(rows: Array) -> Array:
+def squared_norms(rows: Array) -> Array:
     if rows.shape[-1] <= _LONG_SUM:
-        return jnp.sqrt(abs2(rows).sum(-1))
-    return jnp.sqrt(sum_of_outer(rows[..., None], rows[..., None])[..., 0, 0].real)
+        return abs2(rows).sum(-1)
+    return sum_of_outer(rows[..., None], rows[..., None])[..., 0, 0].real
+
+
+def norms(rows: Array) -> Array:
+    return jnp.sqrt(squared_norms(rows))
 
 
 def add_up(terms: Iterable[Array]) -> Array:
@@ -151,3 +167,8 @@ def root(a: AnyArray) -> AnyArray:
     """`sqrt(a)`, and 0 with a zero derivative where `a` is not positive. NaN stays NaN."""
     xp = namespace(a)
     return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
+
+
+def inverse_root(a: Array) -> Array:
+    """`1 / sqrt(a)` in one kernel, and 0 with a zero derivative where `a` is not positive."""
+    return jax.lax.rsqrt(jnp.where(a <= 0, jnp.inf, a))

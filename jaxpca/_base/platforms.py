@@ -22,7 +22,7 @@ _BY_NAME = "cpu", "rocm", "tpu"
 T = TypeVar("T")
 U = TypeVar("U")
 
-# For tests: run one platform's plans on whatever device there is. A change of it retraces.
+# Whose plan is being traced. Tests set it, to run one platform's plans on another's device.
 force_platform = jax.make_user_context(default_value=None)
 
 
@@ -98,8 +98,9 @@ def by_platform(function: Callable[[Target, T], U], operand: T, like: U) -> U:
     @standard_promotion()
     @jax.disable_jit()  # else each call of `jnp` is traced and lowered as a function of its own
     def run(backend: str, exported: bool, *leaves: Any) -> list[Any]:
-        with force_platform(forced), jax.enable_x64(x64):  # as when the caller was traced
+        with force_platform(forced):  # as when the caller was traced
             target = Target(platform_of(backend), exported)
+        with force_platform(target.platform), jax.enable_x64(x64):
             answer = function(target, jax.tree.unflatten(structure, leaves))
             return jax.tree.leaves(vary_like(answer, leaves))
 

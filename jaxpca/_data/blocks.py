@@ -1,5 +1,6 @@
 """Passes over one data set that centre a block at a time, so that it is never copied whole."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpca._base import linalg
-from jaxpca._base.batch_last import fold, stored, summed, to_first, total
+from jaxpca._base.batch_last import stored, to_first
 from jaxpca._base.control import repeat, traced_once, zeros_for
-from jaxpca._base.floats import two_sum, working_dtype
-from jaxpca._base.meshes import split_axes, spread
+from jaxpca._base.floats import epsilon, two_sum, working_dtype
+from jaxpca._base.meshes import spread
 from jaxpca._base.numerics import SHORT_STRIP, abs2, adjoint, matmul, sum_of_outer
 from jaxpca._base.sparse import Sparse
 
@@ -47,14 +48,14 @@ class Blocking(NamedTuple):
     sample: int  # rows that give the first guess of the mean
     strip: int | None = None  # terms that one product may sum before they are added pairwise
     split: bool = False  # multiply float32 as bfloat16 terms
-    edges: tuple[int, ...] = ()  # between panels; only the upper triangle of their products is made
+    middle: int | None = None  # between two panels, of whose four products three are made
     implicit: bool = False  # sparse data is multiplied as it is, and never in blocks
     blocks: int = 1  # of the `rows` of groups, centred at a time
     shards: int = 1  # a block has as much of each of so many, and so leaves all on their devices
 
     @property
     def panels(self) -> list[slice]:
-        return list(map(slice, (0, *self.edges), (*self.edges, None)))
+        return [slice(self.middle), slice(self.middle, None)] if self.middle else [slice(None)]
 
 
 class Scaler(NamedTuple):
@@ -141,22 +142,21 @@ def compensated(sums: T, lost: T, terms: T) -> tuple[T, T]:
     return jax.tree.transpose(jax.tree.structure(sums), None, pairs)
 
 
-def _sum_over_blocks(term: Callable[[_Span], T], length: int, size: int, shards: int) -> T:
+def _sum_over_blocks(term: Callable[[_Span], T], rows: Rows, blocking: Blocking, axis: int) -> T:
+    length, size = rows.x.shape[axis], blocking.columns if axis else blocking.rows
+
     @traced_once
     def part(index: Array) -> T:
-        return term(_Span.of(index, length, size, shards))
+        return term(_Span.of(index, length, size, blocking.shards))
 
     blocks = -(-length // size)
     if blocks == 1:
         return term(_Span(jnp.int32(0), size))
     zero = zeros_for(part, jnp.int32(0))
-    if blocks <= _PLAIN_SUM_BLOCKS:
+    rounding = blocks * epsilon(jax.tree.leaves(zero)[0].dtype)
+    if rounding <= _PLAIN_SUM_BLOCKS * epsilon(rows.dtype):
         return repeat(blocks, lambda i, sums: jax.tree.map(jnp.add, sums, part(i)), zero)
     return repeat(blocks, lambda i, sums: compensated(*sums, part(i)), (zero, zero))[0]
-
-
-def _sum_over_columns(term: Callable[[_Span], T], rows: Rows, blocking: Blocking) -> T:
-    return _sum_over_blocks(term, rows.x.shape[1], blocking.columns, blocking.shards)
 
 
 def _row_block(
@@ -197,30 +197,37 @@ def _split_square(y: Array, strip: int | None) -> Array:
     return sum_of_outer(high, high, strip and strip // _SPLIT_STRIPS) + small
 
 
-def _upper_products(panels: list[Array], blocking: Blocking) -> list[list[Array]]:
+def _products(panels: list[Array], blocking: Blocking) -> list[Array]:
+    """The blocks of `YᴴY` on and above its diagonal."""
     if blocking.split:
-        return [[_split_square(panels[0], blocking.strip)]]
-    return [[sum_of_outer(a, b, blocking.strip) for b in panels[i:]] for i, a in enumerate(panels)]
+        return [_split_square(panels[0], blocking.strip)]
+    pairs = itertools.combinations_with_replacement(panels, 2)
+    return [sum_of_outer(a, b, blocking.strip) for a, b in pairs]
 
 
-def _hermitian(upper: list[list[Array]]) -> Array:
-    """The Hermitian matrix with these blocks on and above its diagonal."""
-    lower = [[adjoint(upper[j][i - j]) for j in range(i)] for i in range(len(upper))]
-    return jnp.block([left + right for left, right in zip(lower, upper, strict=True)])
+def _hermitian(products: list[Array]) -> Array:
+    if len(products) == 1:
+        return products[0]
+    first, mixed, second = products
+    return jnp.block([[first, mixed], [adjoint(mixed), second]])
+
+
+def _weighted_sums(y: Array, weights: Array | None) -> Array:
+    """Of working rows, which already carry one root of the weights."""
+    return (y if weights is None else y * jnp.sqrt(weights)[:, None]).sum(0)
 
 
 def sums_and_products(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and `YᴴY`."""
 
-    def term(span: _Span) -> tuple[Array, list[list[Array]]]:
+    def term(span: _Span) -> tuple[Array, list[Array]]:
         panel, weights = _row_block(rows, scaler, span)
         panels = [panel(columns) for columns in blocking.panels]
-        # The panels already carry one root of the weights.
-        sums = [summed(y if weights is None else y * jnp.sqrt(weights)[:, None]) for y in panels]
-        return jnp.concatenate(sums), _upper_products(panels, blocking)
+        sums = [_weighted_sums(y, weights) for y in panels]
+        return jnp.concatenate(sums), _products(panels, blocking)
 
-    sums, upper = _sum_over_blocks(term, len(rows.x), blocking.rows, blocking.shards)
-    return sums, _hermitian(upper)
+    sums, products = _sum_over_blocks(term, rows, blocking, axis=0)
+    return sums, _hermitian(products)
 
 
 def _sum_over_rows(
@@ -230,21 +237,14 @@ def _sum_over_rows(
         panel, weights = _row_block(rows, scaler, span)
         return term(panel(slice(None)), weights)
 
-    return _sum_over_blocks(whole_rows, len(rows.x), blocking.rows, blocking.shards)
+    return _sum_over_blocks(whole_rows, rows, blocking, axis=0)
 
 
 def sums_and_squares(rows: Rows, scaler: Scaler, blocking: Blocking) -> tuple[Array, Array]:
     """The weighted column sums, and the diagonal of `YᴴY`."""
 
     def term(y: Array, weights: Array | None) -> tuple[Array, Array]:
-        if len(y) % 16 or split_axes(y):  # layers of sharded rows would lie on different devices
-            return summed(y if weights is None else y * jnp.sqrt(weights)[:, None]), summed(abs2(y))
-        # Sixteen layers are added elementwise first: XLA's own reduction is slow on long rows.
-        y = y.reshape(16, -1, y.shape[1])
-        if weights is None:
-            return summed(total(y)), summed(fold(abs2, y))
-        roots = jnp.sqrt(weights).reshape(16, -1, 1)
-        return summed(fold(jnp.multiply, y, roots)), summed(fold(abs2, y))
+        return _weighted_sums(y, weights), abs2(y).sum(0)
 
     return _sum_over_rows(term, rows, scaler, blocking)
 
@@ -313,11 +313,11 @@ def working_rows(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
 def gram(rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
     """`Y Yᴴ`."""
 
-    def term(span: _Span) -> list[list[Array]]:
+    def term(span: _Span) -> list[Array]:
         panels = [adjoint(_column_block(rows, scaler, span, part)) for part in blocking.panels]
-        return _upper_products(panels, blocking)
+        return _products(panels, blocking)
 
-    return _hermitian(_sum_over_columns(term, rows, blocking))
+    return _hermitian(_sum_over_blocks(term, rows, blocking, axis=1))
 
 
 def deflated_gram(
@@ -334,7 +334,7 @@ def deflated_gram(
         rest = adjoint((rest * span.cut(scale_factor)).astype(rows.dtype))
         return sum_of_outer(rest, rest, blocking.strip)
 
-    return _sum_over_columns(term, rows, blocking)
+    return _sum_over_blocks(term, rows, blocking, axis=1)
 
 
 def to_sample_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:
@@ -344,7 +344,7 @@ def to_sample_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocki
     def term(span: _Span) -> Array:
         return matmul(span.cut(vectors, axis=1), adjoint(_column_block(rows, scaler, span)))
 
-    return _sum_over_columns(term, rows, blocking)
+    return _sum_over_blocks(term, rows, blocking, axis=1)
 
 
 def to_feature_space(vectors: Array, rows: Rows, scaler: Scaler, blocking: Blocking) -> Array:

@@ -12,7 +12,7 @@ from jaxpca._base import batch_last
 from jaxpca._base.floats import cast, epsilon, real_dtype, working_dtype
 from jaxpca._base.merging import about_zero
 from jaxpca._base.noise import count_slack, floors_of_matrix, noise_level
-from jaxpca._base.numerics import abs2, diagonal, divide, matmul, root
+from jaxpca._base.numerics import abs2, diagonal, inverse_root, matmul
 from jaxpca._base.results import Moments
 from jaxpca._data.blocks import Blocking, Scaler
 from jaxpca._data.moments import from_precise_rows
@@ -58,7 +58,7 @@ class CovarianceSource(_Matrix, Source):
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         matrix = batch_last.from_first(self.matrix)
-        inverse = divide(1, root(batch_last.diagonal(matrix)))
+        inverse = inverse_root(batch_last.diagonal(matrix))
         # Rounding can make the correlations of a constant column anything.
         squares = jnp.minimum(abs2(matrix * inverse[:, None] * inverse), 1)
         correlated = jnp.maximum(squares.sum((0, 1)) / len(matrix), 1)

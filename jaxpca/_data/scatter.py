@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxpca._base import batch_last
@@ -83,8 +83,7 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
     taken = slice(n // sample // 2, n // sample * sample, n // sample)
     x = rows.x[:, taken].astype(rows.dtype)
     y, last, mass = x - pivot[:, None], x[:, -1], jnp.full(1, sample, count.dtype)
-    # XLA would store a difference that both sums use.
-    terms = [y, abs2(x - lax.optimization_barrier(pivot)[:, None])]
+    terms = [y, abs2(y)]
     if rows.weights is not None:
         weights = rows.weights[:, taken, None]
         terms = [jnp.where(weights == 0, 0, term * weights) for term in terms]
@@ -94,7 +93,7 @@ def first_guess(rows: Rows, center: bool, blocking: Blocking) -> Guess:
         both = jnp.stack(entrywise.sum_together([t[..., j] for t in terms for j in range(d)]))
         offset, squares = both[:d] / mass, both[d:].real / mass
     else:
-        offset, squares = (each_element(batch_last.summed, term).T / mass for term in terms)
+        offset, squares = (term.sum(1).T / mass for term in terms)
     pivot, zero, far = pivot.T, jnp.zeros_like(offset), safe_range(squares.dtype)
     variance = squares - abs2(offset)
     shift = _shift(pivot + offset, variance, [last.T, pivot, zero]) if center else zero
@@ -145,7 +144,7 @@ def from_sums(
     unit = _safe_unit(guess.unit, sums, squares)
     off = abs2(offset) > GUESS_TOLERANCE * variances
     shift = guess.shift + jnp.where(off & jnp.isfinite(squares), scatter.offset, 0)
-    return scatter, Guess(shift, unit, (off | (unit != guess.unit)).any(0))
+    return scatter, Guess(shift, unit, batch_last.any_of(off | (unit != guess.unit)))
 
 
 def _safe_unit(unit: Array, sums: Array, squares: Array) -> Array:

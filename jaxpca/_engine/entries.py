@@ -78,7 +78,7 @@ def solve_by_entries(
         return answer
 
     def are_right(tile: tuple) -> Array:
-        return batch_last.total(1.0 - _judged(*tile)[0].astype("float32")) == 0
+        return ~batch_last.any_of(~_judged(*tile)[0])
 
     missed = answer.info.converged & ~in_tiles(are_right, (problem.source, answer), plan.tile)
     if not has_float64(target.platform):

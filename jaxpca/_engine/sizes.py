@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxpca._base.batches import batch_size
 from jaxpca._base.meshes import shard_count
+from jaxpca._base.numerics import SHORT_STRIP, TWO_LANES
 from jaxpca._base.platforms import Platform
 from jaxpca._data import entrywise
 from jaxpca._data.blocks import Blocking, strip_length
@@ -23,7 +24,6 @@ VECTOR = 16  # float32 entries in the widest vector register
 _SQUARES_HELD = 4  # about, by a direct solver
 _SMALL_SIDE = 256
 _SHARDED_BLOCKS = 8
-_PANEL_WIDTH = 96  # about, in two to four panels
 
 
 class Shape(NamedTuple):
@@ -143,15 +143,6 @@ def group_size(shape: Shape, tile: int, one_by_one: bool) -> int:
     return 1 if one_by_one else even_size(tile, max(tile // 16, VECTOR))
 
 
-def _panel_edges(side: int) -> tuple[int, ...]:
-    """Between nearly equal panels, on whole vector registers."""
-    count = min(max(round(side / _PANEL_WIDTH), 2), 4)
-    edges = [-(-side * i // (VECTOR * count)) * VECTOR for i in range(count)]
-    # Rows whose length is a multiple of 64 compete for the same cache sets, which costs a quarter.
-    skew = VECTOR if edges[1] % 64 == 0 else 0
-    return tuple(edge + i * skew for i, edge in enumerate(edges))[1:]
-
-
 def _sample_rows(shape: Shape) -> int:
     """Those that give the guess of the mean. With √n, one stray entry cannot spoil it."""
     n = shape.n or 1
@@ -217,9 +208,14 @@ def choose_blocking(
     deep = _block_depth(side, length, blocks, formed)
     if deflated:  # a block is in 64 bits, and its remainder needs room beside it
         deep = math.ceil(deep / 4)
-    deep = even_size(length, deep, strip or VECTOR)
+    multiple, is_narrow = strip or VECTOR, side < tuning.panels_from
+    if platform == "cpu" and shape.elements == 1 and is_narrow and formed and not deflated:
+        # The library gives so narrow a product to one core, unless it comes in lanes of strips.
+        whole, multiple = whole._replace(strip=SHORT_STRIP), TWO_LANES
+        deep = deep // multiple * multiple or deep
+    deep = even_size(length, deep, multiple)
     across = even_size(side, math.ceil(side / blocks))
     rows, columns = (across, deep) if route == "gram" else (deep, across)
-    has_panels = formed and not split and side >= tuning.panels_from and length >= 1024
-    edges = _panel_edges(side) if has_panels else ()
-    return whole._replace(rows=rows, columns=columns, sample=_sample_rows(shape), edges=edges)
+    has_panels = formed and not split and not is_narrow and length >= 1024
+    middle = even_size(side, -(-side // 2)) if has_panels else None
+    return whole._replace(rows=rows, columns=columns, sample=_sample_rows(shape), middle=middle)

@@ -2,12 +2,10 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpca._base import batch_last
-from jaxpca._base.control import cond
 from jaxpca._base.directions import orthonormalise_batch
 from jaxpca._base.noise import is_negative, residual_level
 from jaxpca._data import blocks
@@ -71,10 +69,9 @@ def _allowing_negatives(route: Route, start: Start, deflated: Solved) -> Solved:
     def as_it_is() -> Solved:
         pairs, basis = _in_one_round(route, start)[0]
         is_noise = ~is_negative(-abs(pairs.values), pairs.values[0])
-        pairs = pairs._replace(values=jnp.where(is_noise, 0, pairs.values))
-        return jax.tree.map(functools.partial(jnp.where, is_indefinite), (pairs, basis), deflated)
+        return pairs._replace(values=jnp.where(is_noise, 0, pairs.values)), basis
 
-    return cond(batch_last.in_any(is_indefinite), as_it_is, deflated)
+    return batch_last.redone(is_indefinite, as_it_is, deflated)
 
 
 def run_stage(problem: Problem, stage: Stage, options: Options) -> tuple[Decomposition, Array]:

@@ -7,8 +7,6 @@ an H200. The TPU's come from compiling alone.
 
 from typing import NamedTuple
 
-import jax
-
 from jaxpca._base.linalg import MOST_MATRICES
 from jaxpca._base.platforms import Platform
 
@@ -22,7 +20,7 @@ class Tuning(NamedTuple):
     block_bytes: int  # centred at a time,
     max_blocks: int  # unless that makes more blocks than this
     strips_below: int  # columns; the library sums wider products in short runs by itself
-    panels_from: int  # the side from which a product's lower triangle is skipped
+    panels_from: int  # the side from which a product's lower left quarter is skipped
     split_from: int  # the side from which float32 is multiplied as three bfloat16 terms
     # Batches.
     tile_bytes: int  # data solved at a time
@@ -43,12 +41,12 @@ CPU = Tuning(
     unblocked_bytes=16 * MB,
     block_bytes=2 * MB,  # flat from 1 to 4 MB
     max_blocks=NEVER,
-    strips_below=64 if jax.__version_info__ >= (0, 12) else 8,  # older XLA is half as fast in them
-    panels_from=64,
+    strips_below=64,
+    panels_from=257,
     split_from=NEVER,
     tile_bytes=MB,  # with 2 MB, batches of 16 columns are 15% slower
     max_tile=4000,  # arrays of 4,096 elements compete for the same cache sets
-    fused_entries=48 if jax.__version_info__ >= (0, 12) else 96,  # newer XLA allows 96 operands
+    fused_entries=48,  # XLA allows a kernel 96 operands
     entrywise_up_to=10,
     tridiagonal_up_to=576,  # equal to LAPACK for all pairs of 24×24
     jacobi_up_to=32,

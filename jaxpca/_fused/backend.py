@@ -71,14 +71,13 @@ class Backend:
     """The defaults are for a group of one, and straight-line code."""
 
     weighted = False
-    sweeps: int | None = None  # a fixed number of them, where a loop would split the kernel
 
     def fold(self, term: Callable[[Vector, Any], Vector], reductions: list[Reduction]) -> Vector:
         """Reduce what `term` makes of each row and its weight, which may be None."""
         raise NotImplementedError
 
     def until(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        """Step while any lane is going."""
+        """Step while any lane is going, or a fixed number of times that nearly always suffices."""
         raise NotImplementedError
 
     def repeat(self, times: int, step: Callable[[T], T], state: T) -> T:

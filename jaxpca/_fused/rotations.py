@@ -101,14 +101,10 @@ def diagonalise(backend: Backend, matrix: Upper, d: int) -> Rotated:
         a, v = backend.repeat(d - 1 + d % 2, functools.partial(_round, backend), state[:2])
         return Rotated(a, v, state.sweeps + state.unsettled, _unsettled(a, d))
 
-    start = Rotated(matrix, axes, zero, zero + 1)
-    if backend.sweeps is not None:
-        return backend.repeat(backend.sweeps, sweep, start)
-    return backend.until(
-        lambda state: (state.unsettled > 0) & (state.sweeps < MAX_SWEEPS),
-        lambda state: backend.fuse(sweep, state),
-        start,
-    )
+    def is_going(state: Rotated) -> Array:
+        return (state.unsettled > 0) & (state.sweeps < MAX_SWEEPS)
+
+    return backend.until(is_going, sweep, Rotated(matrix, axes, zero, zero + 1))
 
 
 def normalised(backend: Backend, shares: Matrix) -> Matrix:

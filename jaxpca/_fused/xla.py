@@ -1,5 +1,6 @@
 """The body as plain JAX, vectorised across the batch and arranged so that XLA makes few kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from jax import Array, lax
 
 from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
-from jaxpca._base.control import vary_like, while_loop
+from jaxpca._base.control import traced_once, vary_like, while_loop
 from jaxpca._base.platforms import Platform
 from jaxpca._data.blocks import Rows
 from jaxpca._fused import body
@@ -50,7 +51,7 @@ class Plain(Backend):
     def __init__(self, platform: Platform, d: int = 0, rows: Sequence[Row] = ()) -> None:
         """A fused fit gives its `d`, and the `rows` that it is to read."""
         self.on_cpu, self.weighted = platform == "cpu", bool(rows) and rows[0][1] is not None
-        self.sweeps = None if self.on_cpu else _SWEEPS.get(d)
+        self.sweeps = _SWEEPS.get(d)
         self.rows = self.readable(rows)
 
     def readable(self, values: T) -> T:
@@ -61,7 +62,11 @@ class Plain(Backend):
         return combined(reductions, (term(*row) for row in self.rows))
 
     def until(self, going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-        return while_loop(lambda state: batch_last.in_any(going(state)), step, state)
+        kernel = functools.partial(self.fuse, step)
+        if self.sweeps is None:
+            return while_loop(lambda state: batch_last.in_any(going(state)), kernel, state)
+        # A loop would copy every value in each turn, and on a GPU all sweeps fit in one kernel.
+        return self.repeat(self.sweeps, traced_once(kernel) if self.on_cpu else step, state)
 
     def once(self, value: Array) -> Array:
         return -batch_last.once(-value)  # the sign is the division's one user

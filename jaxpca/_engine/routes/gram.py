@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpca._base import batch_last
-from jaxpca._base.numerics import divide, root
+from jaxpca._base.numerics import inverse_root
 from jaxpca._data import blocks
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.routes.route import Attempt, Remainder, Route, outside
@@ -52,7 +52,7 @@ class GramRoute(Route):
 
         # For an eigenvector `u`, the component is `u R / √λ`. That is a step of the power method.
         pairs = attempt.pairs
-        coefficients = pairs.vectors * divide(1, root(pairs.values))[:, None]
+        coefficients = pairs.vectors * inverse_root(pairs.values)[:, None]
 
         def of_the_whole() -> Array:
             return run_pass(blocks.to_feature_space, coefficients)

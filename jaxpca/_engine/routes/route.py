@@ -1,7 +1,6 @@
 """What the routes share. All is batch-last."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ from jaxpca._base import batch_last, linalg, noise
 from jaxpca._base.control import cond
 from jaxpca._base.directions import whitener
 from jaxpca._base.floats import epsilon, real_dtype
-from jaxpca._base.numerics import abs2, divide, root
+from jaxpca._base.numerics import abs2, divide, inverse_root
 from jaxpca._data.blocks import Scaler
 from jaxpca._data.dense import RowSource
 from jaxpca._data.scatter import Guess
@@ -45,7 +44,7 @@ class Remainder(NamedTuple):
     @property
     def white_directions(self) -> Array:
         """Scaled so that their scores have a variance of about 1."""
-        return self.directions * divide(1, root(self.variances))[:, None]
+        return self.directions * inverse_root(self.variances)[:, None]
 
     def unless_first(self, form: Callable[[], T], whole: T) -> T:
         """What `form` gives, but in the first round its counterpart for the `whole` data."""
@@ -135,9 +134,7 @@ class Route:
         if not self.stage.solver.calls_library(self.stage.size):
             return whitener(gram, raised=False)
         factor = linalg.cholesky(batch_last.to_first(gram))
-        right = jnp.broadcast_to(identity, factor.shape)
-        inverse = linalg.triangular_solve(factor, right, left_side=True, lower=True)
-        return batch_last.from_first(inverse)
+        return batch_last.from_first(linalg.lower_inverse(factor))
 
     def orthonormal(self, scores: Array) -> Array:
         """Rows `(m, n, batch)` with the same span, if these are far from dependent."""
@@ -214,12 +211,10 @@ class Route:
         """Run the stage's solver, on the operator whose eigenvectors are the components."""
         pairs, basis = self._run(self.stage.solver, operator, start)
         if direct := self.stage.direct:
-
-            def finished_directly() -> Spectrum:
-                exact = self._run(direct, operator, start)[0]
-                return jax.tree.map(functools.partial(jnp.where, pairs.converged), pairs, exact)
-
-            pairs = cond(batch_last.in_any(~pairs.converged), finished_directly, pairs)
+            is_needed = ~pairs.converged
+            pairs = batch_last.redone(
+                is_needed, lambda: self._run(direct, operator, start)[0], pairs
+            )
 
         def sharpened(_: Array) -> Array:
             return operator.times(pairs.vectors) * divide(1, pairs.values)[:, None]
