@@ -1,4 +1,7 @@
-"""Names at the tips of arrows, kept apart and inside the axes. Lengths are in points."""
+"""Names at the tips of arrows, kept apart and inside the axes.
+
+Lengths are in points, and a box is its centre and half its size.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,47 +15,25 @@ from matplotlib.transforms import Affine2D
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 _MARGIN = 1.5  # kept free around each name
-_NEAR = 5.0  # a name further than this from its tip gets a leader line
+_NEAR = 10.0  # a name this near to another tip could be taken for that one's
 _FONT_SCALES = 0.85 ** np.arange(12)
-_LEGIBLE = 0.75  # below this scale, a font shrinks only to keep the names off each other
-_SWEEPS = 4
 
 # What each fault costs, as the length of leader line that is worth drawing to avoid it.
 _OVERLAP = 1e6
-_STRUCK_OUT = 100.0
-_CROSSING = 25.0
-_BACKWARDS = 8.0
-
-
-def _nearest(points: np.ndarray, centres: np.ndarray, halves: np.ndarray) -> np.ndarray:
-    """The point of each box that is nearest. A box is its centre and half its size."""
-    return np.clip(points, centres - halves, centres + halves)
-
-
-def _length(vectors: np.ndarray) -> np.ndarray:
-    return np.hypot(vectors[..., 0], vectors[..., 1])
-
-
-def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+_STRUCK_OUT = 50.0
 
 
 def _overlap(offsets: np.ndarray, halves: np.ndarray) -> np.ndarray:
     """Whether two boxes overlap, from the offset of their centres and the sum of their halves."""
-    return (abs(offsets[..., 0]) < halves[..., 0]) & (abs(offsets[..., 1]) < halves[..., 1])
+    return (abs(offsets) < halves).all(-1)
 
 
 def _strikes(a: np.ndarray, b: np.ndarray, centres: np.ndarray, halves: np.ndarray) -> np.ndarray:
     """Whether the segment `ab` enters a box: no axis separates them, nor does its own normal."""
     along, offsets = (b - a) / 2, (a + b) / 2 - centres
-    width = abs(along[..., 0]) * halves[..., 1] + abs(along[..., 1]) * halves[..., 0]
-    return _overlap(offsets, halves + abs(along)) & (abs(_cross(along, offsets)) <= width)
-
-
-def _crosses(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> np.ndarray:
-    """Whether the segments `ab` and `cd` cross."""
-    parts_cd = _cross(b - a, c - a) * _cross(b - a, d - a) < 0
-    return parts_cd & (_cross(d - c, a - c) * _cross(d - c, b - c) < 0)
+    normal = along[..., ::-1] * (1, -1)
+    is_across = abs(np.vecdot(normal, offsets)) <= np.vecdot(abs(normal), halves)
+    return _overlap(offsets, halves + abs(along)) & is_across
 
 
 def _candidates(tip: np.ndarray, half: np.ndarray, room: np.ndarray) -> np.ndarray:
@@ -70,52 +51,22 @@ def _arrange(
 ) -> tuple[np.ndarray, bool]:
     """A centre for each box between 0 and `room`, and whether the boxes are all apart.
 
-    Each box in turn takes its best place given the others, from several starting orders.
+    Each box in turn takes a place near its own tip and no other, off the arrows, and off the boxes
+    and leader lines so far.
     """
-    n, arrows = len(tips), tips - origin
-    places = np.stack([_candidates(*pair, room) for pair in zip(tips, halves, strict=True)])
-    ends = _nearest(tips[:, None], places, halves[:, None])
-
-    def alone(i: int) -> np.ndarray:
-        place, end, others = places[i, :, None], ends[i, :, None], np.arange(n) != i
-        away, distance = places[i] - tips[i], _length(ends[i] - tips[i])
-        forwards = away @ arrows[i] / np.maximum(_length(away) * _length(arrows[i]), 1e-9)
-        rivals = _length(_nearest(tips[others], place, halves[i]) - tips[others])
-        return (
-            distance * (1 + distance / 100)
-            + _BACKWARDS * (1 - forwards)
-            + 2 * np.maximum(2 * _NEAR - rivals.min(1, initial=np.inf), 0)
-            + _STRUCK_OUT * _strikes(origin, tips, place, halves[i]).sum(1)
-            + _CROSSING / 2 * _crosses(tips[i], end, origin, tips[others]).sum(1)
-        )
-
-    def together(i: int, chosen: dict[int, int], at: Any = slice(None)) -> np.ndarray:
-        others = np.array([j for j in chosen if j != i], int)
-        theirs = others, np.array([chosen[j] for j in others], int)
-        place, end = places[i, at, None], ends[i, at, None]
-        return (
-            _OVERLAP * _overlap(place - places[theirs], halves[i] + halves[others])
-            + _STRUCK_OUT * _strikes(tips[i], end, places[theirs], halves[others])
-            + _STRUCK_OUT * _strikes(tips[others], ends[theirs], place, halves[i])
-            + _CROSSING * _crosses(tips[i], end, tips[others], ends[theirs])
-        ).sum(-1)
-
-    own = [alone(i) for i in range(n)]
-
-    def settle(order: list[int]) -> tuple[float, list[int]]:
-        chosen: dict[int, int] = {}
-        for _ in range(_SWEEPS):
-            before = dict(chosen)
-            for i in order:
-                chosen[i] = int(np.argmin(own[i] + together(i, chosen)))
-            if chosen == before:
-                break
-        cost = sum(own[i][at] + together(i, chosen, at) / 2 for i, at in chosen.items())
-        return float(cost), [chosen[i] for i in range(n)]
-
-    keys = _length(arrows), tips[:, 1], halves[:, 0]
-    cost, best = min(settle(np.argsort(way * key).tolist()) for key in keys for way in (1, -1))
-    return places[np.arange(n), best], cost < _OVERLAP
+    centres, worst = np.empty_like(tips), 0.0
+    for i, (tip, half) in enumerate(zip(tips, halves, strict=True)):
+        places = _candidates(tip, half, room)[:, None]
+        nearest = np.clip(tips, places - half, places + half)
+        distances = np.linalg.norm(nearest - tips, axis=-1)
+        rival = np.delete(distances, i, 1).min(1, initial=_NEAR)
+        struck = _strikes(origin, tips, places, half).sum(1)
+        struck += _strikes(tip, nearest[:, i, None], centres[:i], halves[:i]).sum(1)
+        struck += _strikes(tips[:i], centres[:i], places, half).sum(1)
+        overlaps = _overlap(places - centres[:i], half + halves[:i]).sum(1)
+        costs = distances[:, i] + 2 * (_NEAR - rival) + _STRUCK_OUT * struck + _OVERLAP * overlaps
+        centres[i], worst = places[costs.argmin(), 0], max(worst, costs.min())
+    return centres, worst < _OVERLAP
 
 
 class _Leaders(Line2D):
@@ -152,16 +103,12 @@ class _Leaders(Line2D):
         for scale in _FONT_SCALES:
             halves = np.array([self._resize(text, scale, room, renderer) for text in shown])
             centres, apart = _arrange(origin, tips, halves, room)
-            struck = _strikes(origin, tips, centres[:, None], halves[:, None] - _MARGIN).any()
-            if apart and (scale < _LEGIBLE or not struck):
+            if apart:
                 break
         for text, centre in zip(shown, to_points.inverted().transform(centres), strict=True):
             text.set_position(centre)
-        distances = _length(_nearest(tips, centres[:, None], halves[:, None]) - tips)
-        own = distances.diagonal()
-        led = (own > _NEAR) | ((distances < own[:, None] + _NEAR).sum(1) > 1)
-        ends = _nearest(tips, centres, halves - _MARGIN / 2)
-        lines = np.stack([tips, ends, np.full_like(tips, np.nan)], 1)[led].reshape(-1, 2)
+        ends = np.clip(tips, centres - halves + _MARGIN / 2, centres + halves - _MARGIN / 2)
+        lines = np.stack([tips, ends, np.full_like(tips, np.nan)], 1).reshape(-1, 2)
         self.set_data(*to_points.inverted().transform(lines).T)
 
     def _resize(self, text: Text, scale: float, room: np.ndarray, renderer: Any) -> np.ndarray:

@@ -17,7 +17,7 @@ from jaxpca._input.names import names_of
 with needs_extra("plot", "jaxpca.plot"):
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
-    from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     from jaxpca._labels import PLAIN, label_arrows
 
@@ -51,16 +51,11 @@ def _is_estimator(model: Any) -> bool:
     return True
 
 
-def _shares(model: Any) -> np.ndarray:
+def _shares(model: Any, batched: bool = False) -> np.ndarray:
     """Each component's share of the total variance, with any batch axes first."""
-    if _is_estimator(model):
-        return np.asarray(model.explained_variance_ratio_, float)
-    return np.asarray(model.explained_variance_ratio, float)
-
-
-def _shares_of_one(model: Any) -> np.ndarray:
-    shares = _shares(model)
-    if shares.ndim != 1:
+    name = "explained_variance_ratio_" if _is_estimator(model) else "explained_variance_ratio"
+    shares = np.asarray(getattr(model, name), float)
+    if shares.ndim != 1 and not batched:
         raise ValueError(
             f"This plot shows one result, but it was given a batch of shape {shares.shape[:-1]}. "
             "Pick one batch element by its index, as in models[0]."
@@ -83,51 +78,38 @@ def _colour(index: int, count: int) -> Any:
     return plt.get_cmap("tab10" if count <= 10 else "tab20")(index % 20)
 
 
-def _draw_bars(ax: Axes, shares: np.ndarray, cumulative: bool) -> None:
-    numbers = np.arange(1, len(shares) + 1)
-    ax.bar(numbers, shares, label="Each")
-    if cumulative:
-        ax.plot(numbers, shares.cumsum(), "C1.-", label=f"Cumulative ({_percent(shares.sum())})")
-
-
-def _draw_lines(ax: Axes, shares: np.ndarray, cumulative: bool) -> None:
-    """Draw a line for each model of a small batch."""
-    *batch, k = shares.shape
-    numbers = np.arange(1, k + 1)
-    for position, index in enumerate(np.ndindex(*batch)):
-        colour = _colour(position, shares.size // k)
-        ax.plot(numbers, shares[index], ".-", color=colour, label=f"Model {list(index)}")
-        if cumulative:
-            ax.plot(numbers, shares[index].cumsum(), "--", color=colour, linewidth=1)
-    if cumulative:
-        ax.plot([], [], "--", color="grey", linewidth=1, label="Cumulative")
-
-
-def _draw_bands(ax: Axes, rows: np.ndarray, cumulative: bool) -> None:
-    """Draw the median of a large batch, in a band that holds 90% of its models."""
-    numbers = np.arange(1, rows.shape[1] + 1)
-    curves = {"Each": rows}
-    if cumulative:
-        curves["Cumulative"] = rows.cumsum(1)
-    for position, (name, values) in enumerate(curves.items()):
-        low, median, high = np.quantile(values, [0.05, 0.5, 0.95], axis=0)
-        ax.plot(numbers, median, f"C{position}.-", label=f"{name}\n(median, 5–95%)")
-        ax.fill_between(numbers, low, high, color=f"C{position}", alpha=0.25, linewidth=0)
-
-
 def _sound_rows(shares: np.ndarray) -> np.ndarray:
     """The shares of every model that is not NaN, as `(models, k)`."""
     rows = shares.reshape(-1, shares.shape[-1])
     return rows[np.isfinite(rows).all(1)]
 
 
+def _draw_band(ax: Axes, numbers: np.ndarray, rows: np.ndarray, name: str, colour: str) -> None:
+    """Draw the median of a large batch, in a band that holds 90% of its models."""
+    low, median, high = np.quantile(rows, [0.05, 0.5, 0.95], axis=0)
+    ax.plot(numbers, median, ".-", color=colour, label=f"{name}\n(median, 5–95%)")
+    ax.fill_between(numbers, low, high, color=colour, alpha=0.25, linewidth=0)
+
+
 def _draw_shares(ax: Axes, shares: np.ndarray, *, cumulative: bool, log: bool) -> None:
+    numbers, count = np.arange(1, shares.shape[-1] + 1), shares[..., 0].size
     if shares.ndim == 1:
-        _draw_bars(ax, shares, cumulative)
-    elif shares[..., 0].size <= _LEGEND_ENTRIES:
-        _draw_lines(ax, shares, cumulative)
+        ax.bar(numbers, shares, label="Each")
+        if cumulative:
+            label = f"Cumulative ({_percent(shares.sum())})"
+            ax.plot(numbers, shares.cumsum(), "C1.-", label=label)
+    elif count <= _LEGEND_ENTRIES:
+        for position, index in enumerate(np.ndindex(shares.shape[:-1])):
+            colour = _colour(position, count)
+            ax.plot(numbers, shares[index], ".-", color=colour, label=f"Model {list(index)}")
+            if cumulative:
+                ax.plot(numbers, shares[index].cumsum(), "--", color=colour, linewidth=1)
+        if cumulative:
+            ax.plot([], [], "--", color="grey", linewidth=1, label="Cumulative")
     else:
-        _draw_bands(ax, _sound_rows(shares), cumulative)
+        _draw_band(ax, numbers, _sound_rows(shares), "Each", "C0")
+        if cumulative:
+            _draw_band(ax, numbers, _sound_rows(shares).cumsum(1), "Cumulative", "C1")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if not log:
         ax.margins(y=0.1)  # room for the label of the tallest bar
@@ -138,11 +120,11 @@ def _draw_shares(ax: Axes, shares: np.ndarray, *, cumulative: bool, log: bool) -
     low = shares[shares > 0].min(initial=1) / 3
     ax.set_ylim(low, low**-0.1)
     ax.set_yscale("log")
-    ax.yaxis.set_major_formatter(FuncFormatter(_log_tick))
-    ax.yaxis.set_minor_formatter(NullFormatter())
+    ax.yaxis.set_major_formatter(_log_tick)
+    ax.yaxis.set_minor_formatter("")
 
 
-def _log_tick(share: float, _: int) -> str:
+def _log_tick(share: float, _: float) -> str:
     return f"{100 * share:g}%".replace("e-0", "e-") if share <= 1 else ""
 
 
@@ -150,20 +132,17 @@ def _label_bars(ax: Axes, shares: np.ndarray) -> None:
     # The backing keeps a label legible where the cumulative line runs through it.
     backing = {"facecolor": ax.get_facecolor(), "alpha": 0.7, "linewidth": 0, "pad": 0.5}
     style: dict[str, Any] = {"ha": "center", "va": "bottom", "fontsize": "x-small", "bbox": backing}
+    style["textcoords"] = "offset points"
     for number, share in enumerate(shares, 1):
         top = max(share, ax.get_ylim()[0])  # a logarithmic axis has no place for 0
         angle = 90 if 0 < share < _SMALL_SHARE else 0  # those labels are wider than a bar
-        offset: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points"}
-        ax.annotate(_percent(share), (number, top), rotation=angle, **offset, **style)
+        ax.annotate(_percent(share), (number, top), (0, 4), rotation=angle, **style)
 
 
 def _first_dominates(shares: np.ndarray) -> bool:
     """Whether the first component flattens all others, which leaves the plot's middle empty."""
-    rows = _sound_rows(shares)
-    if rows.shape[1] < 3:
-        return False
-    first, others = rows[:, 0].mean(), rows[:, 1:].mean(0)
-    return bool(0 < others.max() < first / 20 and others.sum() < first / 4)
+    first, *others = _sound_rows(shares).mean(0)
+    return len(others) > 1 and 0 < max(others) < first / 20 and sum(others) < first / 4
 
 
 def scree(
@@ -193,7 +172,7 @@ def scree(
     >>> len(plot.scree(jaxpca.fit(x), log=True).patches)
     4
     """
-    shares = _shares(model)
+    shares = _shares(model, batched=True)
     if not len(_sound_rows(shares)):
         raise ValueError(
             "There is nothing to draw, because no model has finite variances. A fit is NaN if its "
@@ -231,7 +210,7 @@ def _legend(ax: Axes) -> None:
 def _scatter(ax: Axes, points: np.ndarray, labels: Any) -> None:
     style: dict[str, Any] = {"s": 12, "alpha": 0.8, "linewidths": 0}
     if labels is None:
-        ax.scatter(points[:, 0], points[:, 1], **style)
+        ax.scatter(*points.T, **style)
         return
     labels = np.asarray(labels)
     if labels.shape != (len(points),):
@@ -244,8 +223,7 @@ def _scatter(ax: Axes, points: np.ndarray, labels: Any) -> None:
         ax.figure.colorbar(ax.scatter(points[:, 0], points[:, 1], c=labels, **style), ax=ax)
         return
     for i, group in enumerate(groups):
-        own = points[labels == group]
-        dots = ax.scatter(own[:, 0], own[:, 1], color=_colour(i, len(groups)), **style)
+        dots = ax.scatter(*points[labels == group].T, color=_colour(i, len(groups)), **style)
         dots.set_label(str(group))  # scatter would replace an empty one
         _CLASSES.add(dots)
     _legend(ax)
@@ -270,8 +248,8 @@ def _arrows(ax: Axes, loadings: np.ndarray, names: Sequence[str], points: np.nda
     label_arrows(ax, tips, [names[i] for i in longest], colour)
 
 
-def _features(model: Any, x: Any, given: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
-    """The real parts of a model's components, and a name for each of their columns."""
+def _features(model: Any, x: Any, pair: list[int], given: Any) -> tuple[np.ndarray, list[str]]:
+    """Each feature's loadings on a pair of components, as real numbers, and its name."""
     if isinstance(model, jaxpca.KernelPCAResult):
         raise ValueError("A kernel model has no loadings to draw. Leave out loadings=True.")
     directions = np.asarray(model.components_ if _is_estimator(model) else model.components).real
@@ -281,7 +259,7 @@ def _features(model: Any, x: Any, given: Sequence[str] | None) -> tuple[np.ndarr
     names = known if given is None else given
     if len(names) != d:
         raise ValueError(f"feature_names must name all {d} features, but it has {len(names)}.")
-    return directions, [str(name) for name in names]
+    return directions[pair].T, [str(name) for name in names]
 
 
 def scores(
@@ -327,7 +305,7 @@ def scores(
     >>> plot.scores(jaxpca.fit(x, 2), x, labels=np.arange(150) // 50).get_xlabel()
     'PC1 (92.5%)'
     """
-    shares, pair = _shares_of_one(model), list(components)
+    shares, pair = _shares(model), list(components)
     if len(pair) != 2 or not all(0 <= index < len(shares) for index in pair):
         raise ValueError(
             f"components must be two indices from 0 to {len(shares) - 1}, got {components}."
@@ -335,12 +313,11 @@ def scores(
     projected = model.transform(x) if _is_estimator(model) else jaxpca.transform(model, x)
     points = np.asarray(projected).real.reshape(-1, len(shares))[:, pair]
     # A bad argument is refused before a figure is opened.
-    features = _features(model, x, feature_names) if loadings else None
+    arrows = _features(model, x, pair, feature_names) if loadings else None
     ax = _axes(ax)
     _scatter(ax, points, labels)
-    if features is not None:
-        directions, names = features
-        _arrows(ax, directions[pair].T, names, points)
+    if arrows is not None:
+        _arrows(ax, *arrows, points)
     ax.set(xlabel=_name(pair[0], shares), ylabel=_name(pair[1], shares))
     return ax
 
@@ -370,20 +347,19 @@ def convergence(
     if result.history is None:
         raise ValueError("This ascent has no history. Call maximize_variance with history=True.")
     choice("quantity", quantity, ("residual", "objective"))
-    shares = _shares_of_one(result)
+    shares = _shares(result)
     ax, lines = _axes(ax), np.asarray(getattr(result.history, quantity))
     if quantity == "objective":
         final = lines[:, -1:]
         # A component of zero variance is at its top from the start.
         lines = np.divide(lines, final, out=np.ones_like(lines), where=final > 0)
+        ax.set(ylabel="Projected variance, as a share of its final value")
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        ax.set(yscale="log", ylabel="Residual ‖Cu − λu‖ / λ₁")
     for index, residuals in enumerate(np.asarray(result.history.residual)):
         steps = 1 + len(np.trim_zeros(np.diff(residuals), "b"))
         ax.plot(range(1, steps + 1), lines[index, :steps], ".-", label=_name(index, shares))
-    if quantity == "residual":
-        ax.set(yscale="log", ylabel="Residual ‖Cu − λu‖ / λ₁")
-    else:
-        ax.set(ylabel="Projected variance, as a share of its final value")
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.set(xlabel="Step")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
