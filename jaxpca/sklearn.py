@@ -11,6 +11,8 @@ import numpy as np
 
 import jaxpca
 from jaxpca._base.extras import needs_extra
+from jaxpca._base.noise import resolution_level
+from jaxpca._base.results import assemble
 from jaxpca._base.signs import orient
 from jaxpca._input.arguments import choice
 from jaxpca._input.containers import as_array
@@ -53,9 +55,7 @@ def _computing_in(dtype: np.dtype) -> Iterator[None]:
         yield
 
 
-def _in_float64(
-    function: RowFunction, model: jaxpca.PCAResult, x: Any, noise: float = 0
-) -> np.ndarray:
+def _in_float64(function: RowFunction, model: Any, x: Any, noise: float = 0) -> np.ndarray:
     """Of each row, on the host: a TPU has no float64."""
     with jax.enable_x64(True):
         return by_numpy(function, Axes.of(model, np.float64(noise)), as_table(x, as_held=True))
@@ -82,22 +82,11 @@ def _size(rows: int, count: float, d: int) -> int:
     return min(max(rows, round(count)), d)
 
 
-def _model_of(components: Any, variances: Any, mean: Any, dtype: np.dtype) -> jaxpca.PCAResult:
-    """A model with the fields that its functions of each row read."""
-    unused: Any = None
-    return jaxpca.PCAResult(
-        components=components.astype(dtype),
-        explained_variance=variances.astype(dtype),
-        mean=mean.astype(dtype),
-        scale=np.ones_like(mean, dtype),  # type: ignore[arg-type]
-        explained_variance_ratio=unused,
-        singular_values=unused,
-        total_variance=unused,
-        n_samples=unused,
-        info=unused,
-        ddof=1,
-        centered=True,
-    )
+def _model_of(components: Any, variances: Any, mean: Any, dtype: Any) -> jaxpca.PCAResult:
+    """A model with only the fields that its functions of each row read."""
+    fields = {"components": components, "explained_variance": variances, "mean": mean}
+    fields["scale"] = np.ones_like(mean)
+    return assemble(jaxpca.PCAResult, {name: np.asarray(a, dtype) for name, a in fields.items()})
 
 
 def _orthonormal(components: np.ndarray) -> np.ndarray:
@@ -108,7 +97,7 @@ def _orthonormal(components: np.ndarray) -> np.ndarray:
 def _is_resolved(model: jaxpca.PCAResult) -> bool:
     """Whether moments, which hold a rounded covariance, have kept the digits of every variance."""
     shares = model.explained_variance_ratio
-    return bool(shares[-1] > np.sqrt(np.finfo(shares.dtype).eps) * shares[0])
+    return bool(shares[-1] > resolution_level(shares.dtype) * shares[0])
 
 
 def _with_matrices(moments: Any, change: Callable[[np.ndarray], np.ndarray]) -> jaxpca.Moments:
@@ -235,10 +224,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 self.noise_variance_ = self._measured_noise(x, weights, size)
             moments = _in_numpy(moments)
         validate_data(self, X, skip_check_array=True)
-        self._moments, self._rows = moments, rows
         if moments:  # one chunk needs no compensated sum, and a pickle is half the size without
-            zeros = np.zeros_like(self._moments._matrix)
-            self._moments = dataclasses.replace(self._moments, _matrix_error=zeros)
+            moments = dataclasses.replace(moments, _matrix_error=np.zeros_like(moments._matrix))
+        self._moments, self._rows = moments, rows
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -295,7 +283,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """The log-likelihood `(n,)` of each row under the probabilistic PCA model."""
         basis, kept, noise = self._invertible_spectrum()
         x, mean = validate_data(self, _vetted(X), reset=False, **_UNREAD), np.asarray(self.mean_)
-        model = _model_of(basis, kept, mean, np.dtype(float))
+        model = _model_of(basis, kept, mean, float)
         floor = noise if len(kept) < len(mean) else 0
         with self._naming_faults(x):
             return _in_float64(LOG_DENSITY, model, x, floor).astype(_dtype_of(x, mean))
@@ -430,10 +418,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """From the residuals, and 0 if those are only rounding."""
         n, k = x.shape[0], self.n_components_
         basis = _orthonormal(self.components_)
-        model = _model_of(basis, self.explained_variance_, self.mean_, np.dtype(float))
+        model = _model_of(basis, self.explained_variance_, self.mean_, float)
         weighted = np.ones(n) if weights is None else weights.astype(float)
         rest = float(weighted @ _in_float64(Q, model, x) / (weighted.sum() - 1))
-        if rest < np.sqrt(np.finfo(self.mean_.dtype).eps) * self.explained_variance_[0]:
+        if rest < resolution_level(self.mean_.dtype) * self.explained_variance_[0]:
             # It may be rounding alone, and then a fit calls the next variance 0.
             variances = np.asarray(self._fit_rows(x, weights, min(k + 1, n)).explained_variance)
             rest = rest if variances[-1] else 0.0
@@ -457,7 +445,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         components, whiten = np.asarray(self.components_), self._whitens()
         variances = self._variances() if whiten else np.ones(len(components))
         dtype = _dtype_of(a, components)
-        model = _model_of(components, variances, np.asarray(self.mean_), dtype)
+        model = _model_of(components, variances, self.mean_, dtype)
         with _computing_in(dtype):
             return np.array(function(model, a, whiten=whiten))
 
