@@ -22,7 +22,6 @@ from jaxpca._base.numerics import adjoint, hermitian_part
 from jaxpca._base.platforms import default_device, platform_of
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Eigenpairs
-from jaxpca._base.signs import usable
 from jaxpca._base.sparse import Sparse, as_sparse, prepared
 from jaxpca._data.covariance import hermitian_source
 from jaxpca._data.operator import OperatorSource, probe
@@ -38,7 +37,7 @@ from jaxpca._input.placement import require_room_for_squares
 from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table
 from jaxpca._model.fitting import flagged, pairs_of
-from jaxpca._numpy.given import eigenpairs_of, product_dtype
+from jaxpca._numpy.eigenpairs import eigenpairs_of
 from jaxpca._solvers.lanczos import MAX_STEPS
 
 _RESIDUAL_IN_ROUNDINGS = 8
@@ -178,19 +177,20 @@ def _stays_on_host(a: Any, hints: Hints, options: Options) -> bool:
 
 
 def _solve_on_host(a: Any, hints: Hints, options: Options, sign: int) -> Eigenpairs:
-    d, own = a.shape[-1], product_dtype(a) if is_scipy_operator(a) else a.dtype
-    if loses_digits(own) and not is_scipy_operator(a):
+    d, own = a.shape[-1], a.dtype
+    if is_scipy_operator(a):  # which may state no dtype, or a real one for complex products
+        own = np.asarray(a.matvec(np.ones(d, own))).dtype
+    elif loses_digits(own):
         require_in_range("a", a)
     with jax.ensure_compile_time_eval():
         request = as_request(hints, options, working_dtype(own))
-    is_warm = request.init is not None and options.solver == "topk"
     effort = request.effort._replace(
         tol=residual_level(float) if hints.tol is None else request.effort.tol,
         max_steps=options.max_steps or MAX_STEPS + 10 * d,
         by_magnitude=options.by_magnitude,
-        start=usable(request.init) if is_warm else None,
+        start=request.init if options.solver == "topk" else None,
     )
-    return eigenpairs_of(a, sign, request._replace(effort=effort), _iterates(d, options))
+    return eigenpairs_of(a, own, sign, request._replace(effort=effort), _iterates(d, options))
 
 
 @program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))

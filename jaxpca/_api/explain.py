@@ -16,7 +16,7 @@ from jaxpca._input.containers import is_sparse
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.placement import padded_rows
 from jaxpca._input.table import Table, as_table
-from jaxpca._numpy import plan as numpy_plan
+from jaxpca._numpy import spectrum
 
 _BY_NUMPY = "Host data on a CPU, or too large for the device, goes to LAPACK with no compiling."
 
@@ -74,7 +74,7 @@ def explain(
     path = choose_path(table, options, target if is_host_table else None)
     *batch, n, d = x.shape
     if path == "numpy":
-        route, solver, reason = numpy_plan.choose_plan(n, d, options.k, is_sparse(x))
+        route, solver, reason = spectrum.choose_plan(x, options.k)
         return Explanation(
             route=route,
             solver=solver,

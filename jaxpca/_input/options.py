@@ -9,6 +9,7 @@ import numpy as np
 from jaxpca._base.floats import require_castable
 from jaxpca._base.noise import residual_level
 from jaxpca._base.results import Names, PCAResult
+from jaxpca._base.signs import usable
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import as_optional, as_scale
@@ -81,6 +82,6 @@ def as_request(hints: Hints, options: Options, dtype: np.dtype) -> Request:
         center=options.center,
         scale=options.scale if scale is None else np.asarray(scale).astype(float),
         ddof=options.ddof,
-        init=None if init is None else np.atleast_2d(init),
+        init=None if init is None else usable(np.atleast_2d(init)),
         effort=effort,
     )

@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 
 from jaxpca._base import noise
+from jaxpca._base.floats import epsilon, real_dtype, wide_dtype
 from jaxpca._base.host import is_scipy, on_host
-from jaxpca._base.numerics import large_rows_first
+from jaxpca._base.numerics import divide, large_rows_first
+from jaxpca._base.results import Eigenpairs, Info
+from jaxpca._numpy import spectrum
 from jaxpca._numpy.directions import lengths, orthonormal
-from jaxpca._numpy.lanczos import Effort, Pairs, Times, lanczos
+from jaxpca._numpy.fit import Request
+from jaxpca._numpy.lanczos import Effort, Pairs, Times, has_room, lanczos
 
 _WIDTH = 2  # a product costs by the vector, so narrow blocks are quickest
 _FIRST_STEPS = 20  # which show roughly where the wanted values lie
@@ -23,6 +27,7 @@ _SHIFTS, _STEPS_FOR_A_SHIFT = 6, 100
 # one would make the first value of the inverse swamp the others.
 _CLEARANCE = 1e-6
 _ROUNDING = noise.residual_level(float)
+Found = tuple[Pairs, Any]  # with about the largest `|λ|` of each matrix
 
 
 def _with_residuals(times: Times, pairs: Pairs) -> tuple[Pairs, np.ndarray]:
@@ -42,8 +47,7 @@ def _judged(a: Any, pairs: Pairs) -> Pairs:
     return pairs._replace(values=np.where(is_null, 0, pairs.values), converged=converged)
 
 
-def solve_dense(a: np.ndarray, k: int, by_magnitude: bool) -> tuple[Pairs, Any]:
-    """Of matrices `(..., d, d)`, with the largest `|λ|` of each."""
+def _solve_dense(a: np.ndarray, k: int, by_magnitude: bool) -> Found:
     # With the large rows first, LAPACK keeps the small values of a graded matrix.
     graded, back = large_rows_first(a)
     values, columns = np.linalg.eigh(graded.mT)
@@ -54,8 +58,8 @@ def solve_dense(a: np.ndarray, k: int, by_magnitude: bool) -> tuple[Pairs, Any]:
     return _judged(a, pairs), abs(values).max(-1)
 
 
-def iterate(times: Times, a: Any, k: int, effort: Effort, level: float) -> tuple[Pairs, float]:
-    """With about the largest `|λ|`. A residual may be this `level` of its own value.
+def _iterate(times: Times, a: Any, k: int, effort: Effort, level: float) -> Found:
+    """A residual may be this `level` of its own value.
 
     `a` shows the shape and the dtype. A product that is not finite raises `FloatingPointError`.
     """
@@ -114,7 +118,7 @@ def _by_inverse(a: Any, rough: Pairs, effort: Effort) -> Pairs:
     clearance = _CLEARANCE * (abs(top - values[-1]) + rough.residuals.max())
     inverse = _inverse_above(a, top, max(clearance, np.finfo(float).tiny ** 0.25))
     effort = effort._replace(tol=_ROUNDING, max_steps=min(effort.max_steps, _STEPS_FOR_A_SHIFT))
-    pairs, _ = iterate(inverse, a, len(values), effort, 1e3 * _ROUNDING)
+    pairs, _ = _iterate(inverse, a, len(values), effort, 1e3 * _ROUNDING)
     # One more step makes each entry of a vector accurate relative to its own row of the matrix.
     vectors = orthonormal(inverse(pairs.vectors))
     values = np.vecdot(vectors, vectors @ a).real
@@ -122,22 +126,79 @@ def _by_inverse(a: Any, rough: Pairs, effort: Effort) -> Pairs:
     return _judged(a, pairs._replace(values=values[order], vectors=vectors[order], steps=steps))
 
 
-def solve_matrix(a: Any, k: int, effort: Effort, level: float) -> tuple[Pairs, Any]:
-    """Of one dense or sparse matrix. Lanczos gives up at about the cost of the alternative."""
+def _of_matrix(a: Any, sign: int, request: Request, iterates: bool) -> Found:
+    """Dense or sparse. Lanczos gives up at about the cost of the alternative."""
+    a = a.astype(wide_dtype(a.dtype)) * (sign / 2)
+    a = a.mT + a.conj() if on_host(a) else a.T.tocsr() + a.conj()  # its left vectors are wanted
+    d, k, effort = a.shape[-1], request.k, request.effort
     steps, by_magnitude = effort.max_steps, effort.by_magnitude
+    is_quicker = a.ndim == 2 and spectrum.iterates(d, k) if on_host(a) else has_room(d, k)
+    if not (iterates and is_quicker):
+        return _solve_dense(a if on_host(a) else a.toarray(), k, by_magnitude)
     if on_host(a):
         steps = len(a) // (8 * max(k, _WIDTH))
     elif not by_magnitude:
         steps = _steps_worth_a_factorisation(a, k)
     first = effort._replace(max_steps=min(steps, effort.max_steps))
-    pairs, norm = iterate(lambda vectors: vectors @ a, a, k, first, level)
+    level = noise.residual_level(request.dtype)
+    pairs, norm = _iterate(lambda vectors: vectors @ a, a, k, first, level)
     if pairs.converged and effort.tol > _ROUNDING:  # a given tolerance is the standard
         return pairs, norm
     pairs = _judged(a, pairs)
     if on_host(a) and not pairs.converged:
-        return solve_dense(a, k, by_magnitude)
+        return _solve_dense(a, k, by_magnitude)
     for _ in range(0 if by_magnitude else _SHIFTS):
         if pairs.converged or pairs.steps >= effort.max_steps:
             break
         pairs = _by_inverse(a, pairs, effort)
     return pairs, norm
+
+
+def _of_operator(a: Any, own: np.dtype, sign: int, request: Request, iterates: bool) -> Found:
+    k, effort, d = request.k, request.effort, a.shape[0]
+    own = own if own.kind in "fc" else np.dtype(float)
+    wide, level = wide_dtype(own), noise.residual_level(request.dtype)
+
+    def times(vectors: np.ndarray) -> np.ndarray:
+        """It copies both ways, as an operator may reuse its buffer or overwrite its vector."""
+        images = [np.array(a.matvec(vector), wide) for vector in vectors.astype(own)]
+        return sign * np.array(images)
+
+    if iterates and has_room(d, k):
+        tol = max(effort.tol, epsilon(own) / 8)  # no residual falls below the products' rounding
+        like = np.broadcast_to(wide.type(), (d, d))
+        pairs, norm = _iterate(times, like, k, effort._replace(tol=tol), level)
+    else:
+        matrix = times(np.eye(d))
+        if not np.isfinite(matrix).all():
+            raise FloatingPointError
+        pairs, norm = _solve_dense(matrix, k, effort.by_magnitude)
+        pairs = pairs._replace(converged=not noise.differ(matrix, matrix.T.conj()))
+    # Only the true residuals show that it is not Hermitian.
+    most = 2 * max(level, effort.tol, noise.product_level(own)) * norm
+    return pairs._replace(converged=pairs.converged and pairs.residuals.max() <= most), norm
+
+
+@np.errstate(all="ignore")
+def eigenpairs_of(a: Any, own: np.dtype, sign: int, request: Request, iterates: bool) -> Eigenpairs:
+    """The largest of `sign * a`, with their own signs. Its products have the dtype `own`."""
+    try:
+        if on_host(a) or is_scipy(a):
+            pairs, norm = _of_matrix(a, sign, request, iterates)
+        else:
+            pairs, norm = _of_operator(a, own, sign, request, iterates)
+    except FloatingPointError:
+        lost = np.full((request.k, a.shape[-1]), np.nan)
+        pairs, norm = Pairs(lost[:, 0], lost, lost[:, 0], converged=False), np.nan
+    real = real_dtype(request.dtype)
+    values = (sign * pairs.values).astype(real)
+    in_range = np.isfinite(values) & ((abs(values) >= np.finfo(real).tiny) | (pairs.values == 0))
+    # The vectors are rounded to the result's dtype.
+    residual = divide(pairs.residuals.max(-1), np.asarray(norm)) + epsilon(real)
+    fields: Any = {
+        "converged": np.asarray(pairs.converged & in_range.all(-1)),
+        "steps": np.full(residual.shape, pairs.steps, np.int32),
+        "residual": np.asarray(residual, real),
+    }
+    found: Any = {"values": values, "vectors": request.oriented(pairs.vectors)}
+    return Eigenpairs(**found, info=Info(**fields))

@@ -7,16 +7,15 @@ import numpy as np
 
 from jaxpca._base import noise
 from jaxpca._base.floats import epsilon, exact_dtype, power_of_two, real_dtype, stored_rounding
-from jaxpca._base.host import is_scipy
+from jaxpca._base.merging import about_zero
 from jaxpca._base.numerics import abs2
 from jaxpca._base.results import Info, PCAResult
-from jaxpca._base.signs import orient, pointing_like, usable
+from jaxpca._base.signs import orient, pointing_like
 from jaxpca._numpy.directions import completed
 from jaxpca._numpy.lanczos import Effort, Pairs
-from jaxpca._numpy.plan import choose_plan
 from jaxpca._numpy.rows import Rows
-from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure, weigh
-from jaxpca._numpy.spectrum import by_deflation, factor_of, first_round, solve_matrix
+from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure
+from jaxpca._numpy.spectrum import by_deflation, choose_plan, factor_of, first_round, solve_matrix
 from jaxpca._numpy.threads import on_all_cores
 
 
@@ -30,6 +29,11 @@ class Request(NamedTuple):
     ddof: float
     init: np.ndarray | None  # (k, d), which sets only the signs
     effort: Effort
+
+    def oriented(self, vectors: np.ndarray) -> np.ndarray:
+        rows = orient(vectors.reshape(-1, vectors.shape[-1]).astype(self.dtype))
+        rows = rows.reshape(vectors.shape)
+        return rows if self.init is None else pointing_like(rows, self.init)
 
 
 class WorkingColumns(NamedTuple):
@@ -49,7 +53,10 @@ class WorkingColumns(NamedTuple):
 
 
 def _standardise(scatter: Scatter, stored: np.dtype, request: Request) -> WorkingColumns:
-    scatter = scatter if request.center else scatter.uncentred()
+    if not request.center:
+        uncentred = about_zero(scatter.mean, scatter.unit, scatter.variances, scatter.matrix)
+        zero = np.zeros_like(scatter.mean)
+        scatter = Scatter(scatter.n_samples, zero, zero, *uncentred, scatter.peaks)
     correction = np.sqrt(np.divide(scatter.n_samples, scatter.n_samples - request.ddof))
     deviations = np.sqrt(scatter.variances)
     if request.scale is True:
@@ -94,7 +101,7 @@ def _from_covariance(
     matrix = columns.scatter.matrix  # which nothing reads again, and which may be large
     matrix *= columns.scale_factor[:, None]
     matrix *= columns.scale_factor
-    pairs, resolved, _ = solve_matrix(matrix, count, formed_in, request.effort)
+    pairs, resolved = solve_matrix(matrix, count, formed_in, request.effort)
     if resolved == count:
         return pairs
     # Mixed units alone lose nothing. Columns that nearly depend on each other do.
@@ -153,9 +160,7 @@ def _as_model(pairs: Pairs, columns: WorkingColumns, request: Request) -> PCARes
         "residual": pairs.residuals.max(initial=0) / (values[0] or 1),
     }
     fields = {name: np.array(a, real) for name, a in fields.items()}
-    fields["components"] = orient(completed(pairs.vectors, k).astype(request.dtype))
-    if request.init is not None:
-        fields["components"] = pointing_like(fields["components"], usable(request.init))
+    fields["components"] = request.oriented(completed(pairs.vectors, k))
     fields["mean"] = columns.scatter.mean
 
     tiny, scale = np.finfo(real).tiny, fields["scale"]
@@ -177,13 +182,11 @@ def fit_rows(x: Any, weights: np.ndarray | None, request: Request) -> PCAResult:
 
     Bad values, and a variance that is out of range, give a model of NaN.
     """
-    n, d = x.shape
-    count = n if weights is None else weights.sum(dtype=float)
-    formed = choose_plan(n, d, request.k, is_scipy(x)).route == "covariance"
+    formed = choose_plan(x, request.k)[0] == "covariance"
     dtype, pairs = np.result_type(exact_dtype(x.dtype), request.dtype), None
     while pairs is None:
-        rows = weigh(x, weights, dtype)
-        columns = _standardise(measure(rows, count, formed), x.dtype, request)
+        rows, scatter = measure(x, weights, dtype, formed)
+        columns = _standardise(scatter, x.dtype, request)
         pairs = _solve(rows, columns, request)
         dtype = np.result_type(dtype, float)
     return _as_model(pairs, columns, request)

@@ -1,12 +1,12 @@
 """The count, mean and covariance of host rows, in one pass and without cancellation."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpca._base import floats
-from jaxpca._base.merging import Part, about_zero, alone, merge
+from jaxpca._base.merging import Part, alone, merge
 from jaxpca._base.numerics import abs2, root
 from jaxpca._base.results import Moments
 from jaxpca._data.moments import Sum, pack_moments
@@ -29,26 +29,12 @@ class Scatter(NamedTuple):
     unit: np.ndarray  # (d,), powers of two that keep the squares far from overflow and underflow
     variances: np.ndarray  # (d,), in `unit`s
     matrix: Any  # (d, d), the covariance `YᴴY` in `unit`s, or None
-    peaks: np.ndarray  # (d,), the largest deviations where they were measured, and otherwise 0
+    peaks: Any = 0  # (d,), the largest deviations where they were measured, and otherwise 0
 
     @property
     def deviations(self) -> np.ndarray:
         """The standard deviations, in the units of the data."""
         return self.unit * root(self.variances)
-
-    def uncentred(self) -> Self:
-        """The mean squares and products about zero."""
-        unit, variances, matrix = about_zero(self.mean, self.unit, self.variances, self.matrix)
-        zero = np.zeros_like(self.mean)
-        return type(self)(self.n_samples, zero, zero, unit, variances, matrix, self.peaks)
-
-
-def weigh(x: Any, weights: np.ndarray | None, dtype: np.dtype) -> Rows:
-    """The rows as they are, with a largest weight of 1."""
-    roots = None
-    if weights is not None:
-        roots = np.sqrt(np.divide(weights, weights.max() or 1, dtype=float))
-    return rows_of(x, roots, np.zeros(x.shape[1], dtype))
 
 
 def mass_of(rows: Rows) -> float:
@@ -80,16 +66,20 @@ def _sample_median(rows: Rows) -> np.ndarray:
     return sample[count // 2]
 
 
-def measure(rows: Rows, count: float, formed: bool) -> Scatter:
-    """Of rows from `weigh`. The covariance is left out unless it is to be `formed`.
+def measure(x: Any, weights: Any, dtype: np.dtype, formed: bool) -> tuple[Rows, Scatter]:
+    """The rows, with a largest weight of 1, and their scatter. Its matrix need not be `formed`.
 
     A pass sums the deviations from a guess of the mean. The sums show whether the guess was close
     and the squares stayed in range, and if not, how to do better. Bad values give NaN.
     """
-    d, mass, real = rows.x.shape[1], mass_of(rows), floats.real_dtype(rows.dtype)
-    eps, least = floats.epsilon(floats.exact_dtype(rows.x.dtype)), float(np.finfo(real).tiny) ** 0.5
-    counted = None if rows.roots is None else np.sign(rows.roots)
-    rows = dataclasses.replace(rows, shift=_sample_median(rows))
+    (count, d), real = x.shape, floats.real_dtype(dtype)
+    roots = counted = None
+    if weights is not None:
+        roots = np.sqrt(np.divide(weights, weights.max() or 1, dtype=float))
+        count, counted = weights.sum(dtype=float), np.sign(roots)
+    given = rows_of(x, roots, np.zeros(d, dtype))
+    rows, mass = dataclasses.replace(given, shift=_sample_median(given)), mass_of(given)
+    eps, least = floats.epsilon(floats.exact_dtype(x.dtype)), float(np.finfo(real).tiny) ** 0.5
     unit, peaks = np.ones(d), np.zeros(d)
     for _ in range(_MAX_PASSES):
         sums, products = rows.sums_and_products() if formed else rows.sums_and_squares()
@@ -114,22 +104,20 @@ def measure(rows: Rows, count: float, formed: bool) -> Scatter:
         unit = np.maximum(better_unit, np.finfo(real).tiny)
         rows = dataclasses.replace(rows, scale_factor=(1 / unit).astype(real))
 
-    matrix = None
     if formed:
-        matrix = products
-        matrix /= mass
-        matrix -= offset.conj()[:, None] * offset
-    return Scatter(count, mean, mean_error, unit, np.maximum(variances, 0), matrix, peaks)
+        products /= mass
+        products -= offset.conj()[:, None] * offset
+    matrix = products if formed else None
+    return given, Scatter(count, mean, mean_error, unit, np.maximum(variances, 0), matrix, peaks)
 
 
 @on_all_cores()
 def scatter_of(x: Any, weights: np.ndarray | None, least_dtype: np.dtype) -> Scatter:
     """With the covariance, computed in `least_dtype` or wider."""
-    count = x.shape[0] if weights is None else weights.sum(dtype=float)
-    if count == 0:
+    if not (x.shape[0] if weights is None else weights.any()):
         return from_moments(empty_moments(x.shape[1], least_dtype))
     dtype = np.result_type(floats.exact_dtype(x.dtype), least_dtype)
-    return measure(weigh(x, weights, dtype), count, formed=True)
+    return measure(x, weights, dtype, formed=True)[1]
 
 
 @np.errstate(all="ignore")
@@ -144,8 +132,7 @@ def merged(a: Scatter, b: Scatter) -> Scatter:
     other = Part(b.n_samples / count, b.mean, b.mean_error, b.unit, b.matrix)
     (_, mean, mean_error, unit, kept), matrix = merge(base, other, alone, alone)
     matrix += kept
-    variances = matrix.diagonal().real.copy()
-    return Scatter(count, mean, mean_error, unit, variances, matrix, np.zeros_like(unit))
+    return Scatter(count, mean, mean_error, unit, matrix.diagonal().real.copy(), matrix)
 
 
 @np.errstate(all="ignore")
@@ -155,7 +142,7 @@ def from_moments(moments: Moments, decay: float = 1) -> Scatter:
     mean = floats.two_sum(np.asarray(moments.mean).astype(wide), np.asarray(moments._mean_error))
     matrix = np.add(np.asarray(moments._matrix), np.asarray(moments._matrix_error), dtype=wide)
     unit, variances = abs(np.asarray(moments._unit, float)), root(matrix.diagonal().real) ** 2
-    return Scatter(count, *mean, unit, variances, matrix, np.zeros_like(unit))
+    return Scatter(count, *mean, unit, variances, matrix)
 
 
 def empty_moments(d: int, dtype: np.dtype, xp: Any = np) -> Moments:

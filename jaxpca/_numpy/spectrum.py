@@ -6,7 +6,7 @@ solver on what is left. Tidy data needs one round.
 """
 
 import contextlib
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -17,20 +17,34 @@ from jaxpca._base.noise import OWN_RESIDUAL, floors_of_matrix, noise_level, reso
 from jaxpca._base.numerics import abs2, adjoint
 from jaxpca._numpy.directions import lengths, orthonormal, outside
 from jaxpca._numpy.lanczos import Effort, Pairs, Times, lanczos
-from jaxpca._numpy.plan import EXACT_UP_TO, choose_plan, iterates
 from jaxpca._numpy.rows import Rows, deflate
 from jaxpca._numpy.threads import blas_threads, cores
 
+# Iterating takes about ten passes with a block of k + 8 vectors, each of four operations an entry.
+_DENSE_FROM = 48
+_SPARSE_FROM, _SPARSE_SHARE = 256, 8
+_EXACT_UP_TO = 4096  # the side of the matrix that is formed if an iteration is slow
 _THREADED_FROM = 1024  # below this side, LAPACK's threads gain less than their spinning costs later
 _SPARSE_WIDTH = 4  # a sparse product costs by the vector, and narrow blocks need the fewest
 # In later rounds, the residual as a share of the largest variance that is left.
 _LATER_TOL = 1e-6
+Round = tuple[Pairs, int]  # with how many of them are accurate relative to themselves
 
 
-class Round(NamedTuple):
-    pairs: Pairs
-    resolved: int  # how many of them are accurate relative to themselves
-    times: Times  # by the matrix that was solved
+def iterates(size: int, k: int) -> bool:
+    """Whether Lanczos beats LAPACK on dense data or a dense matrix."""
+    return size >= _DENSE_FROM * (k + 8)
+
+
+def choose_plan(x: Any, k: int) -> tuple[str, str, str]:
+    """The route for these rows, its solver, and the reason."""
+    (n, d), size = x.shape, min(x.shape)
+    if iterates(size, k) or (is_scipy(x) and size >= max(_SPARSE_FROM, _SPARSE_SHARE * k)):
+        reason = f"Few components are wanted of a large matrix: {k} of {size:,}."
+        return "matrix-free", "topk", reason
+    if n < d:
+        return "gram", "eigh", f"The data is wide, so its matrix has the side n = {n:,}."
+    return "covariance", "eigh", "Forming the covariance takes one pass over the data."
 
 
 def _count_above(values: np.ndarray, floor: float) -> int:
@@ -61,15 +75,14 @@ def _iterate(
     times: Times, d: int, dtype: np.dtype, count: int, width: int, effort: Effort, floor: float = 0
 ) -> Round:
     """It does not wait for variances that it cannot resolve, nor for those under `floor`."""
-    share = max(effort.tol / OWN_RESIDUAL, resolution_level(dtype))
-    share = min(share, 3e-3)
+    share = min(max(effort.tol / OWN_RESIDUAL, resolution_level(dtype)), 3e-3)
 
     def is_done(values: np.ndarray, residuals: np.ndarray) -> bool:
         settled = residuals <= max(effort.tol * values[0], floor / 100)
         return bool(settled[: max(_count_above(values + residuals, share * values[0]), 1)].all())
 
     pairs = lanczos(times, d, dtype, count, width, effort, is_done)
-    return Round(pairs, _count_above(pairs.values, max(share * pairs.values[0], floor)), times)
+    return pairs, _count_above(pairs.values, max(share * pairs.values[0], floor))
 
 
 def _budget(effort: Effort, size: int, width: int) -> Effort:
@@ -79,74 +92,57 @@ def _budget(effort: Effort, size: int, width: int) -> Effort:
 
 def solve_matrix(matrix: np.ndarray, count: int, dtype: np.dtype, effort: Effort) -> Round:
     """One round on a covariance or Gram matrix that was formed in `dtype`."""
-
-    def times(vectors: np.ndarray) -> np.ndarray:
-        return vectors @ matrix
-
-    size = len(matrix)
+    size, width = len(matrix), count + 8
     if iterates(size, count):
-        budget = _budget(effort, size, count + 8)
-        found = _iterate(times, size, matrix.dtype, count, count + 8, budget)
-        if found.pairs.converged:
-            return found
+        budget = _budget(effort, size, width)
+        pairs, resolved = _iterate(lambda v: v @ matrix, size, matrix.dtype, count, width, budget)
+        if pairs.converged:
+            return pairs, resolved
     pairs = _eigh(matrix, count, dtype)
-    resolved = _count_above(pairs.values, resolution_level(dtype) * pairs.values[0])
-    return Round(pairs, resolved, times)
+    return pairs, _count_above(pairs.values, resolution_level(dtype) * pairs.values[0])
 
 
 def _solve_formed(rows: Rows, count: int, effort: Effort) -> Round:
-    def times(vectors: np.ndarray) -> np.ndarray:
-        """From the rows, which keep digits that the formed matrix has lost."""
-        return rows.covariance_operator(len(vectors))(vectors)
-
     n, d = rows.x.shape
     if n >= d:
-        pairs, resolved, _ = solve_matrix(rows.sums_and_products()[1], count, rows.dtype, effort)
-        return Round(pairs, resolved, times)
-    pairs, resolved, _ = solve_matrix(rows.gram(), count, rows.dtype, effort)
+        return solve_matrix(rows.sums_and_products()[1], count, rows.dtype, effort)
+    pairs, resolved = solve_matrix(rows.gram(), count, rows.dtype, effort)
     coefficients = pairs.vectors[:resolved] / np.sqrt(pairs.values[:resolved, None])
-    return Round(pairs._replace(vectors=rows.combine(coefficients)), resolved, times)
-
-
-def _solve_matrix_free(
-    rows: Rows, count: int, effort: Effort, found: np.ndarray, floor: float
-) -> Round:
-    """The directions that are `found` are taken out before and after each product."""
-    n, d = rows.x.shape
-    width = -(-(count + 4) // 8) * 8
-    if is_scipy(rows.x):
-        width = _SPARSE_WIDTH
-    elif min(n, d) <= EXACT_UP_TO:
-        effort = _budget(effort, min(n, d), width)
-    product = rows.covariance_operator(width)
-
-    def times(vectors: np.ndarray) -> np.ndarray:
-        return outside(product(outside(vectors, found)), found)
-
-    return _iterate(times, d, rows.dtype, count, width, effort, floor)
+    return pairs._replace(vectors=rows.combine(coefficients)), resolved
 
 
 def _solve_rows(
     rows: Rows, count: int, effort: Effort, found: np.ndarray, sizes: np.ndarray, floor: float
-) -> Round:
-    """One round on what the directions `found` leave of rows whose columns have these variances."""
-    n, d = rows.x.shape
-    if choose_plan(n, d, len(found) + count, is_scipy(rows.x)).route == "matrix-free":
-        attempt = _solve_matrix_free(rows, count, effort, found, floor)
-        if attempt.pairs.converged or min(n, d) > EXACT_UP_TO:
-            return attempt
-    rows = rows.by_columns() if n < d else rows
-    if not len(found):
-        return _solve_formed(rows, count, effort)
+) -> tuple[Pairs, int, Times]:
+    """One round on what the directions `found` leave of rows whose columns have these variances.
 
-    # A column is left with the rounding of its own entries, and of the scores taken from it.
-    weights = abs2(found)
-    noise = noise_level(rows.dtype) ** 2 * (sizes + (weights @ sizes) @ weights)
-    rest = deflate(rows, found, noise)
-    pairs, resolved, times = _solve_formed(rest, count, effort)
+    It also gives the product with those rows, which keep digits that a formed matrix has lost.
+    """
+    (n, d), size = rows.x.shape, min(rows.x.shape)
+    if choose_plan(rows.x, len(found) + count)[0] == "matrix-free":
+        width = _SPARSE_WIDTH if is_scipy(rows.x) else -(-(count + 4) // 8) * 8
+        has_budget = size <= _EXACT_UP_TO and not is_scipy(rows.x)
+        budget = _budget(effort, size, width) if has_budget else effort
+        product = rows.covariance_operator(width)
+
+        def times(vectors: np.ndarray) -> np.ndarray:
+            return outside(product(outside(vectors, found)), found)
+
+        pairs, resolved = _iterate(times, d, rows.dtype, count, width, budget, floor)
+        if pairs.converged or size > _EXACT_UP_TO:
+            return pairs, resolved, times
+
+    rows, blur = rows.by_columns() if n < d else rows, 0
+    if len(found):
+        # A column is left with the rounding of its own entries, and of the scores taken from it.
+        weights = abs2(found)
+        noise = noise_level(rows.dtype) ** 2 * (sizes + (weights @ sizes) @ weights)
+        rows = deflate(rows, found, noise)
+        blur = 100 * noise[~np.asarray(rows.spent)].max(initial=0)
+    pairs, resolved = _solve_formed(rows, count, effort)
     # Variances near the noise of the columns that remain wait until those too are spent.
-    clear = min(100 * noise[~np.asarray(rest.spent)].max(initial=0), pairs.values[0] / 10)
-    return Round(pairs, min(resolved, _count_above(pairs.values, clear)), times)
+    resolved = min(resolved, _count_above(pairs.values, min(blur, pairs.values[0] / 10)))
+    return pairs, resolved, lambda vectors: rows.covariance_operator(len(vectors))(vectors)
 
 
 def first_round(rows: Rows, count: int, effort: Effort) -> Pairs | None:
