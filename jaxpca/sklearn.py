@@ -72,7 +72,7 @@ def _vetted(X: Any) -> Any:
         parts = (a for a in (X if isinstance(X, list | tuple) else [X]) if hasattr(a, "__array__"))
         masked = any(np.ma.isMaskedArray(np.asanyarray(a)) for a in parts)
         return as_array("X", X) if masked else X
-    if frame.has_times:
+    if any(dtype.is_temporal() for dtype in frame.schema.values()):
         as_array("X", X)  # which names the column
     return X
 

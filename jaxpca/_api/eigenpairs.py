@@ -28,13 +28,12 @@ from jaxpca._data.operator import OperatorSource, probe
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.containers import is_sparse
-from jaxpca._input.device import require_in_range, upload
+from jaxpca._input.device import require_in_range, to_device, upload
 from jaxpca._input.directions import rows_in
 from jaxpca._input.functions import Linear
 from jaxpca._input.matrices import as_any_matrix, is_scipy_operator
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.placement import require_room_for_squares
-from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table
 from jaxpca._model.fitting import flagged, pairs_of
 from jaxpca._numpy.eigenpairs import eigenpairs_of
@@ -154,8 +153,8 @@ def eigenpairs(
     if _stays_on_host(a, hints, options):
         return jax.device_put(_solve_on_host(a, hints, options, sign))
     if is_sparse(a):
-        placed = sparse_to_device(Table(a), center=False, transposed=True).rows.x
-        return _solve_sparse(placed, hints, options=options, sign=sign)
+        rows, _ = to_device(Table(a), center=False)
+        return _solve_sparse(rows.x, hints, options=options, sign=sign)
     return _solve_dense(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
 
 

@@ -19,7 +19,6 @@ from jaxpca._input.device import to_device
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.placement import has_room, padded_rows, require_room
-from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_data_set
 from jaxpca._model.fitting import fit_source
 from jaxpca._model.mean import from_numpy, with_origin
@@ -208,12 +207,9 @@ def _fit_compiled(
 ) -> PCAResult:
     table = table.loaded()
     table.require_finite()
-    how = options.center, options.scale, length
-    if is_sparse(table.x):
-        rows, origin = sparse_to_device(table, *how, transposed=True)
-        return with_origin(_fit_sparse(rows, hints, options=options), origin)
-    rows, origin = to_device(table, *how)
-    return with_origin(_fit_dense(rows, hints, options=options), origin)
+    rows, origin = to_device(table, options.center, options.scale, length)
+    solve = _fit_sparse if is_sparse(table.x) else _fit_dense
+    return with_origin(solve(rows, hints, options=options), origin)
 
 
 def _model_specs(rows: RowSource, hints: Hints, *, options: Options) -> PCAResult:

@@ -2,26 +2,34 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._base.floats import loses_digits, wide_dtype
+from jaxpca._base.host import is_concrete, on_host, subtract
 from jaxpca._base.noise import count_slack
+from jaxpca._base.numerics import namespace
 from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
 from jaxpca._data.dense import RowSource
 from jaxpca._data.groups import GroupSource
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_weights
-from jaxpca._input.labels import as_labels, counted_rows, groups_to_device
+from jaxpca._input.arrays import as_weights, in_row_order
+from jaxpca._input.containers import as_array
+from jaxpca._input.device import Placed, integer_deviations, is_wide_integer, to_device
+from jaxpca._input.frames import index_of
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.placement import padded_rows
-from jaxpca._input.table import as_table
+from jaxpca._input.table import Table, as_table
 from jaxpca._model.fitting import as_result, pose_batch, voided
 from jaxpca._model.mean import with_origin
+
+_ENCODE = "Encode other labels first, as with np.unique(labels, return_inverse=True)[1]."
 
 
 def fit_groups(
@@ -85,18 +93,76 @@ def fit_groups(
     table = as_table(x)
     check.matrix(table.x)
     (n, d), names = table.x.shape, table.names
-    labels, n_groups = as_labels(labels, n_groups, n, x)
-    table = counted_rows(table._replace(weights=as_weights(weights, (n,), x)), labels)
+    labels, n_groups = _as_labels(labels, n_groups, n, x)
+    table = table._replace(weights=as_weights(weights, (n,), x))
+    if is_concrete(labels) and table.on_host and labels.min() < 0:  # those rows may hold anything
+        is_in = np.asarray(labels) >= 0
+        table = table._replace(weights=is_in if weights is None else table.weights * is_in)
     hints, options = as_hints((n_groups, n, d), n_components, options, init, key, tol, scale, names)
     length = None
     if not isinstance(labels, Array):
         table.require_finite()
         length = padded_rows(n, d) if table.host_platform(hints) else None
-    rows, origin = groups_to_device(table, labels, n_groups, options.center, options.scale, length)
+    rows, origin = _to_device(table, labels, n_groups, options, length)
     if length:
         labels = np.pad(labels, (0, length - n), constant_values=-1)
     models = _fit(rows, labels, hints, n_groups=n_groups, options=options)
     return named(with_origin(models, origin), names)
+
+
+def _as_labels(labels: Any, n_groups: Any, n: int, rows: Any) -> tuple[Any, int]:
+    """A label for each of `n` rows, and the number of groups. `rows` is the caller's data."""
+    try:
+        numbers = as_array("labels", labels)
+    except ValueError as error:
+        raise ValueError(f"labels must be one integer for each row. {_ENCODE}") from error
+    if numbers.dtype.kind not in "iub":
+        raise TypeError(f"labels must be integers, got {numbers.dtype}. {_ENCODE}")
+    labels = numbers if index_of(labels) is None else in_row_order("labels", labels, rows)
+    check.shape("labels, one for each row,", labels, (n,))
+    if n_groups is None:
+        if not is_concrete(labels):
+            raise TypeError("n_groups must be given when the labels are traced, as it sets shapes.")
+        n_groups = int(np.asarray(labels).max()) + 1
+        if n_groups < 1:
+            raise ValueError("All labels are negative, which leaves every row out.")
+        if n_groups > n:
+            raise ValueError(
+                f"labels has {n_groups - 1:,}, but there are only {n:,} rows, so most groups would "
+                f"be empty. Labels count from 0. {_ENCODE} Or pass n_groups."
+            )
+    n_groups = check.integer("n_groups", n_groups, 1)
+    if n_groups >= 2**30 - 1:
+        raise ValueError(f"There cannot be {n_groups:,} groups. {_ENCODE}")
+    if not on_host(labels):
+        return labels.astype("int32") if labels.dtype.itemsize < 4 else labels, n_groups
+    if labels.max() >= n_groups:
+        raise ValueError(
+            f"labels has {labels.max()} in row {labels.argmax()}, but n_groups is {n_groups}. "
+            "Labels count from 0, and a negative one leaves its row out."
+        )
+    return np.maximum(labels.astype(np.int64), -1).astype(np.int32), n_groups
+
+
+def _to_device(table: Table, labels: Any, n_groups: int, options: Options, length: Any) -> Placed:
+    """As `to_device`, with an origin for each group: one of its own rows."""
+    x, weights, _ = table
+    is_precise = table.on_host and is_concrete(labels) and loses_digits(x.dtype)
+    if not options.center or not (is_precise or (not on_host(x) and is_wide_integer(x.dtype))):
+        return to_device(table, options.center, options.scale, length)
+    xp = namespace(x)
+    labels = xp.asarray(labels)
+    counts = (labels >= 0) & (True if weights is None else xp.asarray(weights) != 0)
+    places = xp.where(counts, labels, n_groups)  # the last place takes the rows that do not count
+    if is_precise:
+        origin = np.zeros((n_groups + 1, x.shape[1]), wide_dtype(x.dtype))
+        origin[places] = x
+        with np.errstate(all="ignore"):
+            table = table._replace(x=subtract(x, origin[places]))
+        return to_device(table, False, options.scale, length)[0], origin[:-1]
+    peaks = jax.ops.segment_max(x, places, n_groups).astype(table.dtype)
+    deviations = integer_deviations(x[:, None], jnp.take(peaks, labels, 0, mode="clip"))[:, 0]
+    return RowSource(deviations, weights), peaks
 
 
 @program

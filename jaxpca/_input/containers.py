@@ -1,5 +1,6 @@
 """From whatever holds the data to an array of numbers. What it is follows from its type alone."""
 
+import array
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Eigenpairs, KernelPCAResult, Moments, PCAResult
-from jaxpca._input.frames import DataFrame, as_frame, is_dask
+from jaxpca._input.frames import as_frame, columns_of, is_dask, is_uniform
 from jaxpca._input.names import in_order, joined, names_of
 
 _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__"
@@ -38,13 +39,13 @@ def is_sparse(value: Any) -> bool:
 
 
 def _refusal(name: str, value: Any) -> TypeError:
-    advice = "Pass the array that it holds, such as the .X of an AnnData."
     if is_sparse(value):
         return TypeError(
             f"{name} is a sparse matrix, which this function does not take. Densify it with "
             ".todense(). fit, transform and the per-row scores do take one, and fit_stream takes "
             "those of scipy.sparse."
         )
+    advice = "Pass the array that it holds, such as the .X of an AnnData."
     if hasattr(type(value), "todense"):
         advice = "Convert it to scipy.sparse, or densify it with .todense()."
     elif hasattr(type(value), "collect"):
@@ -95,32 +96,20 @@ def _numbers(name: str, a: np.ndarray, label: Any = None) -> np.ndarray:
     return a.astype(without_long_doubles(a.dtype), copy=False)
 
 
-def _from_frame(name: str, frame: DataFrame) -> np.ndarray:
-    if not all(frame.table.shape):
-        return np.empty(frame.table.shape)
-    if frame.is_uniform:
-        return _numbers(name, frame.table.to_numpy())
+def _from_frame(name: str, frame: Any, value: Any) -> np.ndarray:
+    if not all(frame.shape):
+        return np.empty(frame.shape)
+    if is_uniform(frame):
+        return _numbers(name, frame.to_numpy())
     columns = []
-    for label, column in zip(frame.names, frame.columns(), strict=True):
+    for label, column in zip(names_of(value) or (), columns_of(frame), strict=True):
         flat = column if column.ndim == 1 else np.fromiter([column[0].tolist()], object)
         columns.append(_numbers(name, flat, label))
     return np.stack(columns).T
 
 
-def _unmasked(name: str, a: np.ma.MaskedArray, holes: bool) -> np.ndarray:
-    data = _numbers(name, np.asarray(a))
-    if not np.ma.is_masked(a):
-        return data
-    if holes:
-        return np.where(a.mask, np.nan, data)
-    raise ValueError(
-        f"{name} is a masked array, and its mask would be lost. Use fit_missing and its model, or "
-        "pass its data and mask whole rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
-    )
-
-
-def _opened(name: str, items: Sequence, holes: bool, traced: list) -> Sequence:
-    """With arrays for the containers in it, which NumPy would open blindly. It notes tracers."""
+def _opened(name: str, items: Sequence, holes: bool) -> Sequence:
+    """With arrays for the containers in it, which NumPy would open blindly."""
     plain = int | float | complex | _TEXT | np.generic
     closed = {
         kind
@@ -132,9 +121,7 @@ def _opened(name: str, items: Sequence, holes: bool, traced: list) -> Sequence:
     first, parts = names_of(items), []
     for item in items:
         if isinstance(item, list | tuple):
-            item = _opened(name, item, holes, traced)
-        elif isinstance(item, jax.core.Tracer):
-            traced.append(item)
+            item = _opened(name, item, holes)
         elif type(item) in closed and hasattr(type(item), "__len__"):
             names = names_of(item)
             item = in_order(name, as_array(name, item, holes), names, first)
@@ -144,12 +131,11 @@ def _opened(name: str, items: Sequence, holes: bool, traced: list) -> Sequence:
 
 
 def _from_sequence(name: str, items: Sequence, holes: bool) -> Any:
-    traced: list = []
-    items = _opened(name, items, holes, traced)
-    if traced:
-        return jnp.asarray(items)
+    items = _opened(name, items, holes)
     try:
         a = np.asarray(items)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(items)
     except ValueError as error:
         raise ValueError(
             f"The rows of {name} differ in length. Pad a ragged batch and mask it with weights. "
@@ -162,15 +148,14 @@ def as_array(name: str, value: Any, holes: bool = False) -> Any:
     """A JAX array as it is, and anything else in NumPy. With `holes`, a masked entry is NaN."""
     if isinstance(value, jax.Array):
         return value
-    if type(value) is np.ndarray:
-        return _numbers(name, value)
+    if type(value) is np.ndarray or isinstance(value, memoryview | array.array):
+        return _numbers(name, np.asarray(value))
     if is_dask(value):  # whose conversion to NumPy would drop a mask
         value = value.compute()
-    if frame := as_frame(value):
-        return _from_frame(name, frame)
+    if (frame := as_frame(value)) is not None:
+        return _from_frame(name, frame, value)
     if isinstance(value, Sequence) and not isinstance(value, _TEXT):
-        buffered = isinstance(value, memoryview) or hasattr(value, "buffer_info")
-        return _numbers(name, np.asarray(value)) if buffered else _from_sequence(name, value, holes)
+        return _from_sequence(name, value, holes)
     readable = any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS)
     if hasattr(type(value), "todense") or not (readable or _is_number(type(value))):
         raise _refusal(name, value)
@@ -179,4 +164,12 @@ def as_array(name: str, value: Any, holes: bool = False) -> Any:
     if str(getattr(value, "dtype", "")).startswith(_NOT_IN_NUMPY):
         value = value.float()
     a = np.asanyarray(value)
-    return _unmasked(name, a, holes) if np.ma.isMaskedArray(a) else _numbers(name, np.asarray(a))
+    data = _numbers(name, np.asarray(a))
+    if not np.ma.is_masked(a):
+        return data
+    if not holes:
+        raise ValueError(
+            f"{name} is a masked array, and its mask would be lost. Use fit_missing and its model, "
+            "or pass its data and mask whole rows with weights=~np.ma.getmaskarray(x).any(axis=-1)."
+        )
+    return np.where(np.ma.getmask(a), np.nan, data)

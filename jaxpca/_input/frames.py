@@ -1,38 +1,30 @@
 """Data frames of pandas, polars and Arrow, read through narwhals, and the labels of any data."""
 
 import numbers
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxpca._base.results import Names
 
 
-class DataFrame(NamedTuple):
-    table: Any  # narwhals' view of it
-    names: Names
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether all columns hold one type of float or integer, and so convert at once."""
-        kinds = {type(dtype) for dtype in self.table.schema.values()}
-        return len(kinds) <= 1 and all(map(_is_plain, kinds))
-
-    @property
-    def has_times(self) -> bool:
-        return any(dtype.is_temporal() for dtype in self.table.schema.values())
-
-    def columns(self) -> Iterator[np.ndarray]:
-        import narwhals.stable.v2 as nw
-
-        for column in self.table.iter_columns():
-            wide = column.dtype.is_numeric() and not _is_plain(type(column.dtype))
-            yield (column.cast(nw.Float64) if wide else column).to_numpy()
-
-
 def _is_plain(kind: Any) -> bool:
     return (kind.is_float() or kind.is_integer()) and "128" not in kind.__name__
+
+
+def is_uniform(frame: Any) -> bool:
+    """Whether all columns hold one type of float or integer, and so convert at once."""
+    kinds = {type(dtype) for dtype in frame.schema.values()}
+    return len(kinds) <= 1 and all(map(_is_plain, kinds))
+
+
+def columns_of(frame: Any) -> Iterator[np.ndarray]:
+    import narwhals.stable.v2 as nw
+
+    for column in frame.iter_columns():
+        wide = column.dtype.is_numeric() and not _is_plain(type(column.dtype))
+        yield (column.cast(nw.Float64) if wide else column).to_numpy()
 
 
 def _name(label: Any) -> Any:
@@ -41,10 +33,6 @@ def _name(label: Any) -> Any:
         return tuple(map(_name, label))
     label = label.item() if isinstance(label, np.number | np.str_) else label
     return label if isinstance(label, str | int | float) and label == label else str(label)
-
-
-def as_names(labels: Iterable[Any]) -> Names:
-    return tuple(map(_name, labels))
 
 
 def is_dask(value: Any) -> bool:
@@ -77,7 +65,8 @@ def index_of(value: Any, axis: int = 0) -> Any:
     return value.index.compute() if is_dask(value) else value.index
 
 
-def as_frame(value: Any) -> DataFrame | None:
+def as_frame(value: Any) -> Any:
+    """Narwhals' view of a frame, or None."""
     if not hasattr(type(value), "columns") or is_dask(value):
         return None
     import narwhals.stable.v2 as nw
@@ -85,10 +74,16 @@ def as_frame(value: Any) -> DataFrame | None:
     if nw.dependencies.is_pandas_like_dataframe(value):  # whose names may repeat
         numbered = value.copy(deep=False)  # `set_axis` would copy the data in pandas 2
         numbered.columns = range(value.shape[1])
-        return DataFrame(nw.from_native(numbered), as_names(value.columns))
+        return nw.from_native(numbered)
     table = nw.from_native(value, pass_through=True)
     if table is value and hasattr(value, "column_names") and hasattr(value, "__arrow_c_stream__"):
         table = nw.from_arrow(value, backend="pyarrow")  # a record batch
-    if not hasattr(table, "iter_columns"):
-        return None
-    return DataFrame(table, as_names(table.columns))
+    return table if hasattr(table, "iter_columns") else None
+
+
+def labels_of(value: Any, axis: int) -> Names | None:
+    """Of the rows (axis 0) or the columns (axis -1) of a frame, a Series or an xarray."""
+    index = index_of(value, axis)
+    if index is None and axis and (frame := as_frame(value)) is not None:
+        index = frame.columns
+    return None if index is None else tuple(map(_name, index))

@@ -12,26 +12,38 @@ from jaxpca._base.numerics import namespace
 from jaxpca._base.results import Names
 from jaxpca._input.arrays import as_weights, in_element, require_finite
 from jaxpca._input.containers import as_array, is_sparse
-from jaxpca._input.frames import as_names, index_of
-from jaxpca._input.names import column_order, in_order, names_of
+from jaxpca._input.frames import index_of, labels_of
+from jaxpca._input.names import in_order, names_of
 from jaxpca._input.table import Table, as_table
 
 
-def _in_order(name: str, value: Any, names: Names | None) -> Any:
-    """With the rows and the columns of each frame in the order of `names`."""
-    if isinstance(value, list | tuple) and names_of(value) is not None:
-        return [_in_order(name, item, names) for item in value]
-    if names_of(value) is None or len(getattr(value, "shape", ())) != 2:
-        return value
-    a, index, columns = as_array(name, value), index_of(value), names_of(value)
-    rows = column_order(f"the index of {name}", None if index is None else as_names(index), columns)
-    a = a if rows is None else a[rows]
-    order = column_order(name, columns, names)
-    return a if order is None or a.shape[0] != a.shape[1] else a[np.ix_(order, order)]
+def _in_order(name: str, value: Any, names: Names) -> tuple[Any, np.ndarray]:
+    """With each frame's rows and columns in the order of `names`, and where each row was."""
+    if isinstance(value, list | tuple) and np.ndim(value[0]) > 1:
+        matrices, rows = zip(*(_in_order(name, item, names) for item in value), strict=True)
+        return as_array(name, matrices), np.array(rows)
+    a, own = _square(name, as_array(name, value)), names_of(value)
+    places = np.arange(a.shape[-1])
+    index = labels_of(value, 0) if a.ndim == 2 else None
+    rows = in_order(name, in_order(f"the index of {name}", places, index, own), own, names)
+    a = in_order(name, a, own, names)
+    return a if (rows == places).all() else a[..., rows, :], rows
 
 
-def _require_both_triangles(name: str, a: np.ndarray) -> None:
+def _refuse_triangle(name: str, empty: str, module: str, whose: str = "") -> NoReturn:
     """LAPACK reads one triangle, so its users often fill no more. Symmetrising would halve it."""
+    other = f"tril({name}, -1)" if empty == "upper" else f"triu({name}, 1)"
+    raise ValueError(
+        f"The {empty} triangle of {name} is all zeros{whose}, and the other is not. Fill it from "
+        f"the other, as in {name} + {module}.{other}.conj().{'mT' if module == 'np' else 'T'}."
+    )
+
+
+def _require_sound(name: str, a: Any) -> None:
+    """Host matrices must be finite, and have both triangles."""
+    require_finite(name, a)
+    if not on_host(a) or a.shape[-1] < 3:
+        return
     # Few matrices pass this test, which saves reading all the others.
     candidates = np.atleast_1d((a[..., 0, 1] == 0) | (a[..., 1, 0] == 0))
     matrices = a.reshape(*candidates.shape, *a.shape[-2:])[candidates]
@@ -39,24 +51,20 @@ def _require_both_triangles(name: str, a: np.ndarray) -> None:
     sizes = np.sqrt(matrices.diagonal(0, 1, 2))
     is_real = matrices > noise_level(matrices.dtype) * sizes[:, None] * sizes[..., None]
     above = ~np.tri(a.shape[-1], dtype=bool)
-    sides = ("upper", above, f"np.tril({name}, -1)"), ("lower", above.T, f"np.triu({name}, 1)")
-    for side, triangle, other in sides:
+    for side, triangle in ("upper", above), ("lower", above.T):
         is_empty = ~matrices.any((1, 2), where=triangle)
         faults = np.argwhere(candidates)[is_empty & is_real.any((1, 2), where=triangle.T)].tolist()
         if faults:
-            whose = in_element(faults[0][: a.ndim - 2], "in")
-            raise ValueError(
-                f"The {side} triangle of {name} is all zeros{whose}, and the "
-                f"other is not. Fill it from the other, as in {name} + {other}.conj().mT."
-            )
+            _refuse_triangle(name, side, "np", in_element(faults[0][: a.ndim - 2], "in"))
 
 
-def _require_square(name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) < 2 or shape[-1] != shape[-2] or 0 in shape:
+def _square(name: str, a: Any) -> Any:
+    if len(a.shape) < 2 or a.shape[-1] != a.shape[-2] or 0 in a.shape:
         raise ValueError(
-            f"{name} must be square and not empty, of shape (..., d, d), got {shape}. Use fit "
+            f"{name} must be square and not empty, of shape (..., d, d), got {a.shape}. Use fit "
             "for data."
         )
+    return a
 
 
 def _refuse_lopsided(name: str, whose: str = "") -> NoReturn:
@@ -67,8 +75,7 @@ def _refuse_lopsided(name: str, whose: str = "") -> NoReturn:
 
 
 def _as_sparse(name: str, value: Any) -> Any:
-    _require_square(name, value.shape)
-    if value.ndim > 2:
+    if _square(name, value).ndim > 2:
         raise ValueError(f"{name} is a batch of sparse matrices, of shape {value.shape}. Use vmap.")
     table = as_table(value, name=name, as_held=True)
     table.require_finite(name, "")
@@ -78,11 +85,7 @@ def _as_sparse(name: str, value: Any) -> Any:
     rows, columns = a.nonzero()
     above, below = (rows < columns).any(), (rows > columns).any()
     if above != below and a.shape[0] >= 3:
-        side, other = ("lower", f"triu({name}, 1)") if above else ("upper", f"tril({name}, -1)")
-        raise ValueError(
-            f"The {side} triangle of {name} is all zeros, and the "
-            f"other is not. Fill it from the other, as in {name} + sparse.{other}.conj().T."
-        )
+        _refuse_triangle(name, "lower" if above else "upper", "sparse")
     if norm((a - a.T.conj()).data) > LOPSIDED * norm(a.data):
         _refuse_lopsided(name)
     return table.x
@@ -93,23 +96,19 @@ def is_scipy_operator(value: Any) -> bool:
     return hasattr(type(value), "matmat")
 
 
-def _as_square(name: str, value: Any) -> Table:
+def _as_square(name: str, value: Any) -> tuple[Any, Names | None, np.ndarray | None]:
+    """With the names of the columns, and where each row was, if any has moved."""
     names = names_of(value)
-    a = as_array(name, _in_order(name, value, names))
-    _require_square(name, a.shape)
-    return Table(a, None, names)
-
-
-def _require_sound(name: str, a: Any) -> None:
-    require_finite(name, a)
-    if on_host(a) and a.shape[-1] >= 3:
-        _require_both_triangles(name, a)
+    if names is None:
+        return _square(name, as_array(name, value)), None, None
+    a, rows = _in_order(name, value, names)
+    return a, names, None if (np.diff(rows) > 0).all() else rows
 
 
 @np.errstate(all="ignore")
 def as_matrices(name: str, value: Any) -> tuple[Any, Names | None]:
     """Hermitian matrices `(..., d, d)`, and the names of their columns."""
-    a, _, names = _as_square(name, value)
+    a, names, _ = _as_square(name, value)
     _require_sound(name, a)
     if on_host(a):
         exact = a.astype(exact_dtype(a.dtype), copy=False)
@@ -121,19 +120,8 @@ def as_matrices(name: str, value: Any) -> tuple[Any, Names | None]:
 def as_any_matrix(name: str, value: Any) -> tuple[Any, Names | None]:
     """As `as_matrices`, or one sparse matrix or `LinearOperator`."""
     if is_scipy_operator(value):
-        _require_square(name, value.shape)
-        return value, None
+        return _square(name, value), None
     return (_as_sparse(name, value), None) if is_sparse(value) else as_matrices(name, value)
-
-
-def _places_of_rows(kernel: Any, names: Names) -> np.ndarray:
-    """Where `_in_order` puts each row `(..., n)`."""
-    if isinstance(kernel, list | tuple) and np.ndim(kernel[0]) > 1:
-        return np.array([_places_of_rows(item, names) for item in kernel])
-    index, own = index_of(kernel), names_of(kernel)
-    places = in_order("kernel", np.arange(len(names)), names, own)
-    rows = column_order("the index of kernel", None if index is None else as_names(index), own)
-    return places if rows is None else places[rows.argsort()]
 
 
 def as_kernel(value: Any, weights: Any) -> tuple[Table, np.ndarray | None]:
@@ -141,19 +129,16 @@ def as_kernel(value: Any, weights: Any) -> tuple[Table, np.ndarray | None]:
 
     On the host, the rows and columns of weight 0 become zeros.
     """
-    kernel, _, names = _as_square("kernel", value)
+    kernel, names, rows = _as_square("kernel", value)
     are_labelled = names is not None and index_of(weights) is not None
     if are_labelled:
         weights = in_order("weights", as_array("weights", weights), names_of(weights), names)
     weights = as_weights(weights, kernel.shape[:-1], batched=True)
-    places = None if names is None else _places_of_rows(value, names)
-    if places is not None and (np.diff(places) > 0).all():
-        places = None
-    if weights is not None and places is not None and not are_labelled:
-        weights = namespace(weights).take_along_axis(weights, places.argsort(), -1)
+    if weights is not None and rows is not None and not are_labelled:
+        weights = namespace(weights).take_along_axis(weights, rows, -1)
     if on_host(kernel) and on_host(weights):
         counts = weights != 0
         kernel = np.where(counts[..., None, :] & counts[..., None], kernel, 0)
     if weights is None or on_host(weights):
         _require_sound("kernel", kernel)
-    return Table(kernel, weights, names), places
+    return Table(kernel, weights, names), None if rows is None else rows.argsort()

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxpca._base.results import KernelPCAResult, Moments, Names, PCAResult, assemble
-from jaxpca._input.frames import as_frame, as_names, index_of
+from jaxpca._input.frames import labels_of
 
 T = TypeVar("T", Moments, PCAResult, KernelPCAResult)
 
@@ -18,10 +18,7 @@ def names_of(value: Any) -> Names | None:
         return value.feature_names or value._default_names
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    if frame := as_frame(value):
-        return frame.names
-    index = index_of(value, -1)
-    return None if index is None else as_names(index)
+    return labels_of(value, -1)
 
 
 def _are_default(names: Names) -> bool:

@@ -18,7 +18,6 @@ from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import samples_to_device
 from jaxpca._input.names import names_of
 from jaxpca._input.placement import padded_length, round_up
-from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.compiled import map_dense, map_sparse
 from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
@@ -73,10 +72,7 @@ def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | Non
         mean = mean.astype(np.result_type(mean, table.x.dtype))
         table = table._replace(x=subtract(table.x, axes.per_row(mean)))
         axes = axes._replace(mean=0 * mean.astype(axes.mean.dtype), mean_remainder=None)
-    if is_sparse(table.x):
-        rows, origin = sparse_to_device(table, center, length=length, transposed=False)
-    else:
-        rows, origin = samples_to_device(table, center, axes.components.ndim > 2, length)
+    rows, origin = samples_to_device(table, center, axes.components.ndim > 2, length)
     if origin is not None:
         mean, remainder = shifted(axes.mean, axes.mean_remainder, -origin)
         axes = axes._replace(mean=mean, mean_remainder=remainder)
