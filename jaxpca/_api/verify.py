@@ -1,11 +1,10 @@
 """An independent check of any answer."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxpca._base import linalg, results
 from jaxpca._base.batches import as_batch, from_batch
@@ -26,12 +25,10 @@ from jaxpca._input.moments import as_data
 from jaxpca._input.names import names_of
 from jaxpca._proof.components import Rounding
 from jaxpca._proof.ranks import Claim, check_ranks
-from jaxpca._proof.report import Case, Standard, judge
+from jaxpca._proof.report import Case, judge
 
 # The largest min(n, d) whose matrix is formed and factorised: a few seconds on two CPU cores.
 CERTIFIED_SIZE = 4096
-
-
 _BAD_INPUT = "The data or the directions hold NaN or inf, or the weights are faulty or too few."
 
 
@@ -104,29 +101,24 @@ def verify(
     return report
 
 
-class _Rows(NamedTuple):
-    y: Array  # (n, d), whose `yᴴy` is the covariance
-    mean: Array  # (d,), that was subtracted from them
-    matrix_error: Array  # (), as in `Rounding`
-
-
 def _left_out(flat: Array, scale: Array) -> Array:
     """A scaled model leaves out the columns that vary by rounding, and gives them the scale 1."""
     return flat & (scale == 1) & (scale != 1).any()
 
 
-def _from_rows(rows: RowSource, scale: Array | None, center: bool, ddof: float) -> _Rows:
+def _from_rows(rows: RowSource, scale: Array | None, center: bool, ddof: float) -> tuple:
+    """`y`, whose `yᴴy` is the covariance, the mean, and the `matrix_error` of `Rounding`."""
     rows = rows.guarded(ddof)
     data = deviations(rows, center, unit=scale)
     y, mean = data.counted * jnp.sqrt(data.shares(ddof)), rough_mean(rows) * center
     if scale is not None:
         flat = abs(data.counted).max(0) <= stray_distance(mean)
         y, mean = jnp.where(_left_out(flat, scale), 0, y), mean / scale
-    return _Rows(y, mean, jnp.zeros((), y.real.dtype))
+    return y, mean, jnp.zeros((), y.real.dtype)
 
 
-def _from_moments(moments: Moments, scale: Array | None, center: bool, ddof: float) -> _Rows:
-    """`d` rows with the same covariance, from a factor of the correlations, which have no units."""
+def _from_moments(moments: Moments, scale: Array | None, center: bool, ddof: float) -> tuple:
+    """The same with `d` rows, from a factor of the correlations, which have no units."""
     matrix, unit, mean, _ = covariance_source(moments, center, ddof)
     own = root(diagonal(matrix))
     std, inverse = unit * own, divide(1, own)
@@ -141,16 +133,7 @@ def _from_moments(moments: Moments, scale: Array | None, center: bool, ddof: flo
     is_definite = values[0] > 64 * eps * values[-1]
     factor = jnp.where(is_definite, linalg.cholesky(correlations), vectors * root(values))
     error = jnp.where(is_definite, eps, noise_level(values.dtype) * values[-1])
-    return _Rows(adjoint(factor) * std, jnp.zeros_like(mean), error)
-
-
-def _rounding(rows: _Rows, dtype: DTypeLike) -> Rounding:
-    """For rows that were stored in this dtype, or checked with directions that were."""
-    (n, d), variances = rows.y.shape, abs2(rows.y).sum(0)
-    floors = floors_of_rows(variances, abs2(rows.mean), d / n, dtype)
-    # `fit` may leave out a variance that it does not promise, and we must see one that it does.
-    floors += (promised_level(dtype) / 16 + rows.matrix_error) * variances
-    return Rounding(noise_level(dtype), rows.matrix_error, floors)
+    return adjoint(factor) * std, jnp.zeros_like(mean), error
 
 
 @program
@@ -160,29 +143,33 @@ def _examine(
     u, stated, scale, data, tol, key = lax.stop_gradient(arrays)
     given = working_dtype(u.dtype), data.mean.dtype if isinstance(data, Moments) else data.dtype
     dtype, coarser = working_dtype(*given), max(given, key=epsilon)
-    standard = Standard(prove, subspace, by_own_variance=tol is None)
+    by_own_variance = tol is None  # or else by a share of λ₁ alone
     tol = (3e-5 if epsilon(coarser) > 1e-10 else 1e-9) if tol is None else tol
     if isinstance(data, Moments):
-        rows = _from_moments(data, scale, center, ddof)
+        y, mean, matrix_error = _from_moments(data, scale, center, ddof)
     else:
         data = data._replace(x=spread(data.x, int(data.x.shape[1] > len(data.x))))
-        rows = _from_rows(data._replace(x=data.x.astype(dtype)), scale, center, ddof)
-    y, u = rows.y.astype(dtype), jnp.atleast_2d(u).astype(dtype)
+        y, mean, matrix_error = _from_rows(
+            data._replace(x=data.x.astype(dtype)), scale, center, ddof
+        )
+    y, u = y.astype(dtype), jnp.atleast_2d(u).astype(dtype)
     if subspace:
         u /= power_of_two(abs(u).max(-1, keepdims=True))
     unit, valid = power_of_two(abs(y).max()), jnp.isfinite(y).all() & jnp.isfinite(abs2(u).sum())
     stated = None if stated is None or subspace else stated / unit / unit
-    y, mean = jnp.where(valid, y / unit, 0), jnp.where(valid, rows.mean / unit, 0)
-    rounding = _rounding(rows._replace(y=y, mean=mean), coarser)
+    y, mean = jnp.where(valid, y / unit, 0), jnp.where(valid, mean / unit, 0)
+    variances = abs2(y).sum(0)
+    floors = floors_of_rows(variances, abs2(mean), len(mean) / len(y), coarser)
+    # `fit` may leave out a variance that it does not promise, and we must see one that it does.
+    floors += (promised_level(coarser) / 16 + matrix_error) * variances
     u, ranks = jnp.where(valid, u, 0), None
     has_32_bit_rows = isinstance(data, RowSource) and real_dtype(coarser) == jnp.float32
-    if has_32_bit_rows and stated is not None and standard.by_own_variance:
-        variances = abs2(y).sum(0)
+    if has_32_bit_rows and stated is not None and by_own_variance:
         scale_factor = jnp.where(variances > 0, 1 / unit / (1 if scale is None else scale), 0)
         claim = Claim(data.guarded(ddof), scale_factor, variances, u, stated.astype(jnp.float32))
         ranks = from_batch(check_ranks(as_batch(claim), center, ddof, prove))
-    case = Case(y, unit, rounding, u, stated, ranks)
-    report, findings = judge(case, tol, seed_of(key), standard)
+    case = Case(y, unit, Rounding(noise_level(coarser), matrix_error, floors), u, stated, ranks)
+    report, findings = judge(case, tol, None if prove else seed_of(key), subspace, by_own_variance)
     report, findings = jax.tree.map(
         lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan), (report, findings)
     )

@@ -12,12 +12,19 @@ from jax import Array, lax
 
 from jaxpca._base import linalg
 from jaxpca._base.directions import outside
-from jaxpca._base.noise import noise_level
+from jaxpca._base.noise import PROMISED_ERROR, noise_level
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root, sum_of_outer
 from jaxpca._proof import spectrum
 
 # The error that is allowed in a component's residual and rank, as a share of its own variance.
-TOLERANCE = 5e-3
+_TOLERANCE = 5e-3
+# Where it holds `(k,)`, what to say where it does not, and the figures for those words.
+Condition = tuple[Array, str, *tuple[Array, ...]]
+_NOT_AS_STATED = "has the variance {:.4g}, but the model states {:.4g}"
+_CORRELATED = "is correlated with earlier ones: it owes them a variance of {:.4g}"
+_NO_EIGENVECTOR = "is not an eigenvector: its residual is {:.3g} of its own variance"
+_OUT_OF_ORDER = "is out of order: it has the variance {:.4g}, and an earlier one {:.4g}"
+_SKIPS = "is not optimal: it has the variance {:.4g}, and a direction that was left out {:.4g}"
 
 
 class Rounding(NamedTuple):
@@ -37,19 +44,6 @@ class Scores(NamedTuple):
     noise: Array  # the same of their floors
     is_resolved: Array  # whether the variance is above that, and is not claimed to be 0
     borrowed: Array  # for one that is not: what the earlier scores explain of it
-
-
-class Regression(NamedTuple):
-    """All but the last two are `(k,)`."""
-
-    variances: Array  # of the scores
-    claimed: Array
-    borrowed: Array  # the part of the variances that the earlier scores explain
-    slack: Array  # the error that rounding may leave in those
-    residuals: Array  # beyond rounding, as shares of the component's own variance
-    angles: Array  # bounds on the angles to the true components
-    is_optimal: Array  # whether no direction outside them has more variance than the least
-    skipped: Array  # the variance of the direction that comes nearest to that
 
 
 def _measure(y: Array, u: Array, scores: Array, stated: Array | None, rounding: Rounding) -> Scores:
@@ -98,14 +92,6 @@ def _coefficients(y: Array, scores: Array, is_resolved: Array) -> tuple[Array, A
     return coefficients + missed, left - matmul(basis, missed)
 
 
-def _before(values: Array, first: Array | float) -> Array:
-    return jnp.pad(values[:-1], (1, 0), constant_values=first)
-
-
-def _after(values: Array) -> Array:
-    return jnp.pad(values[1:], (0, 1))
-
-
 def _angle_bounds(
     u: Array, errors: Array, least: Array, most: Array, beyond: Array, rounding: Array
 ) -> Array:
@@ -116,11 +102,11 @@ def _angle_bounds(
     `least` and `most`. `beyond` bounds those outside the components.
     """
     residuals = norms(errors)
-    earlier_errors = _before(jnp.sqrt(jnp.cumsum(residuals**2)), 0)
-    later_errors = _after(jnp.sqrt(lax.cumsum((most * residuals) ** 2, reverse=True)))
+    earlier_errors = jnp.sqrt(jnp.cumulative_sum(residuals[:-1] ** 2, include_initial=True))
+    later_errors = jnp.sqrt(lax.cumsum(jnp.append((most * residuals)[1:], 0) ** 2, reverse=True))
     shrinkage = jnp.maximum(1 - earlier_errors, 0)
-    above = _before(lax.cummin(least), 2 * most[0]) * shrinkage
-    below = jnp.maximum(_after(lax.cummax(most, reverse=True)), beyond) + later_errors
+    above = jnp.append(2 * most[0], lax.cummin(least)[:-1]) * shrinkage
+    below = lax.cummax(jnp.append(most[1:], beyond), reverse=True) + later_errors
     gaps = jnp.minimum(divide(above, least) ** 2 - 1, 1 - divide(below, least) ** 2) - 2 * rounding
 
     # The regression itself has moved each component by this much.
@@ -139,9 +125,12 @@ def _most_left(left: Array, allowed: Array, seed: Array | None) -> tuple[Array, 
 
 
 def regress(
-    y: Array, u: Array, stated: Array | None, rounding: Rounding, seed: Array | None
-) -> Regression:
-    """With a `seed`, the variance outside the components is explored at random."""
+    y: Array, unit: Array, u: Array, stated: Array | None, rounding: Rounding, seed: Array | None
+) -> tuple[Array, list[Condition]]:
+    """Bounds on the angles to the true components, and the conditions on each one's own scale.
+
+    With a `seed`, the variance outside the components is explored at random.
+    """
     level, matrix_error, _ = rounding
     y = jnp.pad(y, ((0, max(len(u) - len(y), 0)), (0, 0)))
     projected = matmul(y, adjoint(u))
@@ -163,7 +152,7 @@ def regress(
 
     # What is left. A variance of 0 claims that nothing is, so its direction is not taken out.
     left, last = outside(left, jnp.where(claimed[:, None] > 0, u, 0)), claimed.argmin()
-    ceiling = (1 + TOLERANCE) * claimed[last] + jnp.where(is_resolved, slack, 0)[last]
+    ceiling = (1 + _TOLERANCE) * claimed[last] + jnp.where(is_resolved, slack, 0)[last]
     ratio, skipped = _most_left(left, ceiling + floors, seed)
 
     # The rounding that was allowed can itself turn a component, by more where columns cancel in it.
@@ -173,13 +162,21 @@ def regress(
     turned = 2 * level * jnp.sqrt(conditions) + matrix_error * conditions + skew
     most = jnp.where(is_resolved, deviations, root(variances + noise))
     beyond = root(ratio * (ceiling + matmul(share_left[-1], floors)))
-    return Regression(
-        variances=variances,
-        claimed=claimed,
-        borrowed=jnp.where(is_resolved, variances - own, scores.borrowed),
-        slack=slack,
-        residuals=norms(errors),
-        angles=_angle_bounds(u, errors, deviations, most, beyond, turned),
-        is_optimal=ratio <= 1,
-        skipped=skipped,
-    )
+    angles = _angle_bounds(u, errors, deviations, most, beyond, turned)
+
+    def in_units(variances: Array) -> Array:
+        return jnp.broadcast_to(variances * unit * unit, claimed.shape)
+
+    # A stated 0 is judged by what the components leave out.
+    margin, residuals = PROMISED_ERROR * variances + slack, norms(errors)
+    is_as_stated = (abs(claimed - variances) <= margin) | (claimed == 0)
+    borrowed = jnp.where(is_resolved, variances - own, scores.borrowed)
+    is_in_order = claimed - slack <= lax.cummin((1 + _TOLERANCE) * claimed + slack)
+    is_optimal = (ratio <= 1) | (jnp.arange(len(u)) != last)
+    return angles, [
+        (is_as_stated, _NOT_AS_STATED, in_units(variances), in_units(claimed)),
+        (borrowed <= margin, _CORRELATED, in_units(borrowed)),
+        (residuals <= _TOLERANCE, _NO_EIGENVECTOR, residuals),
+        (is_in_order, _OUT_OF_ORDER, in_units(claimed), in_units(lax.cummin(claimed))),
+        (is_optimal, _SKIPS, in_units(claimed), in_units(skipped)),
+    ]

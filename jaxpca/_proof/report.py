@@ -1,6 +1,5 @@
 """The conditions that make directions the leading principal components, and which of them fail."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,12 +7,12 @@ from jax import Array, lax
 
 from jaxpca._base import linalg
 from jaxpca._base.directions import are_independent, outside
-from jaxpca._base.noise import PROMISED_ERROR, noise_level
+from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul, norms, sum_of_outer
 from jaxpca._base.printing import Findings
 from jaxpca._base.results import Verification
 from jaxpca._proof import spectrum
-from jaxpca._proof.components import TOLERANCE, Regression, Rounding, regress
+from jaxpca._proof.components import Rounding, regress
 from jaxpca._proof.ranks import Verdict
 
 _UNSURE = (
@@ -33,14 +32,6 @@ class Case(NamedTuple):
     ranks: Verdict | None  # on those, where 32 bits cannot judge them
 
 
-class Standard(NamedTuple):
-    """How a case is judged. It is static."""
-
-    prove: bool  # factorise the whole covariance, or else explore it at random
-    subspace: bool
-    by_own_variance: bool  # or else by a share of λ₁ alone
-
-
 def _angle_bound(y: Array, axes: Array, values: Array, beyond: Array, rounding: Array) -> Array:
     """Davis and Kahan: a Ritz vector leaks its residual over its gap into lower eigenvectors."""
     gaps = values - beyond - rounding
@@ -48,55 +39,20 @@ def _angle_bound(y: Array, axes: Array, values: Array, beyond: Array, rounding: 
     return jnp.arcsin(jnp.where(gaps[-1] > 0, jnp.minimum(norms(leaks), 1), 1))
 
 
-def _is_optimal(y: Array, span: Array, ceiling: Array) -> Array:
-    """A stationary subspace is the best one if no variance outside it exceeds the least inside."""
-    deflated = spectrum.square(outside(y, span))
-    factor = linalg.cholesky(ceiling * jnp.eye(len(deflated), dtype=y.dtype) - deflated)
-    return jnp.isfinite(factor).all()
-
-
-def _by_own_variance(found: Regression, unit: Array) -> Iterator[tuple]:
-    """The conditions on each component's own scale: where each holds, its words and its figures."""
-    variances, claimed, borrowed, slack, residuals, _, is_optimal, skipped = found
-    allowed = PROMISED_ERROR * variances + slack
-
-    def in_units(variances: Array) -> Array:
-        return jnp.broadcast_to(variances * unit * unit, claimed.shape)
-
-    # A stated 0 is judged by what the components leave out.
-    is_as_stated = (abs(claimed - variances) <= allowed) | (claimed == 0)
-    words = "has the variance {:.4g}, but the model states {:.4g}"
-    yield is_as_stated, words, in_units(variances), in_units(claimed)
-
-    words = "is correlated with earlier ones: it owes them a variance of {:.4g}"
-    yield borrowed <= allowed, words, in_units(borrowed)
-
-    words = "is not an eigenvector: its residual is {:.3g} of its own variance"
-    yield residuals <= TOLERANCE, words, residuals
-
-    ceilings = lax.cummin((1 + TOLERANCE) * claimed + slack)
-    words = "is out of order: it has the variance {:.4g}, and an earlier one {:.4g}"
-    yield claimed - slack <= ceilings, words, in_units(claimed), in_units(lax.cummin(claimed))
-
-    is_least = jnp.arange(len(claimed)) == claimed.argmin()
-    words = "is not optimal: it has the variance {:.4g}, and a direction that was left out {:.4g}"
-    yield ~is_least | is_optimal, words, in_units(claimed), in_units(skipped)
-
-
 def judge(
-    case: Case, tol: Array | float, seed: Array, standard: Standard
+    case: Case, tol: Array | float, seed: Array | None, subspace: bool, by_own_variance: bool
 ) -> tuple[Verification, Findings]:
+    """With a `seed`, the covariance is explored at random, and otherwise it is factorised whole."""
     y, (k, d) = case.y, case.directions.shape
     span = spectrum.orthonormal(case.directions)
     scores = matmul(y, adjoint(span))
     turn, captured = linalg.eigh(sum_of_outer(scores, scores))
     axes, captured = matmul(adjoint(turn), span)[::-1], captured[::-1]
-    explored = None if standard.prove else spectrum.explore(y, span, seed)
-    seen = y if explored is None else matmul(y, adjoint(explored))
-    leading = jnp.pad(spectrum.falling_values(spectrum.square(seen)), (0, k + 1))
+    _, rising = linalg.eigh(spectrum.square(spectrum.explored(y, span, seed)))
+    leading = jnp.pad(rising[::-1], (0, k + 1))
     top, true = leading[0], leading[:k]
 
-    u = spectrum.principal_axes(y, span) if standard.subspace else case.directions
+    u = spectrum.principal_axes(y, span) if subspace else case.directions
     scores = matmul(y, adjoint(u))
     products, covariances = sum_of_outer(scores, y), sum_of_outer(scores, scores)
     variances = diagonal(covariances)
@@ -106,18 +62,22 @@ def judge(
     errors = norms(products - claimed[:, None] * u)
     residuals = jnp.where(top > 0, divide(errors, top), jnp.where(errors > 0, jnp.inf, 0))
     couplings = divide(abs(jnp.tril(covariances, -1)).max(1), top)
-    if standard.prove:
-        optimal = _is_optimal(y, span, captured[-1] + tol * jnp.where(top > 0, top, 1))
+    if seed is None:
+        # A stationary subspace is the best one if no variance outside it exceeds the least inside.
+        deflated = spectrum.square(outside(y, span))
+        ceiling = captured[-1] + tol * jnp.where(top > 0, top, 1)
+        factor = linalg.cholesky(ceiling * jnp.eye(len(deflated), dtype=y.dtype) - deflated)
+        optimal = jnp.isfinite(factor).all()
     else:
         optimal = (true - captured <= 2 * tol * top).all()
     gap = divide(jnp.maximum(true.sum() - captured.sum(), 0), abs2(y).sum())
     angle = _angle_bound(y, axes, captured, leading[k], noise_level(y.dtype) / 2 * top)
-    found = regress(y, u, case.stated, case.rounding, None if standard.prove else seed)
-    angle = jnp.minimum(angle, norms(found.angles))  # which is the better one in mixed units
+    angles, own_conditions = regress(y, case.unit, u, case.stated, case.rounding, seed)
+    angle = jnp.minimum(angle, norms(angles))  # which is the better one in mixed units
 
     findings = Findings()
     failures: dict[str, Array] = {}
-    subject = "Axis {} of the span" if standard.subspace else "Component {}"
+    subject = "Axis {} of the span" if subspace else "Component {}"
 
     def require(holds: Array, otherwise: str, *figures: Array) -> None:
         """A component that fails one condition by two standards is named once."""
@@ -126,13 +86,13 @@ def judge(
         findings[f"{subject} {otherwise}."] = ~holds & ~is_known, *figures
         failures[condition] = ~holds | is_known
 
-    if standard.subspace:
+    if subspace:
         dependent = ~are_independent(case.directions, span)
         findings["Direction {} depends linearly on the earlier ones."] = (dependent,)
     require(stretch <= tol, "is not of unit length: its length is {:.6g}", norms(u))
     require(skew <= tol, "is not orthogonal to an earlier one: their product is {:.3g}", skew)
-    if standard.by_own_variance:
-        for condition in _by_own_variance(found, case.unit):
+    if by_own_variance:
+        for condition in own_conditions:
             require(*condition)
     if case.ranks is not None:
         words = "has the wrong variance: the model states {:.4g}, and that of its rank is {:.4g}"
@@ -151,11 +111,11 @@ def judge(
     ok = ~jnp.concatenate([jnp.atleast_1d(failed) for failed, *_ in findings.values()]).any()
     return Verification(
         ok=ok,
-        certified=ok & standard.prove,
+        certified=ok & (seed is None),
         orthonormality=jnp.maximum(stretch, skew).max(),
         residual=residuals.max(),
         decorrelation=couplings.max(),
         optimality_gap=gap,
         angle_bound=angle if k < d else jnp.zeros_like(angle),
-        component_angles=found.angles,
+        component_angles=angles,
     ), findings

@@ -19,10 +19,6 @@ def square(y: Array) -> Array:
     return sum_of_outer(y, y)
 
 
-def falling_values(matrix: Array) -> Array:
-    return linalg.eigh(matrix)[1][::-1]
-
-
 def times(vectors: Array, y: Array) -> Array:
     return sum_of_outer(matmul(y, adjoint(vectors)), y)
 
@@ -31,12 +27,12 @@ def orthonormal(rows: Array) -> Array:
     return adjoint(linalg.qr(adjoint(rows))[0])
 
 
-def explore(y: Array, span: Array, seed: Array) -> Array:
-    """Orthonormal rows: `span`, then a Krylov space of the covariance grown from random rows."""
+def explored(y: Array, span: Array, seed: Array | None) -> Array:
+    """The rows within `span` and a Krylov space grown from random rows. With no `seed`, all."""
     k, d = span.shape
     probes = min(_PROBES, d - k)
-    if not probes:
-        return span
+    if seed is None or not probes:
+        return y
 
     def extend(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         basis, block = state
@@ -49,12 +45,12 @@ def explore(y: Array, span: Array, seed: Array) -> Array:
 
     depth = min(_DEPTH, (d - k) // probes)
     start = jnp.pad(span, ((0, depth * probes), (0, 0))), jnp.zeros((probes, d), y.dtype)
-    return repeat(depth, extend, start)[0]
+    return matmul(y, adjoint(repeat(depth, extend, start)[0]))
 
 
 def leading_pair(y: Array, seed: Array | None) -> tuple[Array, Array]:
     """The largest variance, and a multiple of its direction. With a `seed` they are estimates."""
-    seen = y if seed is None else matmul(y, adjoint(explore(y, y[:0], seed)))
+    seen = explored(y, y[:0], seed)
     vectors, values = linalg.eigh(square(seen))
     scores = matmul(seen, vectors[:, -1:]) if len(vectors) == seen.shape[1] else vectors[:, -1:]
     return values[-1], sum_of_outer(scores, y)[0]
