@@ -11,7 +11,7 @@ from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.batches import from_batch
 from jaxpca._base.directions import are_independent, outside
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
-from jaxpca._base.host import on_host, private_copy
+from jaxpca._base.host import private_copy
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, History
@@ -51,7 +51,8 @@ def projection_variance(
     >>> round(float(jaxpca.projection_variance([1.0, 0.0, 0.0, 0.0], x)), 3)
     0.686
     """
-    return _evaluate_variance(directions, x, center, weights, ddof, left_out=False)
+    directions, rows, options = _checked(directions, x, center, weights, ddof)
+    return _variance(directions, rows, left_out=False, **options)
 
 
 def reconstruction_error(
@@ -78,7 +79,8 @@ def reconstruction_error(
     >>> round(float(jaxpca.reconstruction_error(jaxpca.fit(x, 2).components, x)), 3)
     0.102
     """
-    return _evaluate_variance(directions, x, center, weights, ddof, left_out=True)
+    directions, rows, options = _checked(directions, x, center, weights, ddof)
+    return _variance(directions, rows, left_out=True, **options)
 
 
 def lagrangian(
@@ -233,16 +235,11 @@ def ascent_step(
     >>> bool(jaxpca.verify(u, x).ok)
     True
     """
-    ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
-    table = as_data_set(x, weights, ddof)
-    directions = as_directions(directions, table.x.shape[1], table.names, orthonormal=True)
-    require_finite("directions", directions)
-    if on_host(directions):
-        require_independent("directions", np.atleast_2d(directions))
+    directions, rows, options = _checked(directions, x, center, weights, ddof, orthonormal=True)
+    require_independent("directions", directions)
     if step_size is None:
         raise TypeError("step_size must be a number, got None.")
-    size = check.number("step_size", step_size)
-    return _take_step(directions, checked_rows(table, center), size, center=center, ddof=ddof)
+    return _take_step(directions, rows, check.number("step_size", step_size), **options)
 
 
 @program
@@ -254,14 +251,13 @@ def _variance(u: Array, rows: RowSource, *, left_out: bool, center: bool, ddof: 
     return (data.shares(ddof) * abs2(part)).sum()
 
 
-def _evaluate_variance(
-    u: Any, x: Any, center: Any, weights: Any, ddof: Any, left_out: bool
-) -> Array:
+def _checked(u: Any, x: Any, center: Any, weights: Any, ddof: Any, **how: bool) -> tuple:
+    """The directions, the rows on the device, and the static options."""
     ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
     table = as_data_set(x, weights, ddof)
-    u = as_directions(u, table.x.shape[1], table.names)
+    u = as_directions(u, table.x.shape[1], table.names, **how)
     require_finite("directions", u)
-    return _variance(u, checked_rows(table, center), left_out=left_out, center=center, ddof=ddof)
+    return u, checked_rows(table, center), {"center": center, "ddof": ddof}
 
 
 @program

@@ -15,7 +15,7 @@ from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.meshes import spread_rows
 from jaxpca._base.noise import is_negative
-from jaxpca._base.numerics import diagonal, divide, hermitian_part
+from jaxpca._base.numerics import diagonal, divide, hermitian_part, namespace
 from jaxpca._base.program import leading_axes, program_split_by
 from jaxpca._base.results import PCAResult
 from jaxpca._data.covariance import UncheckedSource, given_source
@@ -77,10 +77,9 @@ def fit_covariance(
         _require_covariance(cov)
     *batch, _, d = cov.shape
     if check.is_array(n_samples):
-        count = as_optional("n_samples", n_samples, tuple(batch))
+        count = given = as_optional("n_samples", n_samples, tuple(batch))
     else:
-        count = check.number("n_samples", n_samples)
-    given = count if check.is_array(n_samples) else n_samples
+        count, given = check.number("n_samples", n_samples), n_samples
     if not isinstance(given, Array | None) and np.min(given) <= options.ddof:
         raise ValueError(f"n_samples must be above ddof={ddof}, got {np.min(given)}.")
     mean = as_optional("mean", mean, (*batch, d), (d,), names=names)
@@ -92,28 +91,17 @@ def fit_covariance(
     return named(model, names)
 
 
-def _deficits(cov: Any, xp: Any) -> Any:
+def _deficits(cov: Any) -> Any:
     """How far below 0 each entry shows an eigenvalue to be: the lower one of its 2×2 minor."""
-    half = xp.diagonal(cov, 0, -2, -1).real / 2
+    xp, half = namespace(cov), cov.diagonal(0, -2, -1).real / 2
     down, across = half[..., None], half[..., None, :]
     between = xp.where(xp.eye(cov.shape[-1], dtype=bool), 0, abs(cov))
     return xp.hypot(between, down - across) - (down + across)
 
 
-def _survey(cov: Array) -> tuple[Array, Array]:
-    """Each matrix's largest deficit, and whether it is finite. Two reductions would store more."""
-
-    def both(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jax.lax.max(a[0], b[0]), a[1] & b[1]
-
-    deficits = _deficits(cov, jnp)
-    finite = jnp.isfinite(cov) & (deficits < jnp.inf)
-    return jax.lax.reduce((deficits, finite), (deficits.dtype.type(-np.inf), True), both, (1, 2))
-
-
 def _require_covariance(cov: Any) -> None:
     cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
-    deficits, top = _deficits(cov, np), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
+    deficits, top = _deficits(cov), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
     needs_top = deficits.max((-2, -1)) > _SLACK * top
     if not needs_top.any():
         return
@@ -152,8 +140,11 @@ def _solve(
 ) -> PCAResult:
     given, batch = spread_rows(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
     source = given_source(UncheckedSource, hermitian_part(given), mean, count)
-    deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
-    valid &= jnp.isfinite(source.mean).all(1)
+    # A bad entry counts as an infinite deficit, as a second reduction would store more.
+    deficits = _deficits(jax.lax.stop_gradient(source.matrix))
+    is_finite = jnp.isfinite(source.matrix) & jnp.isfinite(deficits)
+    deficit = jnp.where(is_finite, deficits, jnp.inf).max((1, 2))
+    valid = (deficit < jnp.inf) & jnp.isfinite(source.mean).all(1)
     if count is not None:
         valid &= (source.n_samples > options.ddof) & jnp.isfinite(source.n_samples)
     cov = jnp.where(valid[:, None, None], source.matrix, jnp.nan)

@@ -93,14 +93,10 @@ def fit_kernel(
         raise TypeError("n_components must be an integer, got None.")
     hints, options = as_hints(table.x.shape, n_components, options, None, key, tol)
     kernel, weights, names = table
-    means = None
+    means = coarse_means = None
     if table.on_host:
-        _require_hermitian(kernel)
         shares = np.ones(kernel.shape[:-1]) if weights is None else weights.astype(float)
-        _require_no_distances(kernel, shares)
-        if options.center and loses_digits(kernel.dtype):
-            means = _far_means(kernel, shares)
-    coarse_means = None
+        means = _checked_means(kernel, shares, options.center)
     if means is not None:
         # Means of 32 bits would have been rounded as these were.
         coarse_means = means * (epsilon(means.dtype) / epsilon(table.dtype))
@@ -202,26 +198,21 @@ def _solve(
     return from_batch(voided(flagged(model, has_failed | hides_a_variance), is_valid), batch)
 
 
-def _far_means(kernel: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
-    """The column means of a host kernel, if 32 bits would lose its variance beside them."""
-    means = _column_means(kernel, weights)
-    overall = _column_means(means[..., None], weights).real
-    variance = _column_means(kernel.diagonal(0, -2, -1)[..., None], weights).real - overall
-    return means if (abs(overall) > _FAR * abs(variance)).any() else None
-
-
 @np.errstate(all="ignore")
-def _require_hermitian(kernel: np.ndarray) -> None:
+def _checked_means(kernel: np.ndarray, weights: np.ndarray, center: bool) -> np.ndarray | None:
+    """Check a host kernel. Its column means, if 32 bits would lose its variance beside them."""
     if _is_lopsided(kernel.astype(exact_dtype(kernel.dtype), copy=False)).any():
         raise ValueError(
             "kernel is not symmetric. Pass the kernel of the training rows with themselves. If it "
             "is symmetric but for errors, pass (kernel + kernel.conj().mT) / 2."
         )
-
-
-def _require_no_distances(kernel: np.ndarray, weights: np.ndarray) -> None:
-    if _are_distances(kernel, _column_means(kernel, weights), weights).any():
+    means = _column_means(kernel, weights)
+    if _are_distances(kernel, means, weights).any():
         raise ValueError(
             "kernel has a zero diagonal and positive entries, as distances have. For classical "
             "scaling, pass -0.5 * distances**2. For any other such matrix, use eigenpairs."
         )
+    overall = _column_means(means[..., None], weights).real
+    variance = _column_means(kernel.diagonal(0, -2, -1)[..., None], weights).real - overall
+    is_far = (abs(overall) > _FAR * abs(variance)).any()
+    return means if is_far and center and loses_digits(kernel.dtype) else None

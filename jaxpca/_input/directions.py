@@ -66,7 +66,7 @@ def as_bases(
 def require_independent(name: str, rows: Any) -> None:
     if not on_host(rows) or not rows.size:
         return
-    wide = rows.astype(wide_dtype(rows.dtype))
+    wide = np.atleast_2d(rows).astype(wide_dtype(rows.dtype))
     faults = np.argwhere(~are_independent(wide, np.linalg.qr(wide.mT).Q.mT, rows.dtype))
     if len(faults):
         raise ValueError(
