@@ -130,7 +130,7 @@ def eigenpairs(
         hints, options = checked((function.size, function.size), None)
         if not _iterates(function.size, options):  # a matrix that is formed must have no padding
             function = dataclasses.replace(function, shards=1)
-        start = None if init is None else function.checked("init", rows_in(init), like, options.k)
+        start = None if init is None else function.start_from(rows_in(init), like, options.k)
         examples, structure = jax.tree.flatten(like)
         examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
         solve = _program_of(function)

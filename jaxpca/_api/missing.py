@@ -90,7 +90,7 @@ def fit_missing(
     if table.on_host:
         count = (~np.isnan(x).all(1) * (1 if weights is None else weights)).sum(dtype=float)
         require_enough(count, options.ddof, 0, "The count of rows that have a value")
-    table.require_no_inf()
+    table.require_finite(holes=True)
     platform = table.host_platform(hints)
     if platform == "cpu" and options.solver == "auto" and not np.isnan(x).any():
         model = fit_by_numpy(table, hints._replace(tol=None), options._replace(max_steps=None))

@@ -18,7 +18,8 @@ from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
 from jaxpca._input import arguments as check
 from jaxpca._input.device import checked_rows
-from jaxpca._input.directions import as_directions_of
+from jaxpca._input.directions import as_rows
+from jaxpca._input.names import in_order, names_of
 from jaxpca._input.table import as_data_set
 
 
@@ -52,7 +53,10 @@ def power_step(directions: Any, x: Any, /, *, center: bool = True, weights: Any 
     True
     """
     center, table = check.flag("center", center), as_data_set(x, weights, 0, batched=True)
-    return _step(as_directions_of(table, directions), checked_rows(table, center), center=center)
+    rows, (*batch, _, d) = as_rows("directions", directions), table.x.shape
+    check.shape("directions", rows, (*batch, rows.shape[-2], d), (rows.shape[-2], d))
+    rows = in_order("directions", rows, names_of(directions), table.names)
+    return _step(rows, checked_rows(table, center), center=center)
 
 
 def _near_one(a: Array, axis: int | None = -1) -> Array:

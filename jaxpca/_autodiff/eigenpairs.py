@@ -13,8 +13,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal as zero_tangent
 
 from jaxpca._autodiff.ties import drawn_together
 from jaxpca._base.batches import each_element
@@ -31,14 +31,6 @@ from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 
 Linear = Callable[[Array], Array]
-
-
-def zero_tangent(tree: Any) -> Any:
-    def zero(a: Array) -> Any:
-        inexact = jnp.issubdtype(a.dtype, jnp.inexact)
-        return jnp.zeros_like(a) if inexact else np.zeros(a.shape, jax.dtypes.float0)
-
-    return jax.tree.map(zero, tree)
 
 
 def hermitian_solve(matvec: Linear, right: Array, solve: Linear) -> Array:

@@ -4,8 +4,8 @@ import functools
 
 import jax
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
-from jaxpca._autodiff.eigenpairs import zero_tangent
 from jaxpca._base.batches import each_element
 from jaxpca._base.control import vary_like
 from jaxpca._base.floats import standard_promotion
@@ -35,5 +35,5 @@ def _scatter_jvp(center: bool, primals: tuple, tangents: tuple) -> tuple[Scatter
     answer = scatter_of(primals[0], center)
     constants = lax.stop_gradient((answer.shift, answer.unit))
     count, offset, matrix = each_element(element, primals[0], tangents[0], *constants)
-    tangent = zero_tangent(answer)._replace(n_samples=count, offset=offset, matrix=matrix)
+    tangent = zero_from_primal(answer)._replace(n_samples=count, offset=offset, matrix=matrix)
     return answer, vary_like(tangent, answer)

@@ -4,6 +4,7 @@ Faults in host data raise an error that names them. A JAX array is never read, s
 wait for the device: its faults become NaN inside the compiled program.
 """
 
+import contextlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -97,15 +98,6 @@ def in_row_order(name: str, value: Any, rows: Any) -> Any:
     return numbers if order is None else numbers[order]
 
 
-def _over_the_batch(weights: Any, shape: tuple[int, ...]) -> Any:
-    """Broadcast along the batch axes. Weights that do not fit are left for the check to refuse."""
-    pairs = zip(weights.shape[-2::-1], shape[-2::-1], strict=False)
-    fits = weights.shape[-1:] == shape[-1:] and all(own in (1, size) for own, size in pairs)
-    if weights.shape == shape or weights.ndim > len(shape) or not fits:
-        return weights
-    return namespace(weights).broadcast_to(weights, shape)
-
-
 def as_weights(
     weights: Any, shape: tuple[int, ...], rows: Any = None, batched: bool = False
 ) -> Any:
@@ -113,7 +105,9 @@ def as_weights(
     if weights is None:
         return None
     weights = in_row_order("weights", weights, rows)
-    weights = _over_the_batch(weights, shape) if batched else weights
+    if batched and weights.shape != shape and weights.shape[-1:] == shape[-1:]:
+        with contextlib.suppress(ValueError):  # the check below has the clearer words
+            weights = namespace(weights).broadcast_to(weights, shape)
     check.shape("weights, one for each row,", weights, shape)
     if jnp.issubdtype(weights.dtype, jnp.complexfloating):
         raise TypeError(f"weights must be real, got {weights.dtype}.")

@@ -83,13 +83,9 @@ def upload(
     *batch, n, d = x.shape
     dtype = working_dtype(x.dtype) if loses_digits(x.dtype) else x.dtype.newbyteorder("=")
     copy = aligned((*batch, length or n, d), dtype)
-    try:
-        with np.errstate(all="ignore", over="raise", under="raise"):
-            copy[..., :n, :] = x
-    except FloatingPointError:
-        require_in_range(name, x, weights, scaled)
-        with np.errstate(all="ignore"):
-            copy[..., :n, :] = x
+    with np.errstate(all="ignore", over="call", under="call"):  # only then is there a search
+        np.seterrcall(lambda *_: require_in_range(name, x, weights, scaled))
+        copy[..., :n, :] = x
     return jax.device_put(copy)
 
 

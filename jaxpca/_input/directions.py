@@ -8,11 +8,9 @@ from jaxpca._base.directions import are_independent
 from jaxpca._base.floats import loses_digits, wide_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.results import AscentResult, Eigenpairs, PCAResult
-from jaxpca._input import arguments as check
 from jaxpca._input.arrays import require_finite
 from jaxpca._input.containers import as_array
 from jaxpca._input.names import in_order, names_of
-from jaxpca._input.table import Table
 
 
 def rows_in(value: Any) -> Any:
@@ -22,7 +20,7 @@ def rows_in(value: Any) -> Any:
     return value.vectors if isinstance(value, Eigenpairs) else value
 
 
-def _as_rows(name: str, value: Any) -> Any:
+def as_rows(name: str, value: Any) -> Any:
     rows = as_array(name, rows_in(value))
     if rows.ndim == 0 or 0 in rows.shape[-2:]:
         raise ValueError(f"{name} must be a model or have the shape (..., k, d), got {rows.shape}.")
@@ -38,13 +36,6 @@ def _as_rows(name: str, value: Any) -> Any:
     return rows
 
 
-def as_directions_of(table: Table, value: Any) -> Any:
-    """Rows `(k, d)` for these tables `(..., n, d)`, or a set for each, in their columns' order."""
-    rows, (*batch, _, d) = _as_rows("directions", value), table.x.shape
-    check.shape("directions", rows, (*batch, rows.shape[-2], d), (rows.shape[-2], d))
-    return in_order("directions", rows, names_of(value), table.names)
-
-
 def as_bases(
     first: tuple[str, Any], second: tuple[str, Any], within_first: bool = False
 ) -> tuple[Any, Any]:
@@ -52,7 +43,7 @@ def as_bases(
 
     Their batch axes must broadcast together, or to those of the first.
     """
-    a, b = _as_rows(*first), _as_rows(*second)
+    a, b = as_rows(*first), as_rows(*second)
     pairs = list(zip(a.shape[-3::-1], b.shape[-3::-1], strict=False))
     do_match = all(j in (1, i) or (i == 1 and not within_first) for i, j in pairs)
     if a.shape[-1] != b.shape[-1] or not do_match or (within_first and b.ndim > a.ndim):

@@ -1,21 +1,24 @@
-"""From a linear function of pytrees to its arrays, and a program that multiplies rows."""
+"""From a linear function of pytrees to its arrays, and a program that multiplies rows.
+
+Leaves that are simply joined end to end would each lie on few devices, and be gathered on the way.
+So each leaf is cut along one axis into a share for every device, and a row has the first share of
+all leaves, then the second, and so on. Zeros pad a leaf that does not split evenly.
+"""
 
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxpca._base.control import agreed, vary_like, varying_axes
 from jaxpca._base.floats import cast, working_dtype
-from jaxpca._base.meshes import shard_count, sharded_like
-from jaxpca._input.leaves import as_leaves, as_rows
+from jaxpca._base.meshes import shard_count, sharded_like, spread
 
 
 def _type_of(varying: frozenset[str], leaf: Any) -> jax.ShapeDtypeStruct:
@@ -34,18 +37,15 @@ def _type_of(varying: frozenset[str], leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, manual_axis_type=marks)
 
 
-def _same_tree(a: Any, b: Any) -> bool:
-    return operator.eq(jax.tree.structure(a), jax.tree.structure(b))
-
-
 def _require_alike(images: Any, vector: Any) -> None:
     def described(tree: Any) -> Any:
         return jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", tree)
 
-    def kinds(tree: Any) -> list[tuple]:
-        return [(a.shape, jnp.iscomplexobj(a)) for a in jax.tree.leaves(tree)]
+    def kinds(tree: Any) -> tuple:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [(a.shape, jnp.iscomplexobj(a)) for a in leaves]
 
-    if not _same_tree(images, vector) or kinds(images) != kinds(vector):
+    if kinds(images) != kinds(vector):
         raise ValueError(
             f"The function must return what it takes. For a vector like {described(vector)}, it "
             f"returned {described(images)}."
@@ -94,29 +94,47 @@ class Linear:
     def dtype(self) -> np.dtype:
         return working_dtype(*(kind.dtype for kind in self.types))
 
+    def _cut(self, kind: jax.ShapeDtypeStruct) -> tuple[int, int, list[int]]:
+        """Where several vectors' leaf is cut: the axis, its length, and the other sides."""
+        sides = list(kind.shape or (1,))
+        even = [axis for axis, side in enumerate(sides) if side % self.shards == 0]
+        axis = even[0] if even else int(np.argmax(sides))
+        return 1 + axis, sides.pop(axis), sides
+
     def leaves_of(self, rows: Array, like: list) -> list[Array]:
         """Rows `(m, d)` as the leaves of `m` vectors, sharded `like` the user's arrays."""
-        leaves = as_leaves(rows, [kind.shape for kind in self.types], self.shards)
+        m, cuts, leaves = len(rows), list(map(self._cut, self.types)), []
+        sizes = [-(-length // self.shards) * math.prod(others) for _, length, others in cuts]
+        shares = lax.split(spread(rows, 1).reshape(m, self.shards, -1), sizes, 2)
+        for share, (axis, length, others), kind in zip(shares, cuts, self.types, strict=True):
+            leaf = share.reshape(m, length + -length % self.shards, *others)[:, :length]
+            leaves.append(spread(jnp.moveaxis(leaf, 1, axis), axis).reshape(m, *kind.shape))
         return list(map(sharded_like, leaves, like))
 
     def rows_of(self, leaves: Sequence[Array]) -> Array:
-        return as_rows([leaf.astype(self.dtype) for leaf in leaves], self.shards)
+        shares = []
+        for leaf, (axis, length, others) in zip(leaves, map(self._cut, self.types), strict=True):
+            leaf = (leaf if leaf.ndim > 1 else leaf[:, None]).astype(self.dtype)
+            padding = [(0, 0), (0, -length % self.shards)] + [(0, 0)] * len(others)
+            leaf = jnp.pad(jnp.moveaxis(spread(leaf, axis), axis, 1), padding)
+            shares.append(leaf.reshape(len(leaf), self.shards, -1))
+        return spread(lax.collapse(jnp.concatenate(shares, 2), 1), 1)
 
     def support(self, like: list) -> Array:
         """A row of ones, with zeros for its padding."""
         ones = [jnp.ones((1, *kind.shape)) for kind in self.types]
         return self.rows_of(list(map(sharded_like, ones, like)))[0]
 
-    def checked(self, name: str, vectors: Any, like: Any, count: int) -> list[Array]:
+    def start_from(self, init: Any, like: Any, count: int) -> list[Array]:
         """The leaves of the user's pytree of `count` vectors."""
-        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(vectors)]
-        wanted = [(count, *kind.shape) for kind in self.types]
-        if not _same_tree(vectors, like) or shapes != wanted:
+        leaves, structure = jax.tree.flatten(init)
+        shapes, wanted = list(map(np.shape, leaves)), [(count, *kind.shape) for kind in self.types]
+        if (structure, shapes) != (jax.tree.structure(like), wanted):
             raise ValueError(
-                f"{name} must be a pytree like the vectors, with arrays of the shapes {wanted}, "
+                f"init must be a pytree like the vectors, with arrays of the shapes {wanted}, "
                 f"got {shapes}."
             )
-        return [cast(name, jnp.array(leaf), self.dtype) for leaf in jax.tree.leaves(vectors)]
+        return [cast("init", jnp.array(leaf), self.dtype) for leaf in leaves]
 
     @property
     def specs(self) -> list[jax.P]:

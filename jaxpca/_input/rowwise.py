@@ -103,31 +103,24 @@ def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
     return rows[:n].reshape(shape + rows.shape[1:])
 
 
-def _require_valid(function: RowFunction, table: Table, name: str) -> None:
-    if function.takes == "incomplete rows":
-        table.require_no_inf()
-    else:
-        table.require_finite(name, _HINT if name == "x" else "")
-
-
 def by_numpy(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> np.ndarray:
     """For one model and host rows, whatever the device is."""
     axes, (x, weights, _) = axes.on_host(), table.flattened()
     dtype = working_dtype(x.dtype, axes.components.dtype, axes.mean.dtype)
     result, is_finite = map_rows(function, axes, x, weights, dtype)
     if not is_finite:
-        _require_valid(function, table, name)
+        table.require_finite(name, _HINT if name == "x" else "")
     return result.reshape(table.x.shape[:-1] + result.shape[1:])
 
 
 def results_of(function: RowFunction, axes: Axes, table: Table, name: str = "x") -> Any:
     """In NumPy where that spares host rows a program for their number, and else on the device."""
     platform = table.host_platform(axes) if axes.components.ndim == 2 else None
-    has_numpy_formula = platform == "cpu" and function.takes != "incomplete rows"
-    if has_numpy_formula or (platform and 0 in table.x.shape):
+    holes = function.takes == "incomplete rows"  # which have no formula in NumPy
+    if (platform == "cpu" and not holes) or (platform and 0 in table.x.shape):
         return by_numpy(function, axes, table, name)
     table = table if platform else table.loaded()
-    _require_valid(function, table, name)
+    table.require_finite(name, _HINT if name == "x" else "", holes)
     return _padded(function, axes, table) if platform else _compiled(function, axes, table)
 
 

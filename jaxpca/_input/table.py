@@ -73,14 +73,10 @@ class Table(NamedTuple):
         weights = None if self.weights is None else self.weights[rows]
         return self._replace(x=self.x[rows], weights=weights)
 
-    def require_finite(self, name: str = "x", hint: str = ROW_HINT) -> None:
+    def require_finite(self, name: str = "x", hint: str = ROW_HINT, holes: bool = False) -> None:
+        """With `holes`, NaN marks a missing entry."""
         if self.on_host:
-            require_finite(name, self.x, self.weights, hint)
-
-    def require_no_inf(self) -> None:
-        """For rows in which NaN marks a missing entry."""
-        if self.on_host:
-            require_finite("x", self.x, self.weights, allows_nan=True)
+            require_finite(name, self.x, self.weights, "" if holes else hint, holes)
 
     def require_enough(self, ddof: float) -> None:
         if on_host(self.weights):

@@ -11,11 +11,11 @@ from jaxpca._base.merging import about_zero
 from jaxpca._base.numerics import abs2
 from jaxpca._base.results import Info, PCAResult
 from jaxpca._base.signs import orient, pointing_like
-from jaxpca._numpy.directions import completed
+from jaxpca._numpy.directions import completed, orthonormal
 from jaxpca._numpy.lanczos import Effort, Pairs
 from jaxpca._numpy.rows import Rows
 from jaxpca._numpy.scatter import Scatter, centred, mass_of, measure
-from jaxpca._numpy.spectrum import by_deflation, choose_plan, factor_of, first_round, solve_matrix
+from jaxpca._numpy.spectrum import by_deflation, choose_plan, factor_of, one_round, solve_matrix
 from jaxpca._numpy.threads import on_all_cores
 
 
@@ -126,7 +126,9 @@ def _solve(rows: Rows, columns: WorkingColumns, request: Request) -> Pairs | Non
         return _deflated(_working_rows(rows, columns), count, columns, request)
     if columns.scatter.matrix is not None:
         return None
-    return first_round(_working_rows(rows, columns), count, request.effort)
+    rows, nothing = _working_rows(rows, columns), np.zeros((0, rows.x.shape[1]))
+    pairs, resolved, _ = one_round(rows, count, request.effort, nothing, nothing, 0)
+    return pairs._replace(vectors=orthonormal(pairs.vectors)) if resolved == count else None
 
 
 def _without_noise(pairs: Pairs, columns: WorkingColumns, dtype: np.dtype) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Centred, scaled and weighted rows `Y`, which are only ever held a block at a time."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ ALL = slice(None)
 BLOCK_BYTES = 2**20  # a block stays in a core's cache between its centring and its product
 _DEPTH = 1024  # the terms that a product must sum to pay for adding it up
 _WORKSPACE = 2**24  # bytes that the workers may always hold; of large data they get a sixth
+Term = Callable[[np.ndarray, slice], Sequence[np.ndarray]]  # of a block, and where it lies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +37,10 @@ class Rows:
 
     @property
     def stored_bytes(self) -> int:
-        return self.x.nbytes
+        return self.x.data.nbytes + self.x.indices.nbytes if is_scipy(self.x) else self.x.nbytes
 
     def stored(self, rows: Any, columns: Any = ALL) -> np.ndarray:
-        return self.x[rows, columns]
-
-    def by_columns(self) -> Self:
-        """The same rows, stored so that blocks of columns are quick to read."""
-        return self
+        return self.x[rows, columns].toarray() if is_scipy(self.x) else self.x[rows, columns]
 
     def block(self, rows: slice, columns: Any = ALL) -> np.ndarray:
         y = subtract(self.stored(rows, columns), self.shift[columns])
@@ -74,10 +71,20 @@ class Rows:
         held = max(entries * self.dtype.itemsize, BLOCK_BYTES)
         return max(max(self.stored_bytes // 6, _WORKSPACE) // held, 1)
 
-    def _depth(self, side: int) -> int:
-        """The terms in one product. More are quicker, where a block stays a small share of all."""
+    def _over_blocks(self, term: Term, axis: int, depth: int, entries: int) -> list[np.ndarray]:
+        """Add up a term of each block along this axis. A worker holds so many `entries`."""
+
+        def of_block(part: slice) -> Sequence[np.ndarray]:
+            return term(self.block(ALL, part) if axis else self.block(part), part)
+
+        return sum_over(of_block, self.cut(axis, depth), self.workers(entries))
+
+    def _square(self, term: Term, axis: int) -> list[np.ndarray]:
+        """The same for a matrix. Deeper blocks are quicker, while they are a small share of all."""
+        side = self.x.shape[1 - axis]
         affordable = self.stored_bytes // (32 * side * self.dtype.itemsize)
-        return min(max(affordable, _DEPTH), 2 * _DEPTH)
+        depth = min(max(affordable, _DEPTH), 2 * _DEPTH)
+        return self._over_blocks(term, axis, depth, side * (depth + 3 * side))
 
     def _sums(self, y: np.ndarray, rows: slice) -> np.ndarray:
         """The weighted sums of a block, which already carries one root of the weights."""
@@ -86,15 +93,8 @@ class Rows:
         return self.roots[rows].astype(y.dtype) @ y
 
     def sums_and_products(self) -> list[np.ndarray]:
-        """The weighted column sums, and `YᴴY`."""
-
-        def term(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-            y = self.block(rows)
-            return self._sums(y, rows), adjoint(y) @ y  # NumPy calls syrk for this
-
-        d = self.x.shape[1]
-        depth = self._depth(d)
-        return sum_over(term, self.cut(0, depth), self.workers(d * (depth + 3 * d)))
+        """The weighted column sums, and `YᴴY`, for which NumPy calls syrk."""
+        return self._square(lambda y, rows: [self._sums(y, rows), adjoint(y) @ y], 0)
 
     def sums_and_squares(self) -> list[np.ndarray]:
         """The weighted column sums, and the diagonal of `YᴴY`."""
@@ -123,51 +123,33 @@ class Rows:
 
     def gram(self) -> np.ndarray:
         """`Y Yᴴ`."""
-
-        def term(columns: slice) -> tuple[np.ndarray]:
-            y = self.block(ALL, columns)
-            return (y @ adjoint(y),)
-
-        n = self.x.shape[0]
-        depth = self._depth(n)
-        return sum_over(term, self.cut(1, depth), self.workers(n * (depth + 3 * n)))[0]
+        return self._square(lambda y, _: [y @ adjoint(y)], 1)[0]
 
     def combine(self, coefficients: np.ndarray) -> np.ndarray:
         """`U Y`."""
         coefficients = coefficients.astype(self.dtype)
         result = np.empty((len(coefficients), self.x.shape[1]), wide_dtype(self.dtype))
 
-        def write(columns: slice) -> tuple[()]:
-            result[:, columns] = coefficients @ self.block(ALL, columns)
+        def write(y: np.ndarray, columns: slice) -> tuple[()]:
+            result[:, columns] = coefficients @ y
             return ()
 
-        sum_over(write, self.cut(1, 256), self.workers(256 * self.x.shape[0]))
+        self._over_blocks(write, 1, 256, 256 * self.x.shape[0])
         return result
 
-    def all_scores(self, vectors: np.ndarray) -> np.ndarray:
+    def all_scores(self, v: np.ndarray) -> np.ndarray:
         """`Y Vᴴ`, from blocks of columns."""
-
-        def term(columns: slice) -> tuple[np.ndarray]:
-            return (self.block(ALL, columns) @ adjoint(vectors[:, columns]),)
-
-        return sum_over(term, self.cut(1, 256), self.workers(256 * self.x.shape[0]))[0]
+        held = 256 * self.x.shape[0]
+        return self._over_blocks(lambda y, columns: [y @ adjoint(v[:, columns])], 1, 256, held)[0]
 
     def covariance_operator(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
         """The function `V ↦ V YᴴY`, for about `count` vectors at a time."""
-        depth = max(4 * count, 128)
         n, d = self.x.shape
+        depth = max(4 * count, 128)
         if n < min(d, 32 * depth):  # a block of so many rows would be much of the data
-            return lambda vectors: self.combine(adjoint(self.all_scores(vectors)))
-        blocks, workers = self.cut(0, depth), self.workers((depth + 3 * count) * d)
-
-        def times(vectors: np.ndarray) -> np.ndarray:
-            def term(rows: slice) -> tuple[np.ndarray]:
-                y = self.block(rows)
-                return (vectors @ adjoint(y) @ y,)
-
-            return sum_over(term, blocks, workers)[0]
-
-        return times
+            return lambda v: self.combine(adjoint(self.all_scores(v)))
+        held = (depth + 3 * count) * d
+        return lambda v: self._over_blocks(lambda y, _: [v @ adjoint(y) @ y], 0, depth, held)[0]
 
     def scores(self, vectors: np.ndarray, rows: slice) -> np.ndarray:
         """`Y Vᴴ` for one block of rows."""
@@ -178,17 +160,12 @@ class Rows:
 class Deflated(Rows):
     """`Y - Y Vᴴ V`, what orthonormal directions `V` leave of some rows."""
 
-    source: Rows
     vectors: np.ndarray  # (k, d)
     known_scores: np.ndarray | None = None  # (n, k); a block of columns cannot compute its own
     spent: np.ndarray | None = None  # (d,), the columns of which only rounding is left
 
-    @property
-    def stored_bytes(self) -> int:
-        return self.source.stored_bytes
-
     def block(self, rows: slice, columns: Any = ALL) -> np.ndarray:
-        y = self.source.block(rows, columns)
+        y = super().block(rows, columns)
         scores = y @ adjoint(self.vectors) if self.known_scores is None else self.known_scores[rows]
         y -= scores @ self.vectors[:, columns]
         if self.spent is not None:
@@ -202,11 +179,10 @@ def deflate(rows: Rows, vectors: np.ndarray, noise: np.ndarray) -> Deflated:
     The rounding of a large column could pass for a variance, or drown those of small columns.
     """
     n, d = rows.x.shape
-    rest = Deflated(rows.x, None, rows.shift, source=rows, vectors=vectors)
+    rest = Deflated(**vars(rows), vectors=vectors)
     if n < d:
         rest = dataclasses.replace(rest, known_scores=rows.all_scores(vectors))
         left = rest.sums_and_squares()[1]
     else:
-        blocks, workers = rows.cut(0, 256), rows.workers(2 * 256 * d)
-        left = sum_over(lambda part: [abs2(rest.block(part)).sum(0)], blocks, workers)[0]
+        left = rest._over_blocks(lambda y, _: [abs2(y).sum(0)], 0, 256, 2 * 256 * d)[0]
     return dataclasses.replace(rest, spent=left <= noise)

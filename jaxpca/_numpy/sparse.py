@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpca._base.floats import wide_dtype
 from jaxpca._base.host import is_scipy, subtract
 from jaxpca._base.numerics import abs2, adjoint
-from jaxpca._numpy.rows import ALL, Rows
+from jaxpca._numpy.rows import Rows
 from jaxpca._numpy.threads import cores, sum_over
 
 _ENTRIES = 2**18  # in a block of rows, and no fewer are worth a thread
@@ -36,16 +36,6 @@ class _Implicit(NamedTuple):
 
 class SparseRows(Rows):
     """Its `x` is CSR with no entry repeated. Entries are added one by one, and so in 64 bits."""
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.x.data.nbytes + self.x.indices.nbytes
-
-    def stored(self, rows: Any, columns: Any = ALL) -> np.ndarray:
-        return self.x[rows, columns].toarray()
-
-    def by_columns(self) -> Self:
-        return dataclasses.replace(self, x=self.x.tocsc())
 
     def _cut_by_entries(self, most: int) -> list[slice]:
         count = max(-(-self.x.nnz // most), 1)

@@ -6,6 +6,7 @@ solver on what is left. Tidy data needs one round.
 """
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ def _solve_formed(rows: Rows, count: int, effort: Effort) -> Round:
     return pairs._replace(vectors=rows.combine(coefficients)), resolved
 
 
-def _solve_rows(
+def one_round(
     rows: Rows, count: int, effort: Effort, found: np.ndarray, sizes: np.ndarray, floor: float
 ) -> tuple[Pairs, int, Times]:
     """One round on what the directions `found` leave of rows whose columns have these variances.
@@ -132,7 +133,9 @@ def _solve_rows(
         if pairs.converged or size > _EXACT_UP_TO:
             return pairs, resolved, times
 
-    rows, blur = rows.by_columns() if n < d else rows, 0
+    if n < d and is_scipy(rows.x):  # it is read in blocks of columns
+        rows = dataclasses.replace(rows, x=rows.x.tocsc())
+    blur = 0
     if len(found):
         # A column is left with the rounding of its own entries, and of the scores taken from it.
         weights = abs2(found)
@@ -145,13 +148,6 @@ def _solve_rows(
     return pairs, resolved, lambda vectors: rows.covariance_operator(len(vectors))(vectors)
 
 
-def first_round(rows: Rows, count: int, effort: Effort) -> Pairs | None:
-    """The leading pairs, if one round resolves them all."""
-    nothing = np.zeros((0, rows.x.shape[1]))
-    pairs, resolved, _ = _solve_rows(rows, count, effort, nothing, nothing, 0)
-    return pairs._replace(vectors=orthonormal(pairs.vectors)) if resolved == count else None
-
-
 def by_deflation(rows: Rows, count: int, effort: Effort, sizes: np.ndarray, floor: float) -> Pairs:
     """Up to `count` pairs, and fewer if the rows have no more variance.
 
@@ -159,7 +155,7 @@ def by_deflation(rows: Rows, count: int, effort: Effort, sizes: np.ndarray, floo
     """
     found = Pairs.none(rows.x.shape[1], rows.dtype)
     while found.converged and (wanted := count - len(found.values)):
-        pairs, resolved, times = _solve_rows(rows, wanted, effort, found.vectors, sizes, floor)
+        pairs, resolved, times = one_round(rows, wanted, effort, found.vectors, sizes, floor)
         vectors = pairs.vectors[:resolved]
         if 0 < resolved < wanted:
             # A step of the power method makes each entry accurate relative to its own column.
