@@ -22,24 +22,28 @@ def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
     return multiply(vectors * scale_factor) * scale_factor
 
 
-def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array]:
-    """About the largest `|λ|`, and the relative error of a product, as constants.
+def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array, Array]:
+    """About the largest `|λ|`, the relative error of a product, and its bend, as constants.
 
     The first comes from two steps of the power method, which square nothing. The second is how far
-    the product of a sum is from the sum of the products, whatever precision they were made in.
+    the product of a sum is from the sum of the products, whatever precision they were made in. The
+    bend is the same for a vector times 0 or -2. No rounding shows in that, only nonlinearity.
     """
 
-    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows = divide(state[0], abs(state[0]).max())
-        images = multiply(jnp.concatenate([rows, rows[:1] + rows[1:]]))
-        first, second, both = divide(images, abs(images).max())
+    def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rows, factor = divide(state[0], abs(state[0]).max()), -2 * index.astype(zeros.real.dtype)
+        images = multiply(jnp.concatenate([rows, rows[:1] + rows[1:], factor * rows[:1]]))
+        first, second, both, scaled = divide(images, abs(images[:3]).max())
         error = divide(norms(first + second - both), norms(first) + norms(second))
-        return images[:2], jnp.maximum(state[1], error)
+        # The image of 0 is set beside that of a unit vector.
+        size = norms(first) * jnp.maximum(-factor, divide(1, norms(rows[0])))
+        bend = divide(norms(scaled - factor * first), size)
+        return images[:2], jnp.maximum(state[1], error), jnp.fmax(state[2], bend)
 
-    multiply = lax.stop_gradient(multiply)
-    start = random_rows(jnp.uint32(0), 0, (2, len(zeros)), zeros.dtype), zeros.real[0]
-    rows, error = repeat(2, step, start)
-    return jnp.where(jnp.isfinite(rows).all(), abs(rows).max(), jnp.nan), error
+    multiply, nothing = lax.stop_gradient(multiply), zeros.real[0]
+    start = random_rows(jnp.uint32(0), 0, (2, len(zeros)), zeros.dtype), nothing, nothing
+    rows, error, bend = repeat(2, step, start)
+    return jnp.where(jnp.isfinite(rows).all(), abs(rows).max(), jnp.nan), error, bend
 
 
 class _Operator(NamedTuple):
