@@ -96,8 +96,8 @@ def eigenpairs(
     -------
     Eigenpairs
         The vectors are rows. For a function they are a pytree like `like`, with a leading axis of
-        `k`. `info.converged` is false if a JAX array or an operator is visibly not Hermitian, or
-        if such an array or a product holds NaN or inf.
+        `k`. `info.converged` is false if a JAX array or an operator is visibly not Hermitian, if
+        a function is visibly not linear, or if such an array or a product holds NaN or inf.
 
     Examples
     --------
@@ -211,21 +211,22 @@ def _solve_operator(
     options: Options,
     sign: int,
 ) -> Eigenpairs:
-    size, rounding = probe(multiply, zeros)
-    tol = residual_level(zeros.dtype)
+    size, rounding, bend = probe(multiply, zeros)
+    tol = residual_level(zeros.dtype) if hints.tol is None else hints.tol
+    is_bent = bend > jnp.maximum(tol, rounding / 4)
     if hints.tol is None and not options.by_entries:  # no residual falls below the rounding
         coarse = jnp.minimum(_RESIDUAL_IN_ROUNDINGS * rounding, product_level(jnp.bfloat16))
-        is_coarse = (rounding > tol) & (rounding < _NOT_LINEAR)
-        hints = hints._replace(tol=jnp.where(is_coarse, coarse, tol))
+        tol = jnp.where((rounding > tol) & (rounding < _NOT_LINEAR), coarse, tol)
+        hints = hints._replace(tol=tol)
     if _iterates(len(zeros), options):
         multiply = multiply if sign > 0 else Partial(_negated, multiply)
         operator = as_batch(OperatorSource(multiply, zeros, size, support))
-        return from_batch(pairs_of(operator, hints, options, sign))
+        return flagged(from_batch(pairs_of(operator, hints, options, sign)), is_bent)
     matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T
     source = hermitian_source(sign * hermitian_part(matrix))
     found = from_batch(pairs_of(source, hints, options, sign))
     difference, peak = abs(matrix - adjoint(matrix)).max(), abs(matrix).max()
-    return flagged(found, is_asymmetric(difference, peak, tol if hints.tol is None else hints.tol))
+    return flagged(found, is_bent | is_asymmetric(difference, peak, tol))
 
 
 def _sparse_product(a: Sparse, rows: Array) -> Array:

@@ -263,3 +263,20 @@ def test_a_function_that_is_not_linear_has_not_converged():
     a = jnp.asarray(with_eigenvalues(np.linspace(1, 0.1, 100) ** 8))
     found = jax.vmap(lambda b: jaxpca.eigenpairs(lambda v: a @ v + b, 2, like=a[0]))
     assert found(jnp.array([0, 0.1])).info.converged.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("d", [20, 100], ids=["formed", "iterated"])
+def test_a_slight_nonlinearity_is_not_taken_for_rounding(d):
+    a = jnp.asarray(with_eigenvalues(np.linspace(1, 0.1, d) ** 8))
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def top(shares, tol=None):
+        def times(v):
+            return a @ v + shares @ jnp.stack([jnp.ones(d), abs(v), v**2, v**3])
+
+        return jaxpca.eigenpairs(times, 2, like=a[0], tol=tol)
+
+    assert_eigenpairs(top(np.zeros(4, "f4")), np.asarray(a))
+    for shares in np.kron([[1e-4], [1e-3], [1e-2]], np.eye(4)):
+        assert not top(f32(shares)).info.converged, shares
+    assert top(f32([1e-5, 0, 0, 0]), 1e-2).info.converged
