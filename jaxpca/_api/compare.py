@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,8 +16,8 @@ from jaxpca._base.results import PER_COMPONENT, PCAResult
 from jaxpca._base.signs import pointing_like
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.problem import Hints, Options
-from jaxpca._input.directions import as_bases, require_independent
-from jaxpca._input.names import named, names_of
+from jaxpca._input.directions import as_rows, require_independent
+from jaxpca._input.names import in_order, named, names_of
 from jaxpca._input.rowwise import require_model
 from jaxpca._model.fitting import fit_source
 
@@ -47,7 +46,7 @@ def principal_angles(a: Any, b: Any, /) -> Array:
     >>> [round(angle) for angle in np.degrees(angles).tolist()]
     [0, 71]
     """
-    a, b = as_bases(("a", a), ("b", b))
+    a, b = _as_bases("a", a, "b", b)
     require_independent("a", a)
     require_independent("b", b)
     return _angles_between(a, b)
@@ -82,11 +81,24 @@ def align(model: PCAResult, reference: Any, /) -> PCAResult:
     [0.24, 4.23]
     """
     require_model(model)
-    _, reference = as_bases(("model", model), ("reference", reference), within_first=True)
+    _, reference = _as_bases("model", model, "reference", reference, within_first=True)
     fields = {name: getattr(model, name) for name in PER_COMPONENT}
     fields, converged = _in_order(fields, model.info.converged, reference)
     info = dataclasses.replace(model.info, converged=converged)
     return named(dataclasses.replace(model, **fields, info=info), names_of(model))
+
+
+def _as_bases(name: str, first: Any, other: str, second: Any, within_first: bool = False) -> tuple:
+    """As rows in one order of columns, whose batch axes broadcast together or to the first's."""
+    a, b = as_rows(name, first), as_rows(other, second)
+    pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    do_match = all(j in (1, i) or (i == 1 and not within_first) for i, j in pairs)
+    if a.shape[-1] != b.shape[-1] or not do_match or (within_first and b.ndim > a.ndim):
+        raise ValueError(
+            f"{name} has directions of shape {a.shape}, and {other} of shape {b.shape}. They must "
+            "have the same number of columns, and batch axes that broadcast."
+        )
+    return a, in_order(other, b, names_of(second), names_of(first))
 
 
 def _basis(given: Array, dtype: Any) -> Array:
@@ -132,26 +144,19 @@ def _partners(overlaps: Array) -> Array:
     return repeat(min(count, others), pair_up, start)[1]
 
 
-def _matched(fields: dict[str, Array], reference: Array) -> tuple[dict[str, Array], Array]:
-    components = fields["components"]
-    reference = reference / power_of_two(abs(lax.stop_gradient(reference)).max(-1, keepdims=True))
-    cosines = matmul(components, adjoint(reference)) / norms(reference)
-    partners = _partners(abs(lax.stop_gradient(cosines)))
-    turned = pointing_like(components, reference.at[partners].get(mode="fill", fill_value=0))
-    is_valid = jnp.isfinite(reference).all()
-    fields = fields | {"components": jnp.where(is_valid, turned, jnp.nan)}
-    order = jnp.argsort(partners, stable=True)
-    return {name: field[order] for name, field in fields.items()}, is_valid
-
-
 @program_split_by(lambda fields, converged, reference: leading_axes(converged, converged.ndim))
 def _in_order(
     fields: dict[str, Array], converged: Array, reference: Array
 ) -> tuple[dict[str, Array], Array]:
-    reference = cast("reference", reference, fields["components"].dtype)
-    matched = _matched
-    for _ in converged.shape:
-        matched = jax.vmap(matched)
-    reference = jnp.broadcast_to(reference, converged.shape + reference.shape[-2:])
-    fields, is_valid = matched(fields, reference)
+    components, batch = fields["components"], converged.shape
+    reference = cast("reference", reference, components.dtype)
+    reference = jnp.broadcast_to(reference, batch + reference.shape[-2:])
+    reference /= power_of_two(abs(lax.stop_gradient(reference)).max(-1, keepdims=True))
+    cosines = matmul(components, adjoint(reference)) / norms(reference)[..., None, :]
+    partners = jnp.vectorize(_partners, signature="(k,m)->(k)")(abs(lax.stop_gradient(cosines)))
+    paired = jnp.take_along_axis(reference, partners[..., None], -2, mode="fill", fill_value=0)
+    is_valid, order = jnp.isfinite(reference).all((-2, -1)), jnp.argsort(partners, stable=True)
+    turned = jnp.where(is_valid[..., None, None], pointing_like(components, paired), jnp.nan)
+    fields = {name: jnp.take_along_axis(fields[name], order, -1) for name in PER_COMPONENT[1:]}
+    fields["components"] = jnp.take_along_axis(turned, order[..., None], -2)
     return fields, converged & is_valid

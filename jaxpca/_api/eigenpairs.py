@@ -199,10 +199,6 @@ def _solve_dense(a: Array, hints: Hints, *, options: Options, sign: int) -> Eige
     return flagged(from_batch(found, a.shape[:-2]), is_lopsided(a))
 
 
-def _negated(multiply: Partial, rows: Array) -> Array:
-    return -multiply(rows)
-
-
 def _solve_operator(
     multiply: Partial,
     zeros: Array,
@@ -219,7 +215,7 @@ def _solve_operator(
         tol = jnp.where((rounding > tol) & (rounding < _NOT_LINEAR), coarse, tol)
         hints = hints._replace(tol=tol)
     if _iterates(len(zeros), options):
-        multiply = multiply if sign > 0 else Partial(_negated, multiply)
+        multiply = multiply if sign > 0 else Partial(lambda times, rows: -times(rows), multiply)
         operator = as_batch(OperatorSource(multiply, zeros, size, support))
         return flagged(from_batch(pairs_of(operator, hints, options, sign)), is_bent)
     matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T

@@ -3,13 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxpca._base.host import on_host, private_copy
 from jaxpca._base.numerics import divide, namespace
-from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.program import leading_axes, program
 from jaxpca._base.results import KernelPCAResult, PCAResult
 from jaxpca._data.dense import RowSource
 from jaxpca._input import arguments as check
@@ -55,10 +54,8 @@ def transform(
     whiten = check.flag("whiten", whiten)
     if isinstance(model, KernelPCAResult):
         return _score_kernel(model, x, weights, whiten)
-    table = rowwise.as_samples(model, x, weights)
-    return rowwise.score_rows(
-        projection.WHITE_SCORES if whiten else projection.SCORES, model, table
-    )
+    function = projection.WHITE_SCORES if whiten else projection.SCORES
+    return rowwise.score_rows(function, model, rowwise.as_samples(model, x, weights))
 
 
 def inverse_transform(model: PCAResult, scores: Any, /, *, whiten: bool = False) -> Array:
@@ -169,8 +166,7 @@ def noise_variance(model: PCAResult, x: Any, /, *, weights: Any = None) -> Array
     figures = rowwise.results_of(function, axes, table)
     if not on_host(figures):
         return _pooled_on_device(figures, table.weights, axes, ddof=model.ddof)
-    weights = np.ones(len(figures)) if table.weights is None else table.weights.astype(float)
-    noise = _mean_square(figures, weights, axes.on_host(), model.ddof)
+    noise = _pooled(figures.astype(float), table.weights, axes.on_host(), ddof=model.ddof)
     return jax.device_put(np.asarray(noise, figures.dtype))
 
 
@@ -226,8 +222,8 @@ def _score_kernel(model: KernelPCAResult, kernel: Any, weights: Any, whiten: boo
             f"shape (m, {n}), got {table.x.shape}."
         )
     ones = np.ones(model.kernel_mean.shape, model.explained_variance.dtype)
-    axes = Axes(model.coefficients, model.explained_variance, model.kernel_mean, ones)
-    axes = axes._replace(mean_remainder=model.mean_remainder)
+    fields = model.coefficients, model.explained_variance, model.kernel_mean, ones
+    axes = Axes(*fields, mean_remainder=model.mean_remainder)
     rowwise.require_match("kernel", table.x, axes, -1)
     weights = as_weights(weights, table.x.shape[:-1], kernel, bool(batch))
     table = table._replace(weights=weights).in_order_of(names_of(model), "kernel")
@@ -236,9 +232,15 @@ def _score_kernel(model: KernelPCAResult, kernel: Any, weights: Any, whiten: boo
     )
 
 
-def _mean_square(figures: Any, weights: Any, axes: Axes, ddof: float) -> Any:
+def _pooled(figures: Any, weights: Any, axes: Axes, *, ddof: float) -> Any:
     """`figures` is each row's `Q`, and for incomplete rows also its degrees of freedom."""
     xp = namespace(figures)
+    if weights is None:
+        weights = xp.ones(figures.shape[axes.mean.ndim - 1], figures.dtype)
+    elif xp is np:
+        weights = weights.astype(float)
+    else:
+        weights = RowSource(figures, weights).guarded(ddof).weights
     count = weights.sum(-1, keepdims=True)
     q, freedom = figures, axes.lacking
     if axes.total is not None:
@@ -247,10 +249,4 @@ def _mean_square(figures: Any, weights: Any, axes: Axes, ddof: float) -> Any:
     return squares * divide(1, xp.maximum(freedom, 0))
 
 
-@program_split_by(lambda figures, weights, axes: leading_axes(figures, axes.mean.ndim - 1))
-def _pooled_on_device(figures: Array, weights: Array | None, axes: Axes, *, ddof: float) -> Array:
-    if weights is None:
-        weights = jnp.ones(figures.shape[axes.mean.ndim - 1], figures.dtype)
-    else:
-        weights = RowSource(figures, weights).guarded(ddof).weights
-    return _mean_square(figures, weights, axes, ddof)
+_pooled_on_device = program(_pooled, lambda q, _, axes: leading_axes(q, axes.mean.ndim - 1))

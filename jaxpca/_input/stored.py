@@ -20,10 +20,6 @@ def is_stored(value: Any) -> bool:
     return has_rows and isinstance(getattr(value, "dtype", None), np.dtype)
 
 
-def _lies_within(part: range, whole: range) -> bool:
-    return part.start in whole and part.stop <= whole.stop
-
-
 def _whole_chunks(wanted: range, chunks: Any, length: int) -> range:
     """`chunks` has the length of each chunk along this axis, or one length for all."""
     edges = np.cumsum([0, *chunks]) if np.ndim(chunks) else np.r_[0:length:chunks, length]
@@ -53,7 +49,8 @@ class Stored:
         return self.shape[0]
 
     def _read(self, rows: range, columns: range) -> np.ndarray:
-        if not all(map(_lies_within, (rows, columns), self._region)):
+        pairs = zip((rows, columns), self._region, strict=True)
+        if not all(part.start in held and part.stop <= held.stop for part, held in pairs):
             self._region, self._held = _NOTHING  # to make room
             region = [rows, columns]
             if chunks := getattr(self._source, "chunks", None):

@@ -76,19 +76,10 @@ class RowFunction(NamedTuple):
     takes: Literal["deviations", "scores", "coordinates", "incomplete rows"]
     gives: Gives
 
-    def shape(self, axes: Axes) -> tuple[int, ...]:
-        """Of one row's result."""
-        k, d = axes.components.shape[-2:]
-        return {"scores": (k,), "samples": (d,), "number": (), "two numbers": (2,)}[self.gives]
-
 
 def uncentred(axes: Axes, y: Any) -> Any:
     """Centred and scaled rows, in the units of the data."""
     return (y * axes.per_row(axes.scale) + axes.low_digits) + axes.per_row(axes.mean)
-
-
-def _plain(axes: Axes, scores: Any) -> Any:
-    return scores
 
 
 def _white(axes: Axes, scores: Any) -> Any:
@@ -120,16 +111,8 @@ def _split(axes: Axes, y: Any) -> tuple[Any, Any]:
     return scores + missed, 0 * y if whole else left  # NaN stays NaN
 
 
-def _t2_of_scores(axes: Axes, scores: Any) -> Any:
+def _t2(axes: Axes, scores: Any) -> Any:
     return abs2(scores * axes.per_row(divide(1, root(axes.variances)))).sum(-1)
-
-
-def _t2(axes: Axes, y: Any) -> Any:
-    return _t2_of_scores(axes, _split(axes, y)[0])
-
-
-def _q(axes: Axes, y: Any) -> Any:
-    return abs2(_split(axes, y)[1]).sum(-1)
 
 
 def _log_density(axes: Axes, y: Any) -> Any:
@@ -163,11 +146,11 @@ def kernel_scores(centered: bool, whiten: bool) -> RowFunction:
     return RowFunction(formula, "deviations", "scores")
 
 
-SCORES = RowFunction(_plain, "scores", "scores")
+SCORES = RowFunction(lambda axes, scores: scores, "scores", "scores")
 WHITE_SCORES = RowFunction(_white, "scores", "scores")
 SAMPLES = RowFunction(_samples, "coordinates", "samples")
 SAMPLES_OF_WHITE = RowFunction(_samples_of_white, "coordinates", "samples")
-T2 = RowFunction(_t2, "deviations", "number")
-SPARSE_T2 = RowFunction(_t2_of_scores, "scores", "number")
-Q = RowFunction(_q, "deviations", "number")
+T2 = RowFunction(lambda axes, y: _t2(axes, _split(axes, y)[0]), "deviations", "number")
+SPARSE_T2 = RowFunction(_t2, "scores", "number")
+Q = RowFunction(lambda axes, y: abs2(_split(axes, y)[1]).sum(-1), "deviations", "number")
 LOG_DENSITY = RowFunction(_log_density, "deviations", "number")

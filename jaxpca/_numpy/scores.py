@@ -22,7 +22,8 @@ def map_rows(
     """The results in `dtype`, and whether all rows were seen to be finite. `axes` is in NumPy."""
     wide = np.result_type(exact_dtype(x.dtype), dtype)
     real, (n, width) = real_dtype(wide), x.shape
-    tail = function.shape(axes)
+    k, d = axes.components.shape
+    tail = {"scores": (k,), "samples": (d,), "number": (), "two numbers": (2,)}[function.gives]
     result = aligned((n, *tail), dtype if tail else real_dtype(dtype))
     if not result.size:
         return result, n == 0
