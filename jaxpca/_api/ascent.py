@@ -32,7 +32,7 @@ from jaxpca._solvers import sphere
 def projection_variance(
     directions: Any, x: Any, /, *, center: bool = True, weights: Any = None, ddof: float = 1
 ) -> Array:
-    """The variance of the data along the directions, `Σⱼ uⱼᵀCuⱼ`.
+    """The variance of the data along the directions, the scalar `Σⱼ uⱼᵀCuⱼ`.
 
     Parameters
     ----------
@@ -41,10 +41,6 @@ def projection_variance(
     x : (n, d) array
     center, weights, ddof
         As for `fit`.
-
-    Returns
-    -------
-    float array
 
     Examples
     --------
@@ -64,15 +60,8 @@ def reconstruction_error(
 
     Parameters
     ----------
-    directions : (d,) or (k, d) array
-        They are used as they are, and are not normalised.
-    x : (n, d) array
-    center, weights, ddof
-        As for `fit`.
-
-    Returns
-    -------
-    float array
+    directions, x, center, weights, ddof
+        As for `projection_variance`.
 
     Examples
     --------
@@ -105,10 +94,6 @@ def lagrangian(
     x : (n, d) array
     center, weights, ddof
         As for `fit`.
-
-    Returns
-    -------
-    float array
 
     Examples
     --------

@@ -60,9 +60,7 @@ def eigenpairs(
     """Find eigenvalues and eigenvectors of Hermitian matrices, or of a function such as a Hessian.
 
     Unlike JAX's `eigh`, it is quick on large batches and its derivatives are finite at ties. In
-    float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`. For a dense or
-    sparse matrix, each value is also within 1e-5 of the entries that its vector mixes, which is
-    `|v|ᵀ|A||v|`, or else `info.converged` is false.
+    float32, values are within 1e-5 of the largest `|λ|`. The manual's "Accuracy" has finer bounds.
 
     Parameters
     ----------

@@ -68,10 +68,6 @@ def truncate(model: PCAResult, n_components: int, /) -> PCAResult:
 def summary(model: PCAResult, /) -> Summary:
     """A model's standard deviations, shares of variance and loadings, which print as a table.
 
-    Parameters
-    ----------
-    model : PCAResult
-
     Examples
     --------
     >>> jaxpca.summary(jaxpca.fit(x, 2))

@@ -94,11 +94,7 @@ def hotelling_t2(model: PCAResult, x: Any, /) -> Array:
     ----------
     model : PCAResult
     x : (d,) or (..., d) array
-        As for `transform`.
-
-    Returns
-    -------
-    (...) array
+        As for `transform`. The result has the shape `(...)`.
 
     Examples
     --------
@@ -119,11 +115,7 @@ def q_residual(model: PCAResult, x: Any, /) -> Array:
     ----------
     model : PCAResult
     x : (d,) or (..., d) array
-        As for `transform`.
-
-    Returns
-    -------
-    (...) array
+        As for `transform`. The result has the shape `(...)`.
 
     Examples
     --------
