@@ -19,10 +19,9 @@ from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_directions, as_optional, require_finite
+from jaxpca._input.arrays import as_directions, as_optional, require_finite, require_independent
 from jaxpca._input.containers import as_array
 from jaxpca._input.device import checked_rows
-from jaxpca._input.directions import require_independent
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
 from jaxpca._model.fitting import as_result, pose

@@ -16,7 +16,7 @@ from jaxpca._base.results import PER_COMPONENT, PCAResult
 from jaxpca._base.signs import pointing_like
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.problem import Hints, Options
-from jaxpca._input.directions import as_rows, require_independent
+from jaxpca._input.arrays import as_rows, require_independent
 from jaxpca._input.names import in_order, named, names_of
 from jaxpca._input.rowwise import require_model
 from jaxpca._model.fitting import fit_source

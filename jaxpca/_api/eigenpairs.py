@@ -27,9 +27,9 @@ from jaxpca._data.covariance import hermitian_source
 from jaxpca._data.operator import OperatorSource, probe
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
+from jaxpca._input.arrays import rows_in
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import require_in_range, to_device, upload
-from jaxpca._input.directions import rows_in
 from jaxpca._input.functions import Linear
 from jaxpca._input.matrices import as_any_matrix, is_scipy_operator
 from jaxpca._input.options import as_hints, as_options, as_request

@@ -17,8 +17,8 @@ from jaxpca._data.blocks import heaviest_row
 from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
 from jaxpca._input import arguments as check
+from jaxpca._input.arrays import as_rows
 from jaxpca._input.device import checked_rows
-from jaxpca._input.directions import as_rows
 from jaxpca._input.names import in_order, names_of
 from jaxpca._input.table import as_data_set
 

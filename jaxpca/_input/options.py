@@ -12,8 +12,7 @@ from jaxpca._base.results import Names, PCAResult
 from jaxpca._base.signs import usable
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_optional, as_scale
-from jaxpca._input.directions import rows_in
+from jaxpca._input.arrays import as_optional, as_scale, rows_in
 from jaxpca._input.names import in_order, names_of
 from jaxpca._numpy.fit import Request
 from jaxpca._numpy.lanczos import Effort

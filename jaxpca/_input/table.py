@@ -14,10 +14,9 @@ from jaxpca._base.results import Names
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
 from jaxpca._input.arrays import as_weights, require_enough, require_finite
-from jaxpca._input.containers import as_array, is_sparse, without_long_doubles
+from jaxpca._input.containers import Stored, as_array, is_sparse, is_stored, without_long_doubles
 from jaxpca._input.frames import as_sparse_columns
 from jaxpca._input.names import in_order, joined, names_of
-from jaxpca._input.stored import Stored, is_stored
 
 ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
 

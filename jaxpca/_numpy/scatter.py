@@ -10,8 +10,7 @@ from jaxpca._base.merging import Part, alone, merge
 from jaxpca._base.numerics import abs2, root
 from jaxpca._base.results import Moments
 from jaxpca._data.moments import Sum, pack_moments
-from jaxpca._numpy.rows import Rows
-from jaxpca._numpy.sparse import rows_of
+from jaxpca._numpy.rows import Rows, rows_of
 from jaxpca._numpy.threads import on_all_cores
 
 # The squared distance of a shift from the mean, in variances. Rounding grows by one plus this.

@@ -8,8 +8,8 @@ import numpy as np
 from jaxpca._base.floats import exact_dtype, real_dtype
 from jaxpca._base.host import aligned, is_scipy, spans
 from jaxpca._model.projection import Axes, RowFunction
+from jaxpca._numpy.rows import rows_of
 from jaxpca._numpy.scatter import centred
-from jaxpca._numpy.sparse import rows_of
 from jaxpca._numpy.threads import on_all_cores, sum_over
 
 _SPARSE_ROWS = 2**13  # at a time
