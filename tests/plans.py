@@ -46,9 +46,9 @@ def in_small_blocks():
     with (
         tuned(unblocked_bytes=0, block_bytes=1024),
         mock.patch.multiple("jaxpca._numpy.rows", BLOCK_BYTES=1024, _DEPTH=16),
-        mock.patch("jaxpca._numpy.sparse._ENTRIES", 64),
+        mock.patch("jaxpca._numpy.rows._ENTRIES", 64),
         mock.patch("jaxpca._numpy.threads.cores", lambda: 2),
-        mock.patch("jaxpca._numpy.sparse.cores", lambda: 2),
+        mock.patch("jaxpca._numpy.rows.cores", lambda: 2),
     ):
         yield
 
