@@ -99,6 +99,17 @@ def _deficits(cov: Any) -> Any:
     return xp.hypot(between, down - across) - (down + across)
 
 
+def _survey(cov: Array) -> tuple[Array, Array]:
+    """Each matrix's largest deficit, and whether it is finite. Two reductions would store more."""
+
+    def both(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.lax.max(a[0], b[0]), a[1] & b[1]
+
+    deficits = _deficits(cov)
+    finite = jnp.isfinite(cov) & (deficits < jnp.inf)
+    return jax.lax.reduce((deficits, finite), (deficits.dtype.type(-np.inf), True), both, (1, 2))
+
+
 def _require_covariance(cov: Any) -> None:
     cov = hermitian_part(cov.astype(np.result_type(cov, np.float32)))
     deficits, top = _deficits(cov), np.array(diagonal(cov).max(-1))  # which λ₁ is not below
@@ -140,11 +151,8 @@ def _solve(
 ) -> PCAResult:
     given, batch = spread_rows(cov.astype(working_dtype(cov.dtype))), cov.shape[:-2]
     source = given_source(UncheckedSource, hermitian_part(given), mean, count)
-    # A bad entry counts as an infinite deficit, as a second reduction would store more.
-    deficits = _deficits(jax.lax.stop_gradient(source.matrix))
-    is_finite = jnp.isfinite(source.matrix) & jnp.isfinite(deficits)
-    deficit = jnp.where(is_finite, deficits, jnp.inf).max((1, 2))
-    valid = (deficit < jnp.inf) & jnp.isfinite(source.mean).all(1)
+    deficit, valid = _survey(jax.lax.stop_gradient(source.matrix))
+    valid &= jnp.isfinite(source.mean).all(1)
     if count is not None:
         valid &= (source.n_samples > options.ddof) & jnp.isfinite(source.n_samples)
     cov = jnp.where(valid[:, None, None], source.matrix, jnp.nan)
