@@ -20,7 +20,7 @@ from jaxpca._base.noise import noise_level, resolution_level
 from jaxpca._base.numerics import abs2, divide, matmul, norms, root
 from jaxpca._model import projection
 from jaxpca._model.projection import Axes, RowFunction
-from jaxpca._solvers.posterior import infer, noise_of_columns
+from jaxpca._solvers.missing import infer, noise_of_columns
 
 _TILE_ENTRIES = 2**22  # each row needs a k×k matrix
 _CAUTION = 64  # less leaves wild fills in skewed tables, and more spoils sound ones

@@ -12,20 +12,21 @@ square root of the share that the column lacks, which leaves complete data to `f
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
-from jaxpca._base.control import while_loop
+from jaxpca._base.batches import in_local_tiles
+from jaxpca._base.control import cond, repeat, scan, while_loop
 from jaxpca._base.directions import whitener
 from jaxpca._base.floats import epsilon
-from jaxpca._base.noise import noise_level
+from jaxpca._base.noise import noise_level, resolution_level
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, norms, root
-from jaxpca._solvers import posterior
 
 # The noise variance starts high and falls by at most this factor in a step. A component is dormant
 # until it stands out, so the rank grows from 1, and no small one is spent on a large one's errors.
 _COOLING = 0.5
 _DORMANT = 0.03  # the size of a dormant row of `W`, in standard deviations of the noise
+_TILE_ENTRIES = 2**20  # of the k×d arrays that ill-conditioned rows need
 
 
 class Incomplete(NamedTuple):
@@ -62,6 +63,98 @@ class Factors(NamedTuple):
     fitted_share: Array  # (), of the noise variance, which the loadings have taken up
 
 
+class Posterior(NamedTuple):
+    """Of each row's `z`. The rows are the last axis of all k×k matrices."""
+
+    factors: Array  # (k, n), the expected `z`
+    whitener: Array  # (k, k, n), a lower triangle `M`: the covariance of `z` is `MᴴM`
+    residuals: Array  # (n, d), and 0 where an entry is missing
+
+    @property
+    def variances(self) -> Array:
+        """Of each factor, `(k, n)`."""
+        return batch_last.fold(abs2, self.whitener)
+
+    @property
+    def covariance(self) -> Array:
+        return _inverse_from(self.whitener)
+
+
+def noise_of_columns(noise: Array, deviations: Array) -> Array:
+    """The deviation of each column's noise: the model's, and the rounding of the column itself.
+
+    Without the second, the rounding of a timestamp would pass for signal beside small columns.
+    """
+    return jnp.hypot(noise, noise_level(noise.dtype) * lax.stop_gradient(deviations))
+
+
+def _product(a: Array, b: Array) -> Array:
+    return batch_last.from_first(matmul(*batch_last.to_first((a, b))))
+
+
+def _inverse_from(whitener: Array) -> Array:
+    return _product(whitener.swapaxes(0, 1).conj(), whitener)
+
+
+def _solve(whitener: Array, right: Array) -> Array:
+    """`G⁻¹ right` for columns `(k, batch)`, given the `whitener` of each `G`."""
+    white = batch_last.inner(whitener.swapaxes(0, 1), right[:, None])
+    return batch_last.inner(whitener.conj(), white[:, None])
+
+
+def _masked_sums(outer: Array, mask: Array) -> Array:
+    """Sums of `(k, k, m)` under each column of `mask` `(m, batch)`."""
+    return matmul(outer.reshape(-1, len(mask)), mask).reshape(*outer.shape[:2], -1)
+
+
+def _sharpened(rough: Array, loadings: Array, seen: Array, prior: Array) -> Array:
+    """A better whitener, from the Gram matrix of the loadings that the `rough` one has whitened.
+
+    This is a pass of Cholesky QR. It squares only the ill-conditioning that is left.
+    """
+
+    def gram_of(tile: tuple[Array, Array, Array]) -> Array:
+        rough, seen, prior = tile
+        white = matmul(rough, loadings) * seen[:, None]
+        return matmul(white, adjoint(white)) + matmul(rough * prior[:, None], adjoint(rough))
+
+    rough = lax.stop_gradient(rough)  # the product below does not depend on it
+    tile = max(_TILE_ENTRIES // loadings.size, 2)
+    rows = batch_last.to_first(rough), seen, prior.T
+    gram = batch_last.from_first(in_local_tiles(gram_of, rows, tile))
+    return _product(whitener(gram), rough)
+
+
+def infer(loadings: Array, y: Array, seen: Array, prior: Array) -> Posterior:
+    """A small least-squares problem for each row, whose columns are in units of their noise.
+
+    `seen` has a 1 for each entry of `y`. `prior` `(k, n)` is the precision of the factors.
+    """
+    identity = jnp.eye(len(loadings), dtype=seen.dtype)[..., None]
+    gram = _masked_sums(loadings[:, None] * loadings.conj(), seen.T) + prior * identity
+    rough = whitener(gram)
+
+    # A row that lacks a large column can leave its factor to far smaller ones.
+    condition = batch_last.diagonal(gram) * batch_last.fold(abs2, rough)
+    # One pass is enough, unless the first factor has hardly a digit right.
+    limits = jnp.array([resolution_level(seen.dtype), 2 * noise_level(seen.dtype)], seen.dtype)
+
+    def sharpen(found: Array, limit: Array) -> tuple[Array, None]:
+        is_needed = (4 * limit * condition > 1).any()
+        return cond(is_needed, lambda: _sharpened(found, loadings, seen, prior), found), None
+
+    found = scan(sharpen, rough, limits)[0]
+
+    def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        factors, residuals = state
+        slope = matmul(loadings, adjoint(residuals)) - prior * factors.conj()
+        factors = factors + _solve(found, slope).conj()
+        return factors, (y - matmul(factors.T, loadings)) * seen
+
+    factors, residuals = repeat(4, refine, (jnp.zeros_like(found[0]), y * seen))
+    return Posterior(factors, found, residuals)
+
+
 def _gram(rows: Array, shares: Array) -> Array:
     return matmul(rows.conj() * shares, rows.T)
 
@@ -72,7 +165,7 @@ def _cholesky(a: Array) -> Array:
 
 
 def _regress(
-    data: Incomplete, found: posterior.Posterior, w: Array, ridges: Array, center: bool
+    data: Incomplete, found: Posterior, w: Array, ridges: Array, center: bool
 ) -> tuple[Array, Array]:
     """The change of each column's loadings and mean, and how many parameters that is worth.
 
@@ -80,19 +173,17 @@ def _regress(
     """
     k, counted = len(w), data.seen * data.shares[:, None]
     regressors = jnp.pad(found.factors, ((0, int(center)), (0, 0)), constant_values=1)
-    gram = posterior.masked_sums(regressors.conj()[:, None] * regressors, counted)
-    damping = posterior.masked_sums(found.covariance, counted) + ridges
+    gram = _masked_sums(regressors.conj()[:, None] * regressors, counted)
+    damping = _masked_sums(found.covariance, counted) + ridges
     slope = matmul(regressors.conj() * data.shares, found.residuals)
     slope = slope.at[:k].add(-batch_last.inner(damping.swapaxes(0, 1), w[:, None]))
     is_unseen = jnp.eye(len(gram), dtype=counted.dtype)[..., None] * (1 - data.seen.max(0))
     inverse_root = whitener(gram.at[:k, :k].add(damping) + is_unseen)
-    parameters = (posterior.inverse_from(inverse_root) * gram.conj()).real.sum((0, 1))
-    return posterior.solve(inverse_root, slope), parameters
+    parameters = (_inverse_from(inverse_root) * gram.conj()).real.sum((0, 1))
+    return _solve(inverse_root, slope), parameters
 
 
-def _noise_ratio(
-    data: Incomplete, found: posterior.Posterior, prior: Array, fitted: Array
-) -> Array:
+def _noise_ratio(data: Incomplete, found: Posterior, prior: Array, fitted: Array) -> Array:
     """The next noise variance over this one: the residuals over their degrees of freedom."""
     entries = matmul(data.shares, data.seen).sum()
     leverage = matmul((1 - prior * found.variances).sum(0), data.shares)
@@ -105,7 +196,7 @@ def _noise_ratio(
 
 def step(data: Incomplete, model: Factors, center: bool) -> Factors:
     k, present = len(model.loadings), data.seen.max(0)
-    units = posterior.noise_of_columns(model.noise, data.deviations)
+    units = noise_of_columns(model.noise, data.deviations)
     w = model.loadings / units
     identity = jnp.eye(k, dtype=units.dtype)
 
@@ -118,7 +209,7 @@ def step(data: Incomplete, model: Factors, center: bool) -> Factors:
     prior = 1 + total_weight / data.n_samples
 
     y = (data.y - model.mean) / units
-    found = posterior.infer(w, y, data.seen, jnp.broadcast_to(prior, (k, len(y))))
+    found = infer(w, y, data.seen, jnp.broadcast_to(prior, (k, len(y))))
     change, parameters = _regress(data, found, w, precision[..., None] * weights, center)
     loadings, mean, z = (w + change[:k]) * units * present, model.mean, found.factors
 
@@ -144,7 +235,7 @@ def step(data: Incomplete, model: Factors, center: bool) -> Factors:
 
 def _awake(data: Incomplete, model: Factors, least: Array) -> Factors:
     """With no row under `least`. They are made orthogonal, which parts small from large ones."""
-    units = posterior.noise_of_columns(model.noise, data.deviations)
+    units = noise_of_columns(model.noise, data.deviations)
     w = model.loadings / units
     # The SVD of a wide matrix would form a d×d basis on a GPU. LAPACK can hang on inf.
     basis, triangle = linalg.qr(adjoint(jnp.where(jnp.isfinite(w), w, 0)))
@@ -156,7 +247,7 @@ def _awake(data: Incomplete, model: Factors, least: Array) -> Factors:
 
 def _movement(data: Incomplete, old: Factors, new: Factors) -> Array:
     """The largest change of any part as a share of that part, beyond the columns' rounding."""
-    units = posterior.noise_of_columns(old.noise, data.deviations)
+    units = noise_of_columns(old.noise, data.deviations)
     rounding = noise_level(units.dtype) / 4 * data.deviations
 
     def moved(a: Array, b: Array) -> Array:
@@ -170,7 +261,7 @@ def _movement(data: Incomplete, old: Factors, new: Factors) -> Array:
         [
             divide(changes, sizes).max(),
             moved(old.mean, new.mean) / jnp.maximum(sizes.min(), 1),
-            abs(posterior.noise_of_columns(new.noise, data.deviations) / units - 1).max(),
+            abs(noise_of_columns(new.noise, data.deviations) / units - 1).max(),
         ]
     ).max()
 
