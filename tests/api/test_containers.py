@@ -118,3 +118,19 @@ def test_a_mask_is_never_lost(data):
 def test_other_objects_are_refused_by_type(make, advice):
     with pytest.raises(TypeError, match=advice):
         jaxpca.fit(make())
+
+
+def test_a_list_may_hold_traced_rows_and_entries():
+    mean = jax.jit(lambda row: jaxpca.fit([row, np.ones(2), [row[0], 3.0]], 1).mean)
+    np.testing.assert_allclose(mean(np.float32([4, 5])), [3, 3], rtol=1e-6)
+
+
+def test_only_entries_that_matter_must_fit_in_float32():
+    x = np.random.default_rng(0).normal(size=(20, 3))
+    x[3, 1], x[4, 2] = 1e-300, 1e300
+    counts = np.arange(20) != 4
+    found = jaxpca.covariance(x, weights=counts)
+    np.testing.assert_allclose(found, np.cov(x[counts].T), atol=1e-6)
+    for beyond in x, 1e-300 * x[counts][:3]:
+        with pytest.raises(ValueError, match="too large or too small"):
+            jaxpca.covariance(beyond)
