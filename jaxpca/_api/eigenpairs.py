@@ -22,23 +22,21 @@ from jaxpca._base.numerics import adjoint, hermitian_part
 from jaxpca._base.platforms import default_device, platform_of
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Eigenpairs
-from jaxpca._base.signs import usable
 from jaxpca._base.sparse import Sparse, as_sparse, prepared
 from jaxpca._data.covariance import hermitian_source
 from jaxpca._data.operator import OperatorSource, probe
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
+from jaxpca._input.arrays import rows_in
 from jaxpca._input.containers import is_sparse
-from jaxpca._input.device import require_in_range, upload
-from jaxpca._input.directions import rows_in
+from jaxpca._input.device import require_in_range, to_device, upload
 from jaxpca._input.functions import Linear
 from jaxpca._input.matrices import as_any_matrix, is_scipy_operator
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.placement import require_room_for_squares
-from jaxpca._input.sparse import sparse_to_device
 from jaxpca._input.table import Table
 from jaxpca._model.fitting import flagged, pairs_of
-from jaxpca._numpy.given import eigenpairs_of, product_dtype
+from jaxpca._numpy.eigenpairs import eigenpairs_of
 from jaxpca._solvers.lanczos import MAX_STEPS
 
 _RESIDUAL_IN_ROUNDINGS = 8
@@ -62,9 +60,7 @@ def eigenpairs(
     """Find eigenvalues and eigenvectors of Hermitian matrices, or of a function such as a Hessian.
 
     Unlike JAX's `eigh`, it is quick on large batches and its derivatives are finite at ties. In
-    float32, values are within 1e-5 and residuals within 2e-5 of the largest `|λ|`. For a dense or
-    sparse matrix, each value is also within 1e-5 of the entries that its vector mixes, which is
-    `|v|ᵀ|A||v|`, or else `info.converged` is false.
+    float32, values are within 1e-5 of the largest `|λ|`. The manual's "Accuracy" has finer bounds.
 
     Parameters
     ----------
@@ -98,8 +94,8 @@ def eigenpairs(
     -------
     Eigenpairs
         The vectors are rows. For a function they are a pytree like `like`, with a leading axis of
-        `k`. `info.converged` is false if a JAX array or an operator is visibly not Hermitian, or
-        if such an array or a product holds NaN or inf.
+        `k`. `info.converged` is false if a JAX array or an operator is visibly not Hermitian, if
+        a function is visibly not linear, or if such an array or a product holds NaN or inf.
 
     Examples
     --------
@@ -132,7 +128,7 @@ def eigenpairs(
         hints, options = checked((function.size, function.size), None)
         if not _iterates(function.size, options):  # a matrix that is formed must have no padding
             function = dataclasses.replace(function, shards=1)
-        start = None if init is None else function.checked("init", rows_in(init), like, options.k)
+        start = None if init is None else function.start_from(rows_in(init), like, options.k)
         examples, structure = jax.tree.flatten(like)
         examples = [leaf if isinstance(leaf, Array) else None for leaf in examples]
         solve = _program_of(function)
@@ -155,8 +151,8 @@ def eigenpairs(
     if _stays_on_host(a, hints, options):
         return jax.device_put(_solve_on_host(a, hints, options, sign))
     if is_sparse(a):
-        placed = sparse_to_device(Table(a), center=False, transposed=True).rows.x
-        return _solve_sparse(placed, hints, options=options, sign=sign)
+        rows, _ = to_device(Table(a), center=False)
+        return _solve_sparse(rows.x, hints, options=options, sign=sign)
     return _solve_dense(upload("a", a) if on_host(a) else a, hints, options=options, sign=sign)
 
 
@@ -178,19 +174,20 @@ def _stays_on_host(a: Any, hints: Hints, options: Options) -> bool:
 
 
 def _solve_on_host(a: Any, hints: Hints, options: Options, sign: int) -> Eigenpairs:
-    d, own = a.shape[-1], product_dtype(a) if is_scipy_operator(a) else a.dtype
-    if loses_digits(own) and not is_scipy_operator(a):
+    d, own = a.shape[-1], a.dtype
+    if is_scipy_operator(a):  # which may state no dtype, or a real one for complex products
+        own = np.asarray(a.matvec(np.ones(d, own))).dtype
+    elif loses_digits(own):
         require_in_range("a", a)
     with jax.ensure_compile_time_eval():
         request = as_request(hints, options, working_dtype(own))
-    is_warm = request.init is not None and options.solver == "topk"
     effort = request.effort._replace(
         tol=residual_level(float) if hints.tol is None else request.effort.tol,
         max_steps=options.max_steps or MAX_STEPS + 10 * d,
         by_magnitude=options.by_magnitude,
-        start=usable(request.init) if is_warm else None,
+        start=request.init if options.solver == "topk" else None,
     )
-    return eigenpairs_of(a, sign, request._replace(effort=effort), _iterates(d, options))
+    return eigenpairs_of(a, own, sign, request._replace(effort=effort), _iterates(d, options))
 
 
 @program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))
@@ -198,10 +195,6 @@ def _solve_dense(a: Array, hints: Hints, *, options: Options, sign: int) -> Eige
     a = spread_rows(a.astype(working_dtype(a.dtype)))
     found = pairs_of(hermitian_source(sign * hermitian_part(a)), hints, options, sign)
     return flagged(from_batch(found, a.shape[:-2]), is_lopsided(a))
-
-
-def _negated(multiply: Partial, rows: Array) -> Array:
-    return -multiply(rows)
 
 
 def _solve_operator(
@@ -212,21 +205,22 @@ def _solve_operator(
     options: Options,
     sign: int,
 ) -> Eigenpairs:
-    size, rounding = probe(multiply, zeros)
-    tol = residual_level(zeros.dtype)
+    size, rounding, bend = probe(multiply, zeros)
+    tol = residual_level(zeros.dtype) if hints.tol is None else hints.tol
+    is_bent = bend > jnp.maximum(tol, rounding / 4)
     if hints.tol is None and not options.by_entries:  # no residual falls below the rounding
         coarse = jnp.minimum(_RESIDUAL_IN_ROUNDINGS * rounding, product_level(jnp.bfloat16))
-        is_coarse = (rounding > tol) & (rounding < _NOT_LINEAR)
-        hints = hints._replace(tol=jnp.where(is_coarse, coarse, tol))
+        tol = jnp.where((rounding > tol) & (rounding < _NOT_LINEAR), coarse, tol)
+        hints = hints._replace(tol=tol)
     if _iterates(len(zeros), options):
-        multiply = multiply if sign > 0 else Partial(_negated, multiply)
+        multiply = multiply if sign > 0 else Partial(lambda times, rows: -times(rows), multiply)
         operator = as_batch(OperatorSource(multiply, zeros, size, support))
-        return from_batch(pairs_of(operator, hints, options, sign))
+        return flagged(from_batch(pairs_of(operator, hints, options, sign)), is_bent)
     matrix = multiply(jnp.eye(len(zeros), dtype=zeros.dtype)).T
     source = hermitian_source(sign * hermitian_part(matrix))
     found = from_batch(pairs_of(source, hints, options, sign))
     difference, peak = abs(matrix - adjoint(matrix)).max(), abs(matrix).max()
-    return flagged(found, is_asymmetric(difference, peak, tol if hints.tol is None else hints.tol))
+    return flagged(found, is_bent | is_asymmetric(difference, peak, tol))
 
 
 def _sparse_product(a: Sparse, rows: Array) -> Array:

@@ -1,22 +1,24 @@
-"""Arrays on their way in.
+"""Data, weights and directions on their way in.
 
 Faults in host data raise an error that names them. A JAX array is never read, since that would
 wait for the device: its faults become NaN inside the compiled program.
 """
 
+import contextlib
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpca._base.directions import are_independent
+from jaxpca._base.floats import loses_digits, wide_dtype
 from jaxpca._base.host import is_scipy, on_host, spans
 from jaxpca._base.numerics import namespace
-from jaxpca._base.results import Names
+from jaxpca._base.results import AscentResult, Eigenpairs, Names, PCAResult
 from jaxpca._input import arguments as check
-from jaxpca._input.containers import as_array
+from jaxpca._input.containers import Stored, as_array
 from jaxpca._input.frames import index_of
 from jaxpca._input.names import in_order, names_of, row_order
-from jaxpca._input.stored import Stored
 
 _SEARCHED = 2**20  # entries at a time
 
@@ -97,15 +99,6 @@ def in_row_order(name: str, value: Any, rows: Any) -> Any:
     return numbers if order is None else numbers[order]
 
 
-def _over_the_batch(weights: Any, shape: tuple[int, ...]) -> Any:
-    """Broadcast along the batch axes. Weights that do not fit are left for the check to refuse."""
-    pairs = zip(weights.shape[-2::-1], shape[-2::-1], strict=False)
-    fits = weights.shape[-1:] == shape[-1:] and all(own in (1, size) for own, size in pairs)
-    if weights.shape == shape or weights.ndim > len(shape) or not fits:
-        return weights
-    return namespace(weights).broadcast_to(weights, shape)
-
-
 def as_weights(
     weights: Any, shape: tuple[int, ...], rows: Any = None, batched: bool = False
 ) -> Any:
@@ -113,7 +106,9 @@ def as_weights(
     if weights is None:
         return None
     weights = in_row_order("weights", weights, rows)
-    weights = _over_the_batch(weights, shape) if batched else weights
+    if batched and weights.shape != shape and weights.shape[-1:] == shape[-1:]:
+        with contextlib.suppress(ValueError):  # the check below has the clearer words
+            weights = namespace(weights).broadcast_to(weights, shape)
     check.shape("weights, one for each row,", weights, shape)
     if jnp.issubdtype(weights.dtype, jnp.complexfloating):
         raise TypeError(f"weights must be real, got {weights.dtype}.")
@@ -169,3 +164,38 @@ def as_directions(value: Any, d: int, names: Names | None, *, orthonormal: bool 
     if orthonormal and value.size > d * d:
         raise ValueError(f"At most d = {d} directions can be orthonormal, got {len(value)}.")
     return value
+
+
+def rows_in(value: Any) -> Any:
+    """The directions that a result holds. Anything else is returned as it is."""
+    if isinstance(value, PCAResult | AscentResult):
+        return value.components
+    return value.vectors if isinstance(value, Eigenpairs) else value
+
+
+def as_rows(name: str, value: Any) -> Any:
+    rows = as_array(name, rows_in(value))
+    if rows.ndim == 0 or 0 in rows.shape[-2:]:
+        raise ValueError(f"{name} must be a model or have the shape (..., k, d), got {rows.shape}.")
+    rows = rows[None] if rows.ndim == 1 else rows
+    require_finite(name, rows)
+    if rows.shape[-2] > rows.shape[-1]:
+        raise ValueError(
+            f"{name} has {rows.shape[-2]} rows of only {rows.shape[-1]} entries. Directions are "
+            "rows here, so transpose them if they are columns."
+        )
+    if on_host(rows) and loses_digits(rows.dtype):  # only their directions matter
+        rows = rows / abs(rows).max(-1, keepdims=True).clip(np.finfo(float).tiny)
+    return rows
+
+
+def require_independent(name: str, rows: Any) -> None:
+    if not on_host(rows) or not rows.size:
+        return
+    wide = np.atleast_2d(rows).astype(wide_dtype(rows.dtype))
+    faults = np.argwhere(~are_independent(wide, np.linalg.qr(wide.mT).Q.mT, rows.dtype))
+    if len(faults):
+        raise ValueError(
+            f"The rows of {name} are not linearly independent: row {faults[0][-1]} adds no "
+            "direction to those before it. Leave it out."
+        )

@@ -14,10 +14,9 @@ from jaxpca._base.results import Names
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
 from jaxpca._input.arrays import as_weights, require_enough, require_finite
-from jaxpca._input.containers import as_array, is_sparse, without_long_doubles
+from jaxpca._input.containers import Stored, as_array, is_sparse, is_stored, without_long_doubles
 from jaxpca._input.frames import as_sparse_columns
 from jaxpca._input.names import in_order, joined, names_of
-from jaxpca._input.stored import Stored, is_stored
 
 ROW_HINT = " For missing entries use fit_missing, or give the row a weight of 0."
 
@@ -73,14 +72,10 @@ class Table(NamedTuple):
         weights = None if self.weights is None else self.weights[rows]
         return self._replace(x=self.x[rows], weights=weights)
 
-    def require_finite(self, name: str = "x", hint: str = ROW_HINT) -> None:
+    def require_finite(self, name: str = "x", hint: str = ROW_HINT, holes: bool = False) -> None:
+        """With `holes`, NaN marks a missing entry."""
         if self.on_host:
-            require_finite(name, self.x, self.weights, hint)
-
-    def require_no_inf(self) -> None:
-        """For rows in which NaN marks a missing entry."""
-        if self.on_host:
-            require_finite("x", self.x, self.weights, allows_nan=True)
+            require_finite(name, self.x, self.weights, "" if holes else hint, holes)
 
     def require_enough(self, ddof: float) -> None:
         if on_host(self.weights):

@@ -8,8 +8,8 @@ import numpy as np
 from jaxpca._base.floats import exact_dtype, real_dtype
 from jaxpca._base.host import aligned, is_scipy, spans
 from jaxpca._model.projection import Axes, RowFunction
+from jaxpca._numpy.rows import rows_of
 from jaxpca._numpy.scatter import centred
-from jaxpca._numpy.sparse import rows_of
 from jaxpca._numpy.threads import on_all_cores, sum_over
 
 _SPARSE_ROWS = 2**13  # at a time
@@ -22,7 +22,8 @@ def map_rows(
     """The results in `dtype`, and whether all rows were seen to be finite. `axes` is in NumPy."""
     wide = np.result_type(exact_dtype(x.dtype), dtype)
     real, (n, width) = real_dtype(wide), x.shape
-    tail = function.shape(axes)
+    k, d = axes.components.shape
+    tail = {"scores": (k,), "samples": (d,), "number": (), "two numbers": (2,)}[function.gives]
     result = aligned((n, *tail), dtype if tail else real_dtype(dtype))
     if not result.size:
         return result, n == 0
