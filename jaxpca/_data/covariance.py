@@ -9,13 +9,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
-from jaxpca._base.floats import cast, epsilon, real_dtype, working_dtype
+from jaxpca._base.floats import cast, real_dtype, working_dtype
 from jaxpca._base.merging import about_zero
-from jaxpca._base.noise import count_slack, floors_of_matrix, noise_level
+from jaxpca._base.noise import floors_of_matrix, noise_level
 from jaxpca._base.numerics import abs2, diagonal, divide, matmul, root
 from jaxpca._base.results import Moments
 from jaxpca._data.blocks import Blocking, Scaler
-from jaxpca._data.moments import from_precise_rows
+from jaxpca._data.moments import stored_mean, unbiasing
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.scatter import Guess, Scatter
 from jaxpca._data.source import Signs, Source
@@ -102,14 +102,11 @@ def covariance_source(moments: Moments, center: bool, ddof: float) -> Covariance
     """NaN if the count is not above `ddof`. Its mean says only how finely the rows were stored."""
     count, mean, unit, matrix = moments.count, moments.mean, abs(moments._unit), moments._matrix
     if center:
-        # Beside a mean as small as its own error, a timestamp does not look constant.
-        mean = jnp.where(from_precise_rows(moments), epsilon(mean.dtype) * mean, mean)
+        mean = stored_mean(moments)
     else:
         unit, _, matrix = about_zero(mean, unit, diagonal(matrix), matrix)
         mean = jnp.zeros_like(mean)
-    enough = count * (1 - count_slack(count.dtype, count.dtype)) > ddof
-    matrix *= count / jnp.where(enough, count - ddof, jnp.nan)
-    return CovarianceSource(matrix, unit, mean, count)
+    return CovarianceSource(matrix * unbiasing(moments, ddof), unit, mean, count)
 
 
 def given_source(

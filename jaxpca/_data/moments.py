@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpca._base.floats import standard_promotion, two_sum
+from jaxpca._base.floats import epsilon, standard_promotion, two_sum
 from jaxpca._base.host import is_concrete
 from jaxpca._base.merging import Part, alone, in_unit, merge
-from jaxpca._base.noise import is_far_from_zero
+from jaxpca._base.noise import count_slack, is_far_from_zero
 from jaxpca._base.numerics import divide
 from jaxpca._base.results import Moments
 
 Sum = tuple[Array, Array]  # a value, and what rounding has taken from it
+
+
+def exact(a: Array) -> Sum:
+    return a, jnp.zeros_like(a)
 
 
 def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
@@ -28,6 +32,19 @@ def pack_moments(count: Sum, mean: Sum, unit: Array, matrix: Sum) -> Moments:
 def from_precise_rows(moments: Moments) -> Array:
     """Whether any of their rows had more digits than the moments' dtype."""
     return moments._unit[..., 0] < 0
+
+
+def stored_mean(moments: Moments) -> Array:
+    """A mean that says only how finely the rows were stored, for the noise floors."""
+    # Beside a mean as small as its own error, a timestamp does not look constant.
+    return jnp.where(from_precise_rows(moments), epsilon(moments.mean.dtype), 1) * moments.mean
+
+
+def unbiasing(moments: Moments, ddof: float) -> Array:
+    """What takes their covariance to this `ddof`. It is NaN if the count is not above that."""
+    count = moments.count
+    enough = count * (1 - count_slack(count.dtype, count.dtype)) > ddof
+    return count / jnp.where(enough, count - ddof, jnp.nan)
 
 
 def of_precise_rows(moments: Moments) -> Moments:

@@ -55,7 +55,7 @@ def require_room_for_squares(d: int, dtype: np.dtype, what: str, advice: str) ->
 
 
 def require_room_for_moments(d: int, dtype: np.dtype) -> None:
-    advice = "Use fewer features, or fit, which needs none for wide data or with solver='topk'."
+    advice = "Give fit_stream or init_moments a rank, or use fit, with solver='topk' for tall data."
     require_room_for_squares(d, dtype, f"The {d}×{d} arrays in the moments of {d} features", advice)
 
 
