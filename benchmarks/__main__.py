@@ -29,6 +29,9 @@ def main() -> None:
         "hessian",
         "groups",
         "power",
+        "matrix_function",
+        "sketch",
+        "sketch_memory",
         "transform",
         "untidy",
         *(

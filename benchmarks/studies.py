@@ -14,6 +14,7 @@ import jaxpca
 from benchmarks.first_call import first_call, first_use
 from benchmarks.fits import contest, fitter
 from benchmarks.from_numpy import from_numpy, host_memory, transform
+from benchmarks.functions import matrix_function
 from benchmarks.given import eigenpairs
 from benchmarks.groups import groups
 from benchmarks.hessian import hessian
@@ -21,6 +22,7 @@ from benchmarks.inputs import missing, sparse
 from benchmarks.kernels import kernels
 from benchmarks.peers import PEERS, plain_jax
 from benchmarks.power import power
+from benchmarks.sketch import sketch, sketch_memory
 from benchmarks.streaming import stream
 from benchmarks.timing import progress, race, seconds, temporary_bytes
 from benchmarks.workloads import WORKLOADS, Truth, Workload, make_data, on_cpu, sized
@@ -283,6 +285,7 @@ STUDIES = {
         hessian,
         groups,
         power,
+        matrix_function,
         kernels,
         ascent,
         noise,
@@ -291,6 +294,8 @@ STUDIES = {
         huge,
         sweep,
         stream,
+        sketch,
+        sketch_memory,
         sparse,
         missing,
     )

@@ -15,7 +15,7 @@ from jaxpca._api.fit import fit, fit_batch
 from jaxpca._api.given import fit_covariance
 from jaxpca._api.groups import fit_groups
 from jaxpca._api.kernels import fit_kernel
-from jaxpca._api.matrices import center, covariance, projector, whitening_matrix
+from jaxpca._api.matrices import center, covariance, matrix_function, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
 from jaxpca._api.model import components_for_variance, summary, truncate
 from jaxpca._api.moments import (
@@ -45,6 +45,7 @@ from jaxpca._base.results import (
     KernelPCAResult,
     Moments,
     PCAResult,
+    Sketch,
     Summary,
     Verification,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "KernelPCAResult",
     "Moments",
     "PCAResult",
+    "Sketch",
     "Summary",
     "Verification",
     "align",
@@ -84,6 +86,7 @@ __all__ = [
     "lagrangian",
     "load",
     "log_likelihood",
+    "matrix_function",
     "maximize_variance",
     "merge_moments",
     "noise_variance",

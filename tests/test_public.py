@@ -48,16 +48,18 @@ SIGNATURES = {
     "verify": "model_or_directions, x, /, *, tol=None, key=None, center=None, weights=None, "
     "ddof=None, subspace=False",
     "projector": f"x, /, n_components, *, {FIT}",
-    "whitening_matrix": "x, /, *, ridge=0.0, solver='auto', center=True, scale=False, "
-    "weights=None, ddof=1",
-    "init_moments": "n_features, /, *, dtype=None",
+    "whitening_matrix": "x, /, *, n_components=None, ridge=0.0, solver='auto', center=True, "
+    "scale=False, weights=None, ddof=1",
+    "matrix_function": "f, a, /",
+    "init_moments": "n_features, /, *, rank=None, dtype=None",
     "update_moments": "moments, x, /, *, weights=None, decay=None, axis_name=None",
     "power_step": "directions, x, /, *, center=True, weights=None",
     "merge_moments": "a, b, /",
     "psum_moments": "moments, axis_name, /",
     "fit_moments": "moments, /, n_components=None, *, solver='auto', center=True, scale=False, "
     f"ddof=1, {ITERATIVE}",
-    "fit_stream": f"source, /, n_components=None, *, chunk_rows=None, progress=False, {FIT}",
+    "fit_stream": "source, /, n_components=None, *, rank=None, chunk_rows=None, "
+    f"progress=False, {FIT}",
     "fit_missing": f"x, /, n_components, *, {FIT}",
     "impute": "model, x, /",
     "save": "path, model_or_moments, /",
@@ -83,6 +85,7 @@ FIELDS = {
     "Verification": "ok certified orthonormality residual decorrelation optimality_gap angle_bound "
     "component_angles",
     "Moments": "count mean feature_names",
+    "Sketch": "count mean feature_names",
     "Explanation": "route solver implementation repair reasons",
 }
 

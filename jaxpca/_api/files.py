@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpca._base.floats import loses_digits
-from jaxpca._base.results import Info, KernelPCAResult, Moments, Names, PCAResult, tuples
+from jaxpca._base.results import Info, KernelPCAResult, Moments, Names, PCAResult, Sketch, tuples
 from jaxpca._data.moments import of_precise_rows
 from jaxpca._input.names import named, names_of
 from jaxpca._model.mean import exact_mean, with_exact_mean
@@ -27,6 +27,7 @@ FORMAT_VERSION = 3
 _SCALARS = dict.fromkeys(
     ["total_variance", "n_samples", "info.converged", "info.steps", "info.residual"], ""
 )
+_COLUMNS = {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d", "_unit": "d"}
 # The arrays of each kind of file, and their axes after those of a batch.
 _AXES = {
     "PCAResult": {"components": "kd", "mean": "d", "scale": "d"}
@@ -35,17 +36,16 @@ _AXES = {
     "KernelPCAResult": {"coefficients": "kd", "kernel_mean": "d", "scores": "dk"}
     | dict.fromkeys(["explained_variance", "explained_variance_ratio"], "k")
     | _SCALARS,
-    "Moments": {"count": "", "_count_error": "", "mean": "d", "_mean_error": "d"}
-    | {"_unit": "d", "_matrix": "dd", "_matrix_error": "dd"},
+    "Moments": _COLUMNS | {"_matrix": "dd", "_matrix_error": "dd"},
+    "Sketch": _COLUMNS | {"_matrix": "d", "_matrix_error": "d", "_rows": "kd", "_lost": ""},
 }
 _STATIC = {
     "PCAResult": ("ddof", "centered", "allows_missing"),
     "KernelPCAResult": ("ddof", "centered"),
     "Moments": (),
+    "Sketch": (),
 }
-
-
-Saved = PCAResult | KernelPCAResult | Moments
+Saved = PCAResult | KernelPCAResult | Sketch | Moments
 
 
 def save(path: str | os.PathLike[str], model_or_moments: Saved, /) -> None:
@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], model_or_moments: Saved, /) -> None:
     ----------
     path : str or path
         No suffix is added. If the file exists, it is replaced and keeps its permissions.
-    model_or_moments : PCAResult, KernelPCAResult or Moments
+    model_or_moments : PCAResult, KernelPCAResult, Moments or Sketch
         It may be a batch.
 
     Examples
@@ -89,7 +89,7 @@ def load(path: str | os.PathLike[str], /) -> Saved:
 
     Returns
     -------
-    PCAResult, KernelPCAResult or Moments
+    PCAResult, KernelPCAResult, Moments or Sketch
         It is narrowed to 32 bits, with a warning, if the file has 64 and `jax_enable_x64` is off.
 
     Raises
@@ -118,11 +118,12 @@ def load(path: str | os.PathLike[str], /) -> Saved:
             stacklevel=2,
         )
     fields: dict[str, Any] = {name: jnp.asarray(arrays[name]) for name in _AXES[kind]}
-    if kind == "Moments":
+    if "count" in fields:
         if usable != stored:  # what narrowing takes from the mean would pass for variance
             lost = arrays["mean"] - arrays["mean"].astype(usable) + arrays["_mean_error"]
             fields["_mean_error"] = jnp.asarray(lost)
-        moments, is_precise = Moments(**fields), "precise_rows" in arrays or usable != stored
+        moments = (Sketch if kind == "Sketch" else Moments)(**fields)
+        is_precise = "precise_rows" in arrays or usable != stored
         return named(of_precise_rows(moments) if is_precise else moments, names)
     info = Info(**{name: fields.pop(f"info.{name}") for name in ("converged", "steps", "residual")})
     fields |= {name: bool(arrays[name]) for name in _STATIC[kind]}

@@ -1,31 +1,38 @@
-"""The centred data, its covariance, and functions of that which stay smooth through ties."""
+"""The centred data, its covariance, and functions of matrices that stay smooth through ties."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxpca._autodiff.eigenpairs import leading_pairs
-from jaxpca._autodiff.roots import matrix_roots
+from jaxpca._api.model import truncate
+from jaxpca._autodiff.eigenpairs import leading_pairs, working_covariance
 from jaxpca._autodiff.scatter import scatter_of
+from jaxpca._autodiff.spectral import Jet, function_of, jet
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base.batches import as_batch, from_batch
-from jaxpca._base.floats import real_dtype
+from jaxpca._base.directions import is_lopsided
+from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.host import on_host
+from jaxpca._base.noise import is_negative, noise_level
 from jaxpca._base.numerics import divide, hermitian_part, matmul, root
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Moments, PCAResult
-from jaxpca._data.covariance import covariance_source
+from jaxpca._data.covariance import covariance_source, hermitian_source
 from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
 from jaxpca._data.source import Source
 from jaxpca._engine.problem import Hints, Options
+from jaxpca._engine.run import decompose
 from jaxpca._input import arguments as check
-from jaxpca._input.device import checked_rows
+from jaxpca._input.device import checked_rows, upload
+from jaxpca._input.matrices import as_matrices
 from jaxpca._input.moments import as_data
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
-from jaxpca._model.fitting import pose
+from jaxpca._model.fitting import pose, pose_batch
 
 
 def center(x: Any, /, *, weights: Any = None) -> Array:
@@ -116,6 +123,7 @@ def whitening_matrix(
     x: Any,
     /,
     *,
+    n_components: int | None = None,
     ridge: float | Array = 0.0,
     solver: str = "auto",
     center: bool = True,
@@ -133,6 +141,8 @@ def whitening_matrix(
         A model, or a batch of them, stands for the covariance that its components span. Its own
         scaling applies, and its derivative is NaN if two of its variances are tied. Moments that
         have seen no rows stand for a covariance of 0, if the `ridge` is positive.
+    n_components : int, optional
+        Whiten only so many leading components. `W` is 0 outside them.
     ridge : float
         It is added to every variance. With 0, directions of no variance map to zero.
     solver, center, scale, weights, ddof
@@ -154,11 +164,44 @@ def whitening_matrix(
     ridge = check.number("ridge", 0.0 if ridge is None else ridge)
     if isinstance(x, PCAResult):
         if weights is not None or scale is not False or options != Options():
-            raise TypeError("A model is fitted already, so ridge is the only option that it takes.")
-        return _whitening_of_model(x.components, x.explained_variance, x.info.converged, ridge)
+            raise TypeError(
+                "A model is fitted already, so its only options are ridge and n_components."
+            )
+        if n_components is not None:
+            x = truncate(x, n_components)
+        pairs, fills = (x.components, x.explained_variance), n_components is None
+        return _whitening_of_model(*pairs, x.info.converged, ridge, fills=fills)
     data, (_, d), names = as_data(x, weights, options.ddof, options.center, options.scale)
     hints, options = as_hints((d, d), d, options, None, None, None, scale, names)
-    return _form_whitening_matrix(data, ridge, hints, options=options)
+    k = check.component_count(n_components, d)
+    return _form_whitening_matrix(data, ridge, hints, k=k, options=options)
+
+
+def matrix_function(f: Callable[[Array], Array], a: Any, /) -> Array:
+    """`V f(Λ) Vᴴ` for Hermitian matrices `a = V Λ Vᴴ`, such as a square root or a logarithm.
+
+    Its derivatives stay accurate through exact and near ties, also by what `f` closes over.
+
+    Parameters
+    ----------
+    f : function
+        It gets the eigenvalues `(..., d)`, and must act on each alone, as `jnp.sqrt` does. Those
+        that are only rounding are 0. Terms at which it has no finite slope have no derivative.
+    a : (..., d, d) array
+        It is symmetrised. A JAX array gives NaN if it holds bad values or is far from Hermitian.
+
+    Examples
+    --------
+    >>> jaxpca.matrix_function(jnp.sqrt, [[4.0, 0.0], [0.0, 0.0]]).tolist()
+    [[2.0, 0.0], [0.0, 0.0]]
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function, such as jnp.sqrt, got {type(f).__name__}.")
+    a = as_matrices("a", a)[0]
+    a = upload("a", a) if on_host(a) else a
+    # `f` runs between two programs, so a new function compiles neither of them again.
+    values, vectors = _spectrum(a)
+    return _function_of(a, values, vectors, jet(f, values))
 
 
 @program_split_by(lambda rows: leading_axes(rows.x, 2))
@@ -195,7 +238,7 @@ def _form_projector(data: RowSource | Moments, hints: Hints, *, options: Options
 
 @program
 def _form_whitening_matrix(
-    data: RowSource | Moments, ridge: Array, hints: Hints, *, options: Options
+    data: RowSource | Moments, ridge: Array, hints: Hints, *, k: int, options: Options
 ) -> Array:
     if isinstance(data, RowSource) and (missing := options.k - len(data.x)) > 0:
         # All d directions are needed, and rows of weight 0 make room for them.
@@ -208,18 +251,53 @@ def _form_whitening_matrix(
         data = dataclasses.replace(data, count=count)
     problem = pose(_source(data, options), hints, options)
     ridge = jnp.asarray(ridge, real_dtype(problem.source.dtype))
-    roots, unit, (answer, _) = matrix_roots(problem, jnp.where(ridge >= 0, ridge, jnp.nan), options)
-    return jnp.where(answer.info.converged, hermitian_part(roots.inverse).conj() / unit, jnp.nan)
+    ridge = jnp.where(ridge >= 0, ridge, jnp.nan)
+    answer = from_batch(decompose(lax.stop_gradient(problem), options))
+    unit = jnp.maximum(answer.unit, jnp.where(ridge > 0, power_of_two(root(ridge)), 0))
+    ratio, ridge = (answer.unit / unit) ** 2, ridge / unit / unit
+
+    identity = jnp.eye(options.k, dtype=problem.source.dtype)
+    formed = working_covariance(from_batch(problem), answer, options)[0].times(identity)
+    values = answer.variances * ratio + lax.stop_gradient(ridge)
+    inverse_roots = jet(lambda v: (jnp.arange(len(v)) < k) * divide(1, root(v)), values)
+    matrix = function_of(
+        formed * ratio + ridge * identity, values, answer.components, inverse_roots
+    )
+    return jnp.where(answer.info.converged, hermitian_part(matrix).conj() / unit, jnp.nan)
 
 
 @program_split_by(lambda components, *_: leading_axes(components, components.ndim - 2))
 def _whitening_of_model(
-    components: Array, variances: Array, converged: Array, ridge: Array
+    components: Array, variances: Array, converged: Array, ridge: Array, *, fills: bool
 ) -> Array:
     (k, d), ridge = components.shape[-2:], jnp.asarray(ridge, variances.dtype)
     along = divide(1, root(unless_tied(variances) + ridge))
     matrix = matmul(components.mT * along[..., None, :], components.conj())
-    if k < d:
+    if fills and k < d:
         others = jnp.eye(d, dtype=matrix.dtype) - matmul(components.mT, components.conj())
         matrix += others * divide(1, root(ridge))
     return jnp.where(converged[..., None, None] & (ridge >= 0), hermitian_part(matrix), jnp.nan)
+
+
+@program_split_by(lambda a: leading_axes(a, a.ndim - 2))
+def _spectrum(a: Array) -> tuple[Array, Array]:
+    """Constant eigenpairs with `V A = Λ V`, in which values that are only rounding are 0."""
+    a = lax.stop_gradient(a).astype(working_dtype(a.dtype))
+    source = hermitian_source(hermitian_part(a))
+    answer = decompose(pose_batch(source, Hints()), Options(k=a.shape[-1]))
+    vectors, unit = answer.components, answer.unit[:, None]
+    solved = answer.variances * unit * unit
+    # The solver errs by ε of the largest value, and a Rayleigh quotient by ε of the entries that
+    # its vector mixes. Their difference shows the first error, and `sizes` bound the second.
+    values = (matmul(vectors, source.matrix) * vectors.conj()).real.sum(-1)
+    sizes = (matmul(abs(vectors), abs(source.matrix)) * abs(vectors)).sum(-1)
+    is_noise = abs(values) <= noise_level(a.dtype) / 4 * sizes + 2 * abs(values - solved)
+    is_noise |= (values < 0) & ~is_negative(values, solved[:, :1])
+    is_sound = answer.info.converged & ~is_lopsided(a).ravel()
+    vectors = jnp.where(is_sound[:, None, None], vectors.conj(), jnp.nan)
+    return from_batch((jnp.where(is_noise, 0, values), vectors), a.shape[:-2])
+
+
+@program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))
+def _function_of(a: Array, values: Array, vectors: Array, jet: Jet) -> Array:
+    return function_of(hermitian_part(a.astype(vectors.dtype)), values, vectors, jet)

@@ -15,32 +15,38 @@ from jaxpca._base import floats
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.host import is_concrete, is_scipy, spans
 from jaxpca._base.program import program
-from jaxpca._base.results import Moments, PCAResult
+from jaxpca._base.results import Moments, PCAResult, Sketch
 from jaxpca._data.covariance import covariance_source
 from jaxpca._data.dense import RowSource
-from jaxpca._data.moments import Sum, merge_along, merge_pair, of_precise_rows, pack_moments
+from jaxpca._data.moments import Sum, exact, merge_along, merge_pair, of_precise_rows, pack_moments
 from jaxpca._engine.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.device import require_in_range, samples_to_device
-from jaxpca._input.moments import bare, in_order_of, require_moments
+from jaxpca._input.moments import bare, in_order_of, rank_of, require_moments, require_within_rank
 from jaxpca._input.names import joined, named, names_of
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.fitting import fit_source
 from jaxpca._model.mean import exact_mean, from_numpy, with_exact_mean
+from jaxpca._model.sketch import fit_sketch, merge_sketches, merge_sketches_along, sketch_of
 from jaxpca._numpy import scatter as host
 from jaxpca._numpy.fit import fit_scatter
 
 
-def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Moments:
+def init_moments(
+    n_features: int, /, *, rank: int | None = None, dtype: DTypeLike | None = None
+) -> Moments:
     """Make the moments of no rows, to which `update_moments` adds.
 
     Parameters
     ----------
     n_features : int
         The number of columns, `d`. The moments hold two d×d arrays.
+    rank : int, optional
+        Make a `Sketch` instead, which holds only so many directions, or `d` if that is fewer.
+        Take a few times the number of components that you want.
     dtype : dtype, optional
         The dtype of the moments. The default is JAX's default float.
 
@@ -51,10 +57,12 @@ def init_moments(n_features: int, /, *, dtype: DTypeLike | None = None) -> Momen
     """
     d = check.integer("n_features", n_features, 1)
     dtype = floats.working_dtype(float if dtype is None else dtype)
+    if rank is not None:
+        return _zeros(d=d, rank=min(check.integer("rank", rank, 1), d), dtype=dtype)
     placement.require_room_for_moments(d, dtype)
     if placement.eager_platform() == "cpu":
         return jax.device_put(host.empty_moments(d, dtype))
-    return _zeros(d=d, dtype=dtype)
+    return _zeros(d=d, rank=None, dtype=dtype)
 
 
 def update_moments(
@@ -70,7 +78,7 @@ def update_moments(
 
     Parameters
     ----------
-    moments : Moments
+    moments : Moments or Sketch
     x : (..., d) array, data frame or `scipy.sparse` matrix
         All axes but the last are rows, as in `(batch, time, d)`. It may be empty or fully masked.
         The moments keep their own dtype.
@@ -94,11 +102,12 @@ def update_moments(
     Moments(count=150, mean=[5.843, 3.057, 3.758, 1.199])
     """
     require_moments(moments)
+    d, rank = len(moments.mean), rank_of(moments)
     if axis_name is not None:
-        none = named(_zeros(d=len(moments.mean), dtype=moments.mean.dtype), names_of(moments))
+        none = named(_zeros(d=d, rank=rank, dtype=moments.mean.dtype), names_of(moments))
         added = psum_moments(update_moments(none, x, weights=weights), axis_name)
         return merge_moments(update_moments(moments, added.mean[None][:0], decay=decay), added)
-    table, d = as_table(x, weights, as_held=is_scipy(x)), len(moments.mean)
+    table = as_table(x, weights, as_held=is_scipy(x))
     if table.x.shape[-1] != d:
         raise ValueError(
             f"x has {table.x.shape[-1]} columns, but the moments have {d} features. Its shape "
@@ -107,7 +116,7 @@ def update_moments(
     floats.require_castable("x", table.x, moments.mean.dtype)
     table, decay = table.in_order_of(names_of(moments)), check.number("decay", decay, most=1)
     platform = table.host_platform(moments, decay)
-    if platform == "cpu":
+    if platform == "cpu" and rank is None:
         updated = _update_by_numpy(moments, table, decay)
     else:
         updated = _update_compiled(bare(moments), table, decay, padded=platform is not None)
@@ -121,8 +130,8 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
 
     Parameters
     ----------
-    a, b : Moments
-        They must have the same `d` features.
+    a, b : Moments or Sketch
+        They must be of one kind, with the same `d` features. Two sketches get the rank of `a`.
 
     Examples
     --------
@@ -132,6 +141,8 @@ def merge_moments(a: Moments, b: Moments, /) -> Moments:
     """
     require_moments(a)
     require_moments(b)
+    if type(a) is not type(b):
+        raise TypeError("Cannot merge a Sketch with whole Moments. Give both a rank, or neither.")
     if a.mean.shape != b.mean.shape:
         raise ValueError(f"Cannot merge moments of {len(a.mean)} and {len(b.mean)} features.")
     both = _merged(bare(a), bare(in_order_of(b, names_of(a))))
@@ -145,7 +156,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
 
     Parameters
     ----------
-    moments : Moments
+    moments : Moments or Sketch
     axis_name : name or tuple of names
         An axis of `jax.shard_map` or `jax.vmap`, as for `jax.lax.psum`.
 
@@ -162,7 +173,8 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     [150.0, 150.0, 150.0]
     """
     require_moments(moments)
-    pooled = merge_along(moments, axis_name)
+    merge: Any = merge_sketches_along if isinstance(moments, Sketch) else merge_along
+    pooled = merge(moments, axis_name)
     return jax.tree.unflatten(jax.tree.structure(moments), jax.tree.leaves(pooled))
 
 
@@ -184,9 +196,11 @@ def fit_moments(
 
     Parameters
     ----------
-    moments : Moments
+    moments : Moments or Sketch
+        No variance from a sketch is too large, and none is too small by more than
+        `info.residual·λ₁`. `info.converged` is false if that residual exceeds a given `tol`.
     n_components : int, optional
-        The default is all `d`.
+        The default is all `d`, or the rank of a sketch.
     solver, center, scale, ddof, init, key, tol, max_steps
         As for `fit`. Pass `ddof=0` if the weights are not counts, as after a decay.
 
@@ -203,9 +217,16 @@ def fit_moments(
     """
     require_moments(moments)
     options, d = as_options(solver, center, scale, ddof, max_steps), len(moments.mean)
-    names = names_of(moments)
-    hints, options = as_hints((d, d), n_components, options, init, key, tol, scale, names)
+    names, rank = names_of(moments), rank_of(moments)
+    k = rank if n_components is None else n_components
+    hints, options = as_hints((d, d), k, options, init, key, tol, scale, names)
+    require_within_rank(rank, options)
     return named(solve_moments(moments, hints, options), names)
+
+
+def _moments_of(rows: RowSource) -> Moments:
+    count, shift, offset, unit, _, matrix = from_batch(scatter_of(as_batch(rows), True))
+    return pack_moments(exact(count), floats.two_sum(shift, offset), unit, exact(matrix))
 
 
 @program
@@ -219,14 +240,12 @@ def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array 
     rows = RowSource(rows.x.reshape(-1, len(moments.mean)), jax.tree.map(jnp.ravel, rows.weights))
     if rows.dtype != moments.mean.dtype:
         rows = rows._replace(x=floats.cast("x", rows.x, moments.mean.dtype))
-    scatter = scatter_of(as_batch(rows.guarded(None)), True)
-    count, shift, offset, unit, _, matrix = from_batch(scatter)
-    counted, formed = ((a, jnp.zeros_like(a)) for a in (count, matrix))
-    mean = floats.two_sum(shift, offset)
+    added = (sketch_of if isinstance(moments, Sketch) else _moments_of)(rows.guarded(None))
     if origin is not None:
-        high, error = floats.two_sum(origin[0].astype(shift.dtype), mean[0])
-        mean = floats.two_sum(high, error + origin[1].astype(shift.dtype) + mean[1])
-    return merge_pair(moments, pack_moments(counted, mean, unit, formed))
+        high, error = floats.two_sum(origin[0].astype(rows.dtype), added.mean)
+        mean, error = floats.two_sum(high, error + origin[1].astype(rows.dtype) + added._mean_error)
+        added = dataclasses.replace(added, mean=mean, _mean_error=error)
+    return _merged(moments, added)
 
 
 def absorb(
@@ -245,7 +264,7 @@ def _update_compiled(moments: Moments, table: Table, decay: Array | None, padded
         return absorb(moments, table, decay)
     table = table.flattened()
     n, d = table.x.shape
-    for rows in spans(n, default_rows(d)):
+    for rows in spans(n, default_rows(d, rank_of(moments))):
         part = table.part(rows)
         part = part._replace(x=part.x.toarray()) if is_scipy(part.x) else part
         length = placement.padded_length(len(part.x)) if padded else None
@@ -270,17 +289,25 @@ def _update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Mom
 
 
 @program
-def _zeros(*, d: int, dtype: np.dtype) -> Moments:
-    return host.empty_moments(d, dtype, jnp)
+def _zeros(*, d: int, rank: int | None, dtype: np.dtype) -> Moments:
+    if rank is None:
+        return host.empty_moments(d, dtype, jnp)
+    return sketch_of(
+        RowSource(jnp.zeros((rank, d), dtype), jnp.zeros(rank, floats.real_dtype(dtype)))
+    )
 
 
-_merged = program(merge_pair)
+@program
+def _merged(a: Any, b: Any) -> Moments:
+    return merge_sketches(a, b) if isinstance(a, Sketch) else merge_pair(a, b)
 
 
 @program
 def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
-    source = covariance_source(moments, options.center, options.ddof)
-    model = fit_source(source, hints, options)
+    if isinstance(moments, Sketch):
+        model = fit_sketch(moments, hints, options)
+    else:
+        model = fit_source(covariance_source(moments, options.center, options.ddof), hints, options)
     if not options.center:
         return model
     return dataclasses.replace(model, mean=jnp.where(jnp.isnan(model.mean), np.nan, moments.mean))
@@ -288,8 +315,8 @@ def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
 
 def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
     """`fit_moments` without its checks."""
-    dtype = moments.mean.dtype
-    if placement.eager_platform(moments, hints) == "cpu" and options.solver == "auto":
+    dtype, suits_numpy = moments.mean.dtype, options.solver == "auto" and not rank_of(moments)
+    if suits_numpy and placement.eager_platform(moments, hints) == "cpu":
         is_precise = np.asarray(moments._unit)[0] < 0
         stored = floats.wide_dtype(dtype) if is_precise else dtype
         request = as_request(hints, options, floats.working_dtype(dtype))

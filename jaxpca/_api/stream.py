@@ -18,6 +18,7 @@ from jaxpca._data.moments import of_precise_rows
 from jaxpca._input import arguments as check
 from jaxpca._input.arrays import require_enough
 from jaxpca._input.chunks import Chunks, Parcel, default_rows, pack
+from jaxpca._input.moments import require_within_rank
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.placement import require_room_for_moments, round_up
@@ -33,6 +34,7 @@ def fit_stream(
     /,
     n_components: int | None = None,
     *,
+    rank: int | None = None,
     chunk_rows: int | None = None,
     progress: bool = False,
     solver: str = "auto",
@@ -54,9 +56,12 @@ def fit_stream(
         All axes but the last are pooled as rows. A chunk may be a pair `(x, mask)`, with a boolean
         for each row.
     n_components : int, optional
-        The default is all `min(n, d)`.
+        The default is all `min(n, d)`, or the `rank` if that is fewer.
+    rank : int, optional
+        Keep a `Sketch` of so many directions, and no d×d matrix. `fit_moments` says how it errs.
     chunk_rows : int, optional
-        The number of rows that are taken at a time. The default makes about 32 MB.
+        The number of rows that are taken at a time. The default makes about 32 MB. With a `rank`,
+        it is between that and 128.
     progress : bool
         Whether to show a progress bar, which needs the extra `progress`.
     weights : (n, ...) array, optional
@@ -78,28 +83,31 @@ def fit_stream(
     """
     options = as_options(solver, center, scale, ddof, max_steps)
     rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
-    source = Chunks(source, rows, weights)
+    rank = None if rank is None else check.integer("rank", rank, 1)
+    source = Chunks(source, rows, rank, weights)
     counted = _progress_bar(check.flag("progress", progress), source)
-    if source.shape:  # before anything is read
+    if source.shape and not rank:  # before anything is read
         require_room_for_moments(source.shape[-1], np.dtype("float32"))
     chunks = iter(source)
     first = next(chunks, None)
     if first is None:
         raise ValueError("The source is empty. A generator can be read only once.")
     d, dtype = first.x.shape[1], first.dtype
-    rows, wide = rows or default_rows(d), wide_dtype(dtype)
+    rows, wide = rows or default_rows(d, rank), wide_dtype(dtype)
     # Bad options are refused now, and not after the whole source has been read.
     early = init if n_components else None
-    hints, _ = as_hints((d, d), n_components, options, early, key, tol, scale, source.names)
-    by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto"
-    require_room_for_moments(d, wide if by_numpy else dtype)
+    k = 1 if n_components is None else n_components
+    hints, options = as_hints((d, d), k, options, early, key, tol, scale, source.names)
+    require_within_rank(rank, options)
+    by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto" and not rank
 
     parcels = counted(pack(itertools.chain([first], chunks), rows, stable=bool(source.shape)))
     if by_numpy:
+        require_room_for_moments(d, wide)
         scatter, stored = _sum_by_numpy(parcels, d, wide)
         count = np.asarray(scatter.n_samples)
     else:
-        moments = _sum_compiled(parcels, d, dtype, rows)
+        moments = _sum_compiled(parcels, init_moments(d, rank=rank, dtype=dtype), rows)
         count = np.asarray(moments.count)
     n, names = source.count, source.names
     if not n:
@@ -107,7 +115,8 @@ def fit_stream(
     what = "The number of rows" if weights is None and count == n else "sum(weights)"
     require_enough(count, options.ddof, count_slack(dtype, dtype), what)
 
-    hints, options = as_hints((n, d), n_components, options, init, key, tol, scale, names)
+    k = min(n, d, rank or d) if n_components is None else n_components
+    hints, options = as_hints((n, d), k, options, init, key, tol, scale, names)
     if by_numpy:
         model = fit_scatter(scatter, stored, wide, as_request(hints, options, dtype))
         model = from_numpy(model, stored)
@@ -159,8 +168,8 @@ def _sum_by_numpy(parcels: Iterable[Parcel], d: int, wide: np.dtype) -> tuple[Sc
     return total, max(dtypes, key=stored_rounding)
 
 
-def _sum_compiled(parcels: Iterable[Parcel], d: int, dtype: np.dtype, rows: int) -> Moments:
-    moments, running = init_moments(d, dtype=dtype), None
+def _sum_compiled(parcels: Iterable[Parcel], moments: Moments, rows: int) -> Moments:
+    running = None
     for parcel in parcels:
         length = min(max(round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
         is_short = on_host(parcel.x) and len(parcel.x) < length

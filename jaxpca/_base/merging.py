@@ -18,7 +18,11 @@ class Part(NamedTuple):
     mean: Any
     mean_error: Any  # what rounding has taken from it
     unit: Any
-    matrix: Any
+    matrix: Any  # or only its diagonal
+
+    def down(self, a: Any) -> Any:
+        """A number for each column, laid along the first axis of the matrix."""
+        return a[:, None] if self.matrix.ndim == 2 else a
 
 
 def alone(a: Any) -> Any:
@@ -28,7 +32,7 @@ def alone(a: Any) -> Any:
 def in_unit(matrix: Any, part: Part, unit: Any) -> Any:
     """A new array: a matrix of this part, in other units."""
     ratio = namespace(unit).where(part.share == 0, 0, part.unit / unit)
-    matrix = matrix * ratio[:, None]
+    matrix = matrix * part.down(ratio)
     matrix *= ratio
     return matrix
 
@@ -45,13 +49,14 @@ def merge(base: Part, other: Part, total: Callable, greatest: Callable) -> tuple
     mean, mean_error = two_sum(base.mean, move + base.mean_error)
 
     def spread(part: Part, offset: Any) -> Any:
-        return root(part.share) * xp.maximum(part.unit * root(diagonal(part.matrix)), abs(offset))
+        variances = diagonal(part.matrix) if part.matrix.ndim == 2 else part.matrix.real
+        return root(part.share) * xp.maximum(part.unit * root(variances), abs(offset))
 
     unit = power_of_two(greatest(xp.maximum(spread(base, move), spread(other, apart - move))))
 
     def between(part: Part, offset: Any) -> Any:
         """What the `offset` of a part's mean from that of all rows adds."""
-        return (part.share * offset.conj() / unit)[:, None] * (offset / unit)
+        return part.down(part.share * offset.conj() / unit) * (offset / unit)
 
     kept, change = in_unit(base.matrix, base, unit), in_unit(other.matrix, other, unit)
     change -= kept

@@ -144,7 +144,7 @@ class Info(Batched):
         The number of steps of an iterative solver, or of Jacobi sweeps. A direct solver has 0.
     residual : float array
         The largest `‖Cv - λv‖ / λ₁` over the components, and 0 for constant data. For wide data
-        solved through the Gram matrix, it is measured on that matrix.
+        solved through the Gram matrix, it is measured on that matrix. For a sketch it is a bound.
 
     Examples
     --------
@@ -489,6 +489,32 @@ class Moments(Batched):
             state["_unit"] = -state["_unit"]
             state["_is_far"] = is_far_from_zero(state["mean"], state["_unit"])
         super().__setstate__(state)
+
+
+@record("count", "mean", "rank")
+class Sketch(Moments):
+    """Moments that hold only `rank` directions of the covariance. Make one with `init_moments`.
+
+    Attributes
+    ----------
+    count, mean, feature_names
+        As in `Moments`.
+
+    Examples
+    --------
+    >>> jaxpca.init_moments(3, rank=2)
+    Sketch(count=0, mean=[0, 0, 0], rank=2)
+    """
+
+    # `_matrix` has only its diagonal. The whole covariance is conj(_rowsᴴ _rows), plus a positive
+    # semidefinite matrix whose norm is at most `_lost`.
+    _rows: Array
+    _lost: Array
+
+    @property
+    def rank(self) -> int:
+        """The number of directions that it holds."""
+        return self._rows.shape[-2]
 
 
 @record()

@@ -63,17 +63,19 @@ def is_sliceable(source: Any) -> bool:
     return hasattr(source, "shape") and (hasattr(source, "__getitem__") or is_sparse(source))
 
 
-def default_rows(d: int) -> int:
-    return max(1024, _PARCEL_BYTES // (max(d, 1) * 4))
+def default_rows(d: int, rank: int | None = None) -> int:
+    """A sketch solves a matrix with a side of its `rank` plus these, so it takes about as many."""
+    rows = _PARCEL_BYTES // (max(d, 1) * 4)
+    return max(1024, rows) if rank is None else max(rank, min(rows, 128))
 
 
-def _slices(source: Any, rows: int | None) -> Iterator[Any]:
+def _slices(source: Any, rows: int | None, rank: int | None) -> Iterator[Any]:
     if len(source.shape) < 2:
         raise ValueError(f"The source must have shape (n, ..., d), got {tuple(source.shape)}.")
     if is_sparse(source):
         source = source.tocsr() if is_scipy(source) else as_array("The source", source)
     n, *inner, d = source.shape
-    rows = rows or default_rows(d)
+    rows = rows or default_rows(d, rank)
     step, source = max(rows // max(math.prod(inner), 1), 1), getattr(source, "iloc", source)
     return (source[start : min(start + step, n)] for start in range(0, n, step))
 
@@ -114,7 +116,7 @@ def _as_rows(name: str, data: Any) -> Table:
 class Chunks:
     """A source's chunks as tables of one width. An error says which chunk caused it."""
 
-    def __init__(self, source: Any, rows: int | None, weights: Any) -> None:
+    def __init__(self, source: Any, rows: int | None, rank: int | None, weights: Any) -> None:
         iterable = isinstance(source, Iterable) and not isinstance(source, str | bytes)
         if not is_sliceable(source) and not iterable:
             raise TypeError(
@@ -123,7 +125,7 @@ class Chunks:
             )
         if is_dask(source) and not isinstance(source.shape[0], numbers.Integral):
             source = _partitions(source)
-        self._chunks = _slices(source, rows) if is_sliceable(source) else iter(source)
+        self._chunks = _slices(source, rows, rank) if is_sliceable(source) else iter(source)
         self.shape = tuple(source.shape) if is_sliceable(source) else None
         self.count = 0  # of the rows read so far
         self.names: Names | None = None  # of the first frame, whose order the others take

@@ -1,0 +1,140 @@
+"""Sketches: a few rows `B` whose `BᴴB` stands in for the covariance of many.
+
+To merge some, their rows and the offsets of their means are stacked, and the engine keeps the
+leading components of that. What it drops is positive semidefinite, and its norm is the next
+variance. So no variance grows, and by Weyl's inequality none falls by more than the sum of those
+norms. Frequent Directions has the same bound (Ghashami, Liberty, Phillips and Woodruff, 2016), but
+also subtracts it from the variances that it keeps.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxpca._autodiff.eigenpairs import leading_pairs
+from jaxpca._autodiff.ties import unless_tied
+from jaxpca._base import batch_last
+from jaxpca._base.batches import from_batch
+from jaxpca._base.control import cond
+from jaxpca._base.floats import power_of_two, standard_promotion, two_sum
+from jaxpca._base.meshes import spread
+from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
+from jaxpca._base.numerics import abs2, divide, matmul, root
+from jaxpca._base.program import program
+from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
+from jaxpca._data.covariance import hermitian_source
+from jaxpca._data.dense import RowSource
+from jaxpca._data.moments import (
+    exact,
+    merge_along,
+    merge_pair,
+    pack_moments,
+    stored_mean,
+    unbiasing,
+)
+from jaxpca._data.plain import deviations, rough_mean
+from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
+from jaxpca._model.fitting import as_result, pose, pose_batch
+
+
+def _as_sketch(columns: Moments, rows: Array, lost: Array) -> Sketch:
+    return assemble(Sketch, vars(columns) | {"_rows": rows, "_lost": lost})
+
+
+def sketch_of(rows: RowSource) -> Sketch:
+    """The sketch that keeps all of these rows."""
+    origin = rough_mean(rows)
+    data = deviations(rows, True, origin)
+    count = data.n_samples
+    shares = 1 / count if data.weights is None else divide(data.weights, count)[:, None]
+    y = data.y * root(shares)
+    unit = power_of_two(abs(y).max(0))
+    diagonal = abs2(y / unit).sum(0).astype(y.dtype)
+    columns = pack_moments(exact(count), two_sum(origin, data.offset), unit, exact(diagonal))
+    return _as_sketch(columns, y, jnp.zeros_like(count))
+
+
+def _columns(sketch: Sketch) -> Moments:
+    return assemble(Moments, vars(sketch))
+
+
+def _components(rows: Array, hints: Hints, options: Options) -> tuple[Decomposition, Problem]:
+    """Of `rowsᴴ rows`. It is divided by 1, as the rounding of another divisor would add up."""
+    options = options._replace(center=False, ddof=len(rows) - 1)
+    problem = pose(RowSource(rows, None), hints, options)
+    return leading_pairs(problem, options), problem
+
+
+def _part(part: Sketch, whole: Moments) -> tuple[Array, Array]:
+    """What it adds to the rows of the whole, and to their bound."""
+    share = divide(part.count, whole.count)
+    offset = (part.mean - whole.mean) + (part._mean_error - whole._mean_error)
+    rows = jnp.concatenate([spread(part._rows, 1), offset[None]])
+    return root(share) * rows, share * part._lost
+
+
+def _shortened(answer: Decomposition, rows: Array, rank: int) -> tuple[Array, Array]:
+    """The first `rank` of these rows, and a bound on what the others held."""
+    unsolved = jnp.where(answer.info.converged, 0, answer.info.residual * answer.variances[0])
+    return rows[:rank], (answer.variances[rank:].sum() + unsolved) * answer.unit**2
+
+
+@program
+def _truncated(whole: Moments, rows: Array, lost: Array, *, rank: int) -> Sketch:
+    # In this unit no square overflows, and no variance has decayed out of range.
+    unit = power_of_two((abs(whole._unit) * root(whole._matrix.real)).max())
+    rows, options = rows / unit, Options(k=min(rank + 1, rows.shape[1]))
+
+    def by_deflation() -> tuple[Array, Array]:
+        answer = from_batch(_components(rows, Hints(), options)[0])
+        lengths = root(unless_tied(answer.variances)) * answer.unit
+        return _shortened(answer, lengths[:, None] * answer.components, rank)
+
+    # The rows need not be orthogonal. So if the Gram matrix resolves the cut, its eigenvectors
+    # mix them, in half the time of a whole fit.
+    gram = hermitian_source(matmul(rows.conj(), rows.T))
+    answer = from_batch(leading_pairs(pose_batch(gram, Hints()), options))
+    is_blurred = answer.variances[-1] < faint_level(rows.dtype) * answer.variances[0]
+    mixing, dropped = _shortened(answer, answer.components, rank)
+    kept, dropped = cond(is_blurred, by_deflation, (matmul(mixing, rows), dropped))
+    return _as_sketch(whole, kept * unit, lost + dropped * unit * unit)
+
+
+def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
+    """With the rank of the first."""
+    whole = merge_pair(_columns(a), _columns(b))
+    rows, lost = zip(_part(a, whole), _part(b, whole), strict=True)
+    return _truncated(whole, jnp.concatenate(rows), sum(lost), rank=a.rank)
+
+
+@standard_promotion()
+def merge_sketches_along(own: Sketch, axis: Hashable) -> Sketch:
+    whole = merge_along(_columns(own), axis)
+    rows, lost = _part(own, whole)
+    rows = lax.all_gather(rows, axis, tiled=True, to="invarying")
+    return _truncated(whole, rows, lax.psum(lost, axis), rank=own.rank)
+
+
+def fit_sketch(sketch: Sketch, hints: Hints, options: Options) -> PCAResult:
+    """Here `tol` judges the bound, so the solver works to its full accuracy."""
+    factor = unbiasing(sketch, options.ddof)
+    offset = jnp.zeros_like(sketch.mean) if options.center else sketch.mean
+    rows = jnp.concatenate([sketch._rows, offset[None]]) * root(factor)
+    answer, problem = _components(rows, hints._replace(tol=None), options)
+
+    # From the units of the data to those of the answer.
+    ratio = root(factor) / answer.unit / (1 if hints.scale is None else hints.scale)
+    columns = sketch._matrix.real * (sketch._unit * ratio) ** 2 + abs2(offset * ratio)
+    wideness = len(columns) / sketch.count
+    floors = floors_of_rows(columns, abs2(stored_mean(sketch) * ratio), wideness, rows.dtype)
+    pairs = batch_last.from_first((answer.variances, answer.components))
+    variances = without_noise(*pairs, floors[:, None], columns[:, None]).T
+
+    bound = lax.stop_gradient(divide(sketch._lost * ratio.max() * ratio.max(), variances[:, 0]))
+    converged = answer.info.converged & (hints.tol is None or bound <= hints.tol)
+    info = dataclasses.replace(answer.info, converged=converged, residual=bound)
+    known = {"total": columns.sum()[None], "n_samples": sketch.count[None]}
+    answer = answer._replace(variances=variances, info=info, **known)
+    return from_batch(as_result(answer, problem, options))
