@@ -39,7 +39,7 @@ MB = 1e6
 QUICK = {
     "h100": {"fit tall", "fit normals", "fit batch8", "fit batch16", "svd thin"}
     | {"sharded eigh many", "sparse 2,000,000×8,000 entries", "fit_groups 1,000,000×768"}
-    | {"step fit activations"},
+    | {"step fit activations", "sketch embeddings"},
     "mosaic": {"fit batch16", "sharded normals"},
     "tpu": {"fit normals", "fit images"},
 }
@@ -97,6 +97,22 @@ def _top_of_diagonal(diagonal: jax.Array) -> jaxpca.Eigenpairs:
     return jaxpca.eigenpairs(lambda v: diagonal * v, 10, like=diagonal)
 
 
+def _sketch(chunks: jax.Array) -> jaxpca.PCAResult:
+    def add(sketch: jaxpca.Moments, chunk: jax.Array) -> tuple[jaxpca.Moments, None]:
+        return jaxpca.update_moments(sketch, chunk, decay=0.99), None
+
+    empty = jaxpca.init_moments(chunks.shape[-1], rank=64)
+    return jaxpca.fit_moments(jax.lax.scan(add, empty, chunks)[0], 16, ddof=0)
+
+
+def _sketch_once(x: jax.Array) -> jaxpca.Moments:
+    return jaxpca.update_moments(jaxpca.init_moments(x.shape[1], rank=16), x)
+
+
+def _root(a: jax.Array) -> jax.Array:
+    return jaxpca.matrix_function(jax.numpy.sqrt, a)
+
+
 def h100_cases() -> Iterator[Case]:
     workloads = {name: workload.for_accelerator() for name, workload in WORKLOADS.items()}
     limits = {
@@ -145,6 +161,10 @@ def h100_cases() -> Iterator[Case]:
     for shape in (200_000, 100_000), (2_000_000, 8_000), (2_000_000, 1_000):
         fit = functools.partial(_fit_entries, shape)
         yield Case(f"sparse {shape[0]:,}×{shape[1]:,}", entries, fit, under(1000))
+    yield Case("sketch", Workload("embeddings", (48, 128, 200_000), 16), _sketch, under(1000))
+    for shape in (2048, 2048), (100_000, 8, 8):
+        given = Workload("×".join(map(str, shape)), shape, 8)
+        yield Case("grad matrix_function", given, jax.grad(lambda a: (_root(a) * a).sum()), {})
     yield from step_cases()
 
 
@@ -176,6 +196,7 @@ def step_cases() -> Iterator[Case]:
         yield Case("step fit", workload, fitter(workload), in_a_step(workload, 4), _BOTH_WAYS)
     yield Case("step shard_map", square, _fit_each_half, in_a_step(square, 4), _BOTH_WAYS)
     yield Case("step power", square, _power_step, in_a_step(square, 4), _BOTH_WAYS)
+    yield Case("step sketch", wide, _sketch_once, in_a_step(wide, 4), _BOTH_WAYS)
     leaf = Workload("leaf", (4096, 4096), 10)
     yield Case("step operator", leaf, _top_of_diagonal, in_a_step(leaf, 150), _BOTH_WAYS)
 

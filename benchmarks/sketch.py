@@ -52,7 +52,7 @@ def _incremental(x: np.ndarray, exact: np.ndarray) -> tuple[float | None, float 
 
 
 def sketch(turns: int) -> Iterator[dict[str, Any]]:
-    """6,144×20,000 in chunks of 128. An error is the worst of 16 variances, as a share of itself."""
+    """6,144×20,000 in chunks of 128. An error is the worst share by which a variance is off."""
     x = _embeddings()
     exact = _exact_variances(x)
     peer_seconds, peer_error = _incremental(x, exact)

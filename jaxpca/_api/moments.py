@@ -30,7 +30,13 @@ from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.table import Table, as_table
 from jaxpca._model.fitting import fit_source
 from jaxpca._model.mean import exact_mean, from_numpy, with_exact_mean
-from jaxpca._model.sketch import fit_sketch, merge_sketches, merge_sketches_along, sketch_of
+from jaxpca._model.sketch import (
+    empty_sketch,
+    fit_sketch,
+    merge_sketches,
+    merge_sketches_along,
+    sketch_of,
+)
 from jaxpca._numpy import scatter as host
 from jaxpca._numpy.fit import fit_scatter
 
@@ -290,11 +296,7 @@ def _update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Mom
 
 @program
 def _zeros(*, d: int, rank: int | None, dtype: np.dtype) -> Moments:
-    if rank is None:
-        return host.empty_moments(d, dtype, jnp)
-    return sketch_of(
-        RowSource(jnp.zeros((rank, d), dtype), jnp.zeros(rank, floats.real_dtype(dtype)))
-    )
+    return empty_sketch(d, rank, dtype) if rank else host.empty_moments(d, dtype, jnp)
 
 
 @program

@@ -23,7 +23,7 @@ Jet = tuple[Array, Array, Array]  # f, f' and f'' at each eigenvalue
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _vanishing(a: Array, order: int = 0) -> tuple[Array, Array]:
     """Zeros with the derivative of `a`, and how often they are being differentiated."""
-    return jnp.zeros_like(a), jnp.float32(order)
+    return jnp.where(False, a, 0), jnp.float32(order)  # `vmap` batches these zeros as it does `a`
 
 
 @_vanishing.defjvp

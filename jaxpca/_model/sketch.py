@@ -12,13 +12,14 @@ from collections.abc import Hashable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base import batch_last
 from jaxpca._base.batches import from_batch
 from jaxpca._base.control import cond
-from jaxpca._base.floats import power_of_two, standard_promotion, two_sum
+from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
 from jaxpca._base.numerics import abs2, divide, matmul, root
@@ -43,8 +44,15 @@ def _as_sketch(columns: Moments, rows: Array, lost: Array) -> Sketch:
     return assemble(Sketch, vars(columns) | {"_rows": rows, "_lost": lost})
 
 
+def empty_sketch(d: int, rank: int, dtype: DTypeLike) -> Sketch:
+    zero, zeros = jnp.zeros((), real_dtype(dtype)), exact(jnp.zeros(d, dtype))
+    columns = pack_moments(exact(zero), zeros, jnp.ones(d, zero.dtype), zeros)
+    return _as_sketch(columns, jnp.zeros((rank, d), dtype), zero)
+
+
 def sketch_of(rows: RowSource) -> Sketch:
     """The sketch that keeps all of these rows."""
+    rows = rows._replace(x=spread(rows.x, 1))  # as the Gram matrix will need them
     origin = rough_mean(rows)
     data = deviations(rows, True, origin)
     count = data.n_samples
@@ -129,12 +137,12 @@ def fit_sketch(sketch: Sketch, hints: Hints, options: Options) -> PCAResult:
     columns = sketch._matrix.real * (sketch._unit * ratio) ** 2 + abs2(offset * ratio)
     wideness = len(columns) / sketch.count
     floors = floors_of_rows(columns, abs2(stored_mean(sketch) * ratio), wideness, rows.dtype)
-    pairs = batch_last.from_first((answer.variances, answer.components))
-    variances = without_noise(*pairs, floors[:, None], columns[:, None]).T
+    values, vectors = batch_last.from_first((answer.variances, answer.components))
+    variances = without_noise(values, vectors, floors[:, None], columns[:, None]).T
 
     bound = lax.stop_gradient(divide(sketch._lost * ratio.max() * ratio.max(), variances[:, 0]))
     converged = answer.info.converged & (hints.tol is None or bound <= hints.tol)
     info = dataclasses.replace(answer.info, converged=converged, residual=bound)
-    known = {"total": columns.sum()[None], "n_samples": sketch.count[None]}
-    answer = answer._replace(variances=variances, info=info, **known)
+    total, count = columns.sum()[None], sketch.count[None]
+    answer = answer._replace(variances=variances, total=total, n_samples=count, info=info)
     return from_batch(as_result(answer, problem, options))

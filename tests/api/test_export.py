@@ -52,6 +52,10 @@ def functions_of_the_covariance(x):
     return jaxpca.fit_covariance(cov, 1), jaxpca.eigenpairs(cov, 1), jaxpca.whitening_matrix(x)
 
 
+def sketches_and_roots(sketch, x):
+    return jaxpca.update_moments(sketch, x).mean, jaxpca.matrix_function(jax.numpy.sqrt, x.T @ x)
+
+
 def groups_and_kernels(x):
     models = jaxpca.fit_groups(x, jax.numpy.arange(256) % 2, 2, n_groups=2)
     angles = jaxpca.principal_angles(models[0], models[1])
@@ -67,6 +71,7 @@ ARGUMENTS = {
     use_a_model: lambda: (jaxpca.fit(X, 2, ddof=0.5), X),
     use_moments: lambda: (jaxpca.init_moments(6), X),
     functions_of_the_covariance: lambda: (X,),
+    sketches_and_roots: lambda: (jaxpca.init_moments(6, rank=2), with_spectrum(256, 6)),
     groups_and_kernels: lambda: (with_spectrum(256, 6),),
     other_plans: lambda: (with_spectrum(256, 6),),
 }

@@ -74,6 +74,10 @@ KINDS = {
         lambda models, frame: of_a_model(models[1], frame),
     ),
     "Moments": (lambda frame: jaxpca.update_moments(jaxpca.init_moments(3), frame), of_moments),
+    "Sketch": (
+        lambda frame: jaxpca.update_moments(jaxpca.init_moments(3, rank=2), frame),
+        lambda sketch, frame: jaxpca.transform(jaxpca.fit_moments(sketch), frame.iloc[:, ::-1]),
+    ),
     "KernelPCAResult": (
         lambda frame: jaxpca.fit_kernel(kernel_of(frame), 2),
         lambda model, frame: jaxpca.transform(model, kernel_of(frame).iloc[:, ::-1]),

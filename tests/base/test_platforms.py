@@ -70,6 +70,8 @@ CALLS = {
     "verify large": (lambda x: jaxpca.verify(x[:2], x), (5000, 5000)),
     "projector": (lambda x: jaxpca.projector(x, 2), TALL),
     "whitening_matrix": (jaxpca.whitening_matrix, TALL),
+    "matrix_function": (lambda a: jaxpca.matrix_function(jnp.exp, a), (40, 40)),
+    "sketch": (lambda x: jaxpca.update_moments(jaxpca.init_moments(900, rank=4), x), WIDE),
     "init_moments update_moments merge_moments psum_moments fit_moments": (
         jax.vmap(
             lambda x: jaxpca.fit_moments(

@@ -58,6 +58,7 @@ CALLS = {
     "covariance": lambda x, w: jaxpca.covariance(x, weights=w),
     "projector": lambda x, w, s: jaxpca.projector(x, 2, weights=w, scale=s),
     "whitening_matrix": lambda x, s, number: jaxpca.whitening_matrix(x, scale=s, ridge=number),
+    "matrix_function": lambda cov: jaxpca.matrix_function(jax.numpy.sqrt, cov),
     "transform": lambda x, w: jaxpca.transform(model(), x, weights=w),
     "inverse_transform": lambda z: jaxpca.inverse_transform(model(), z),
     "hotelling_t2": lambda x: jaxpca.hotelling_t2(model(), x),
