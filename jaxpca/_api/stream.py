@@ -61,7 +61,7 @@ def fit_stream(
         Keep a `Sketch` of so many directions, and no d×d matrix. `fit_moments` says how it errs.
     chunk_rows : int, optional
         The number of rows that are taken at a time. The default makes about 32 MB. With a `rank`,
-        it is between that and 128.
+        it is at most 128, or just over the rank.
     progress : bool
         Whether to show a progress bar, which needs the extra `progress`.
     weights : (n, ...) array, optional
@@ -101,7 +101,8 @@ def fit_stream(
     require_within_rank(rank, options)
     by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto" and not rank
 
-    parcels = counted(pack(itertools.chain([first], chunks), rows, stable=bool(source.shape)))
+    parcels = counted(pack(itertools.chain(iter([first]), chunks), rows, stable=bool(source.shape)))
+    is_precise, first = first.is_precise, None
     if by_numpy:
         require_room_for_moments(d, wide)
         scatter, stored = _sum_by_numpy(parcels, d, wide)
@@ -121,7 +122,7 @@ def fit_stream(
         model = fit_scatter(scatter, stored, wide, as_request(hints, options, dtype))
         model = from_numpy(model, stored)
     else:
-        moments = of_precise_rows(moments) if first.is_precise else moments
+        moments = of_precise_rows(moments) if is_precise else moments
         model = solve_moments(moments, hints, options)
     if not np.isfinite(np.asarray(model.total_variance)):
         raise ValueError(
@@ -173,11 +174,9 @@ def _sum_compiled(parcels: Iterable[Parcel], moments: Moments, rows: int) -> Mom
     for parcel in parcels:
         length = min(max(round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
         is_short = on_host(parcel.x) and len(parcel.x) < length
-        # The device works on one parcel while the next is read.
-        updated = absorb(moments, parcel.table, None, length if is_short else None)
         if running:
             _require_sound(moments.mean, running)
-        moments, running = updated, parcel
+        moments, running = absorb(moments, parcel.table, None, length if is_short else None), parcel
     if running:
         _require_sound(moments.mean, running)
     return moments

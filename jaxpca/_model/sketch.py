@@ -17,14 +17,14 @@ from jax.typing import DTypeLike
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base import batch_last
-from jaxpca._base.batches import from_batch
-from jaxpca._base.control import cond
+from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
-from jaxpca._base.numerics import abs2, divide, matmul, root
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
+from jaxpca._data import blocks
 from jaxpca._data.covariance import hermitian_source
 from jaxpca._data.dense import RowSource
 from jaxpca._data.moments import (
@@ -37,6 +37,7 @@ from jaxpca._data.moments import (
 )
 from jaxpca._data.plain import deviations, rough_mean
 from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
+from jaxpca._engine.sizes import Shape, choose_blocking
 from jaxpca._model.fitting import as_result, pose, pose_batch
 
 
@@ -83,10 +84,11 @@ def _part(part: Sketch, whole: Moments) -> tuple[Array, Array]:
     return root(share) * rows, share * part._lost
 
 
-def _shortened(answer: Decomposition, rows: Array, rank: int) -> tuple[Array, Array]:
-    """The first `rank` of these rows, and a bound on what the others held."""
-    unsolved = jnp.where(answer.info.converged, 0, answer.info.residual * answer.variances[0])
-    return rows[:rank], (answer.variances[rank:].sum() + unsolved) * answer.unit**2
+def _gram_by_blocks(rows: Array) -> Array:
+    """A CPU would copy long rows twice to multiply them whole."""
+    source, ones = RowSource(rows, None), jnp.ones_like(rows[0])
+    blocking = choose_blocking(Shape.of_source(as_batch(source)), "cpu", "gram")
+    return blocks.gram(source, blocks.Scaler(0 * ones, None, ones), blocking)
 
 
 @program
@@ -94,20 +96,27 @@ def _truncated(whole: Moments, rows: Array, lost: Array, *, rank: int) -> Sketch
     # In this unit no square overflows, and no variance has decayed out of range.
     unit = power_of_two((abs(whole._unit) * root(whole._matrix.real)).max())
     rows, options = rows / unit, Options(k=min(rank + 1, rows.shape[1]))
+    gram = lax.platform_dependent(
+        rows, cpu=_gram_by_blocks, default=lambda a: matmul(a, adjoint(a))
+    )
+    pairs = from_batch(leading_pairs(pose_batch(hermitian_source(gram.conj()), Hints()), options))
+
+    def dropped(answer: Decomposition) -> Array:
+        unsolved = jnp.where(answer.info.converged, 0, answer.info.residual * answer.variances[0])
+        return (answer.variances[rank:].sum() + unsolved) * (answer.unit * unit) ** 2
+
+    def by_mixing() -> tuple[Array, Array]:
+        """The rows need not be orthogonal, so this takes half the time of a whole fit."""
+        return matmul(pairs.components[:rank] * unit, rows), dropped(pairs)
 
     def by_deflation() -> tuple[Array, Array]:
         answer = from_batch(_components(rows, Hints(), options)[0])
-        lengths = root(unless_tied(answer.variances)) * answer.unit
-        return _shortened(answer, lengths[:, None] * answer.components, rank)
+        lengths = root(unless_tied(answer.variances[:rank])) * answer.unit * unit
+        return lengths[:, None] * answer.components[:rank], dropped(answer)
 
-    # The rows need not be orthogonal. So if the Gram matrix resolves the cut, its eigenvectors
-    # mix them, in half the time of a whole fit.
-    gram = hermitian_source(matmul(rows.conj(), rows.T))
-    answer = from_batch(leading_pairs(pose_batch(gram, Hints()), options))
-    is_blurred = answer.variances[-1] < faint_level(rows.dtype) * answer.variances[0]
-    mixing, dropped = _shortened(answer, answer.components, rank)
-    kept, dropped = cond(is_blurred, by_deflation, (matmul(mixing, rows), dropped))
-    return _as_sketch(whole, kept * unit, lost + dropped * unit * unit)
+    is_resolved = pairs.variances[-1] >= faint_level(rows.dtype) * pairs.variances[0]
+    kept, more = lax.cond(is_resolved, by_mixing, by_deflation)
+    return _as_sketch(whole, kept, lost + more)
 
 
 def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
