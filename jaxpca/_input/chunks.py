@@ -66,7 +66,7 @@ def is_sliceable(source: Any) -> bool:
 def default_rows(d: int, rank: int | None = None) -> int:
     """A sketch is quickest with about as many rows as its `rank`, once it has more than that."""
     rows = _PARCEL_BYTES // (max(d, 1) * 4)
-    return max(1024, rows) if rank is None else max(rank + 2, min(rows, 128))
+    return max(1024, rows) if rank is None else max(rank + 1, min(rows, 128))
 
 
 def _slices(source: Any, rows: int | None, rank: int | None) -> Iterator[Any]:

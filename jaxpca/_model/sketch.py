@@ -21,7 +21,7 @@ from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, sum_of_outer
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
 from jaxpca._data import blocks
@@ -101,20 +101,23 @@ def _truncated(whole: Moments, rows: Array, lost: Array, *, rank: int) -> Sketch
     )
     pairs = from_batch(leading_pairs(pose_batch(hermitian_source(gram.conj()), Hints()), options))
 
-    def dropped(answer: Decomposition) -> Array:
-        unsolved = jnp.where(answer.info.converged, 0, answer.info.residual * answer.variances[0])
-        return (answer.variances[rank:].sum() + unsolved) * (answer.unit * unit) ** 2
+    def dropped(answer: Decomposition, is_sharp: Array | bool) -> Array:
+        error = jnp.where(is_sharp, 0, answer.info.residual * answer.variances[0])
+        return (abs(answer.variances[rank:]).sum() + error) * (answer.unit * unit) ** 2
 
     def by_mixing() -> tuple[Array, Array]:
         """The rows need not be orthogonal, so this takes half the time of a whole fit."""
-        return matmul(pairs.components[:rank] * unit, rows), dropped(pairs)
+        return matmul(pairs.components[:rank] * unit, rows), dropped(pairs, is_sharp=False)
 
     def by_deflation() -> tuple[Array, Array]:
         answer = from_batch(_components(rows, Hints(), options)[0])
-        lengths = root(unless_tied(answer.variances[:rank])) * answer.unit * unit
-        return lengths[:, None] * answer.components[:rank], dropped(answer)
+        vectors, variances = answer.components[:rank], unless_tied(answer.variances[:rank])
+        # The vectors are too long by ε/4 on average, which would add up over the updates.
+        squares = sum_of_outer(vectors[..., None], vectors[..., None])[:, 0, 0].real
+        lengths = root(variances / squares) * answer.unit * unit
+        return lengths[:, None] * vectors, dropped(answer, answer.info.converged)
 
-    is_resolved = pairs.variances[-1] >= faint_level(rows.dtype) * pairs.variances[0]
+    is_resolved = pairs.variances[rank - 1] >= faint_level(rows.dtype) * pairs.variances[0]
     kept, more = lax.cond(is_resolved, by_mixing, by_deflation)
     return _as_sketch(whole, kept, lost + more)
 

@@ -167,7 +167,7 @@ def test_a_stream_of_any_source_is_the_sketch_of_its_rows():
 def test_a_rank_above_the_columns_loses_nothing():
     model = jaxpca.fit_stream(X[:, :3], rank=RANK, chunk_rows=CHUNK)
     assert_promise(model, X[:, :3])
-    assert model.components.shape == (3, 3) and model.info.residual == 0
+    assert model.components.shape == (3, 3) and model.info.residual < 1e-5
 
 
 @jax.jit
