@@ -77,16 +77,25 @@ def sketch(turns: int) -> Iterator[dict[str, Any]]:
         }
 
 
-def _stream_wide(rows: int) -> dict[str, Any]:
+def _stream_wide(rows: int, is_low_rank: bool) -> dict[str, Any]:
+    """Data of lower rank than the sketch needs deflation, which takes the most memory."""
     random = np.random.default_rng(0)
-    chunks = (random.random((RANK, WIDE), "f4") for _ in range(rows // RANK))
+    direction = random.random(WIDE, "f4")
+
+    def chunk() -> np.ndarray:
+        if is_low_rank:
+            return random.random((RANK, 1), "f4") * direction
+        return random.random((RANK, WIDE), "f4")
+
+    chunks = (chunk() for _ in range(rows // RANK))
     elapsed = seconds(lambda: jaxpca.fit_stream(chunks, K, rank=RANK))
     device: Any = jax.devices()[0]
     peak = status("VmHWM") if on_cpu() else device.memory_stats()["peak_bytes_in_use"]
-    return {"rows": rows, "columns": WIDE, "seconds": elapsed, "peak MB": peak / 1e6}
+    data = f"{rows:,}×{WIDE:,}" + ", of rank 1" * is_low_rank
+    return {"data": data, "seconds": elapsed, "peak MB": peak / 1e6}
 
 
 def sketch_memory(turns: int) -> Iterator[dict[str, Any]]:
     """200,000 columns at rank 64. The peak is the device's, or on a CPU the whole process's."""
-    for rows in WIDE_ROWS, 10 * WIDE_ROWS:
-        yield in_a_new_process(_stream_wide, rows)
+    for rows, is_low_rank in (WIDE_ROWS, False), (10 * WIDE_ROWS, False), (WIDE_ROWS, True):
+        yield in_a_new_process(_stream_wide, rows, is_low_rank)

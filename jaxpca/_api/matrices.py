@@ -13,6 +13,7 @@ from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._autodiff.spectral import Jet, function_of, jet
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base.batches import as_batch, from_batch
+from jaxpca._base.control import cond
 from jaxpca._base.directions import is_lopsided
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.host import on_host
@@ -33,6 +34,7 @@ from jaxpca._input.moments import as_data
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
 from jaxpca._model.fitting import pose, pose_batch
+from jaxpca._solvers.library import eigh
 
 
 def center(x: Any, /, *, weights: Any = None) -> Array:
@@ -282,20 +284,27 @@ def _whitening_of_model(
 @program_split_by(lambda a: leading_axes(a, a.ndim - 2))
 def _spectrum(a: Array) -> tuple[Array, Array]:
     """Constant eigenpairs with `V A = Λ V`, in which values that are only rounding are 0."""
-    a = lax.stop_gradient(a).astype(working_dtype(a.dtype))
-    source = hermitian_source(hermitian_part(a))
-    answer = decompose(pose_batch(source, Hints()), Options(k=a.shape[-1]))
-    vectors, unit = answer.components, answer.unit[:, None]
-    solved = answer.variances * unit * unit
-    # The solver errs by ε of the largest value, and a Rayleigh quotient by ε of the entries that
-    # its vector mixes. Their difference shows the first error, and `sizes` bound the second.
-    values = (matmul(vectors, source.matrix) * vectors.conj()).real.sum(-1)
-    sizes = (matmul(abs(vectors), abs(source.matrix)) * abs(vectors)).sum(-1)
-    is_noise = abs(values) <= noise_level(a.dtype) / 4 * sizes + 2 * abs(values - solved)
-    is_noise |= (values < 0) & ~is_negative(values, solved[:, :1])
-    is_sound = answer.info.converged & ~is_lopsided(a).ravel()
-    vectors = jnp.where(is_sound[:, None, None], vectors.conj(), jnp.nan)
-    return from_batch((jnp.where(is_noise, 0, values), vectors), a.shape[:-2])
+    given = lax.stop_gradient(a).astype(working_dtype(a.dtype))
+    a, d, level = hermitian_part(given), a.shape[-1], noise_level(given.dtype)
+
+    def judged(solved: Array, vectors: Array) -> tuple[Array, Array, Array]:
+        """A Rayleigh quotient errs only by ε of the `sizes` of the entries that it mixes."""
+        values = (matmul(vectors, a) * vectors.conj()).real.sum(-1)
+        sizes = (matmul(abs(vectors), abs(a)) * abs(vectors)).sum(-1)
+        is_noise = abs(values) <= level / 4 * sizes + 2 * abs(values - solved)
+        is_noise |= (values < 0) & ~is_negative(values, solved[..., :1])
+        return jnp.where(is_noise, 0, values), vectors, abs(values - solved) <= 2 * level * sizes
+
+    def by_the_engine() -> tuple[Array, Array, Array]:
+        problem = pose_batch(hermitian_source(a.conj()), Hints())
+        answer = from_batch(decompose(problem, Options(d, by_entries=True)), a.shape[:-2])
+        unit = answer.unit[..., None]
+        return judged(answer.variances * unit * unit, answer.components)
+
+    # For one matrix the library is quicker, but in mixed units it loses the small values.
+    quick = judged(*eigh(a.conj(), d))
+    values, vectors, _ = cond(a.ndim > 2 or ~quick[2].all(), by_the_engine, quick)
+    return values, jnp.where(is_lopsided(given)[..., None, None], jnp.nan, vectors)
 
 
 @program_split_by(lambda a, *_: leading_axes(a, a.ndim - 2))

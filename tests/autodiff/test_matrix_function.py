@@ -68,6 +68,8 @@ def test_values_and_derivatives_at_exact_and_near_ties(dtype):
             assert_each(value, each(reference, a), rtol)
             moved = central(lambda t, f=reference: each(f, wide_dtype(a) + t * wide_dtype(e)))
             assert_each(slope, moved, 2 * rtol)
+        alone = with_slope(f, a[0], e[0])  # which has another solver
+        assert_each(alone, (reference(wide_dtype(a[0])), moved[0]), 2 * rtol)
 
 
 @pytest.mark.sampled
@@ -132,6 +134,11 @@ def test_only_rounding_counts_as_zero():
     assert rank(f32(np.cov(dataset("digits").T))) == 61  # three pixels are constant
     assert rank(with_eigenvalues(np.geomspace(1, 1e-5, 64))) == 64
     assert rank(f32(np.diag(np.geomspace(1, 1e-20, 64)))) == 64
+
+
+def test_the_logarithm_of_a_covariance_in_mixed_units():
+    a = f32(np.cov((normal((200, 64)) * 10 ** normal(64, seed=1)).T))
+    assert_relative(jaxpca.matrix_function(jnp.log, a), by_eigh(np.log, a), 1e-5)
 
 
 @pytest.mark.parametrize(
