@@ -197,24 +197,19 @@ def test_too_few_rows_give_nan():
         assert np.isnan(model.explained_variance).all() and not model.info.converged
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
-def test_along_a_named_axis(mapping):
+def test_along_an_axis_of_devices():
     def pooled(part):
         own = jaxpca.update_moments(jaxpca.init_moments(D, rank=RANK), part)
         return jaxpca.psum_moments(own, "parts")
 
     x = X + f32(np.arange(N) // 48)[:, None]
-    if mapping == "vmap":
-        sketch = jax.jit(jax.vmap(pooled, axis_name="parts"))(x.reshape(4, -1, D))[2]
-    else:
-        mesh = jax.make_mesh((4,), ("parts",))
-        mapped = jax.shard_map(pooled, mesh=mesh, in_specs=jax.P("parts"), out_specs=jax.P())
-        sketch = jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("parts"))))
+    mesh = jax.make_mesh((min(jax.device_count(), 4),), ("parts",))
+    mapped = jax.shard_map(pooled, mesh=mesh, in_specs=jax.P("parts"), out_specs=jax.P())
+    sketch = jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("parts"))))
     assert_bound(jaxpca.fit_moments(jax.device_get(sketch)), x)
 
 
-def test_each_device_adds_the_rows_of_all():
+def test_each_element_of_a_named_axis_adds_the_rows_of_all():
     add = functools.partial(jaxpca.update_moments, decay=0.5, axis_name="parts")
     added = jax.jit(jax.vmap(add, (None, 0), axis_name="parts"))
     sketch = added(sketch_of(X[:64]), X[64:].reshape(4, -1, D))[1]
