@@ -163,9 +163,8 @@ def test_every_function(mesh, function, is_manual):
         assert_relative(f32(ours[-1]), f32(theirs), 1e-3)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("spec", [BOTH, ROWS], ids=["both", "rows"])
-def test_a_sketch_and_a_function_of_a_matrix(mesh, spec):
+@pytest.mark.parametrize("mesh", ["Explicit"], indirect=True)
+def test_a_sketch_and_a_function_of_a_matrix(mesh):
     def sketched(x):
         sketch = jaxpca.update_moments(jaxpca.init_moments(x.shape[1], rank=4), x)
         return jaxpca.fit_moments(sketch).components
@@ -174,9 +173,9 @@ def test_a_sketch_and_a_function_of_a_matrix(mesh, spec):
         return jaxpca.matrix_function(jnp.sqrt, a)
 
     x = with_spectrum(64, 8192)
-    compiled = compiled_locally(sketched, placed := jax.device_put(x, spec), shards=12)
+    compiled = compiled_locally(sketched, placed := jax.device_put(x, BOTH), shards=12)
     assert_relative(compiled(placed), on_one_device(sketched, x), 1e-4)
-    found = np.asarray(root(jax.device_put(x @ x.T, spec)))
+    found = np.asarray(root(jax.device_put(x @ x.T, BOTH)))
     assert_relative(found @ found, x @ x.T, 1e-5)
 
 

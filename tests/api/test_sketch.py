@@ -140,7 +140,6 @@ def test_a_tolerance_judges_the_bound():
     assert 0 < bound < 0.5 and verdicts == [False, True]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{"center": False}, {"scale": np.linspace(0.1, 3, D)}])
 def test_about_zero_and_with_a_given_scale(options):
     model = jaxpca.fit_moments(sketch_of(X), 3, **options)

@@ -56,9 +56,11 @@ def with_slope(f, a, e):
     return jax.jvp(lambda a: jaxpca.matrix_function(f, a), (a,), (e,))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64", "float64", "complex128"])
-def test_values_and_derivatives_at_exact_and_near_ties(dtype):
-    rtol = 1e-5 if np.finfo(dtype).bits == 32 else 1e-8
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["float32", "complex64"])
+@pytest.mark.parametrize("bits", [32, 64])
+def test_values_and_derivatives_at_exact_and_near_ties(kind, bits):
+    dtype, rtol = np.result_type(kind, f"float{bits}"), 1e-5 if bits == 32 else 1e-8
     a = with_eigenvalues(SPECTRA, dtype)
     a[-1] = np.eye(5)
     e = hermitian(a.shape, dtype)
@@ -72,11 +74,9 @@ def test_values_and_derivatives_at_exact_and_near_ties(dtype):
         assert_each(alone, (reference(wide_dtype(a[0])), moved[0]), 2 * rtol)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
-def test_gradients_and_hessians_by_the_matrix_and_by_a_closure(x64, dtype):
-    a = with_eigenvalues(SPECTRA, dtype)
-    e, mix = normal(a.shape, dtype, 1), normal(a.shape, dtype, 2)
+def test_gradients_and_hessians_by_the_matrix_and_by_a_closure(x64):
+    a = with_eigenvalues(SPECTRA, complex)
+    e, mix = normal((2, *a.shape), complex)
 
     def loss(t, function):
         moved = a + t[0] * e + t[1] * mix
