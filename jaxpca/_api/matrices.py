@@ -303,7 +303,7 @@ def _spectrum(a: Array) -> tuple[Array, Array]:
 
     # For one matrix the library is quicker, but in mixed units it loses the small values.
     quick = judged(*eigh(a.conj(), d))
-    values, vectors, _ = cond(a.ndim > 2 or ~quick[2].all(), by_the_engine, quick)
+    values, vectors, _ = cond(jnp.array(a.ndim > 2 or ~quick[2].all()), by_the_engine, quick)
     return values, jnp.where(is_lopsided(given)[..., None, None], jnp.nan, vectors)
 
 

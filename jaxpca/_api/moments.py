@@ -180,7 +180,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     """
     require_moments(moments)
     merge: Any = merge_sketches_along if isinstance(moments, Sketch) else merge_along
-    pooled = merge(moments, axis_name)
+    pooled = merge(moments, axis=axis_name)
     return jax.tree.unflatten(jax.tree.structure(moments), jax.tree.leaves(pooled))
 
 

@@ -102,7 +102,7 @@ def fit_stream(
     by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto" and not rank
 
     parcels = counted(pack(itertools.chain(iter([first]), chunks), rows, stable=bool(source.shape)))
-    is_precise, first = first.is_precise, None
+    is_precise, first = first.is_precise, None  # so that a wide chunk is not kept to the end
     if by_numpy:
         require_room_for_moments(d, wide)
         scatter, stored = _sum_by_numpy(parcels, d, wide)
@@ -174,7 +174,7 @@ def _sum_compiled(parcels: Iterable[Parcel], moments: Moments, rows: int) -> Mom
     for parcel in parcels:
         length = min(max(round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
         is_short = on_host(parcel.x) and len(parcel.x) < length
-        if running:
+        if running:  # the device has worked on that parcel while this one was read
             _require_sound(moments.mean, running)
         moments, running = absorb(moments, parcel.table, None, length if is_short else None), parcel
     if running:

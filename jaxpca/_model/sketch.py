@@ -18,7 +18,7 @@ from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base import batch_last
 from jaxpca._base.batches import as_batch, from_batch
-from jaxpca._base.floats import power_of_two, real_dtype, standard_promotion, two_sum
+from jaxpca._base.floats import power_of_two, real_dtype, two_sum
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, sum_of_outer
@@ -91,8 +91,7 @@ def _gram_by_blocks(rows: Array) -> Array:
     return blocks.gram(source, blocks.Scaler(0 * ones, None, ones), blocking)
 
 
-@program
-def _truncated(whole: Moments, rows: Array, lost: Array, *, rank: int) -> Sketch:
+def _truncated(whole: Moments, rows: Array, lost: Array, rank: int) -> Sketch:
     # In this unit no square overflows, and no variance has decayed out of range.
     unit = power_of_two((abs(whole._unit) * root(whole._matrix.real)).max())
     rows, options = rows / unit, Options(k=min(rank + 1, rows.shape[1]))
@@ -102,6 +101,7 @@ def _truncated(whole: Moments, rows: Array, lost: Array, *, rank: int) -> Sketch
     pairs = from_batch(leading_pairs(pose_batch(hermitian_source(gram.conj()), Hints()), options))
 
     def dropped(answer: Decomposition, is_sharp: Array | bool) -> Array:
+        """The next variance, and its error unless it is right beside itself."""
         error = jnp.where(is_sharp, 0, answer.info.residual * answer.variances[0])
         return (abs(answer.variances[rank:]).sum() + error) * (answer.unit * unit) ** 2
 
@@ -126,15 +126,17 @@ def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
     """With the rank of the first."""
     whole = merge_pair(_columns(a), _columns(b))
     rows, lost = zip(_part(a, whole), _part(b, whole), strict=True)
-    return _truncated(whole, jnp.concatenate(rows), sum(lost), rank=a.rank)
+    return _truncated(whole, jnp.concatenate(rows), sum(lost), a.rank)
 
 
-@standard_promotion()
-def merge_sketches_along(own: Sketch, axis: Hashable) -> Sketch:
+@program
+def merge_sketches_along(own: Sketch, *, axis: Hashable) -> Sketch:
     whole = merge_along(_columns(own), axis)
     rows, lost = _part(own, whole)
-    rows = lax.all_gather(rows, axis, tiled=True, to="invarying")
-    return _truncated(whole, rows, lax.psum(lost, axis), rank=own.rank)
+    # After `all_gather`, JAX would not know that the rows are the same everywhere.
+    is_own = jnp.arange(lax.axis_size(axis))[:, None, None] == lax.axis_index(axis)
+    rows = lax.collapse(lax.psum(jnp.where(is_own, rows, 0), axis), 0, 2)
+    return _truncated(whole, rows, lax.psum(lost, axis), own.rank)
 
 
 def fit_sketch(sketch: Sketch, hints: Hints, options: Options) -> PCAResult:

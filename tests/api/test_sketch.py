@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax import P
 from scipy import sparse
 
 import jaxpca
@@ -196,15 +197,16 @@ def test_too_few_rows_give_nan():
         assert np.isnan(model.explained_variance).all() and not model.info.converged
 
 
-def test_along_an_axis_of_devices():
+@pytest.mark.skipif(jax.device_count() < 8, reason="Needs eight devices.")
+def test_along_one_axis_of_a_mesh():
     def pooled(part):
         own = jaxpca.update_moments(jaxpca.init_moments(D, rank=RANK), part)
         return jaxpca.psum_moments(own, "parts")
 
     x = X + f32(np.arange(N) // 48)[:, None]
-    mesh = jax.make_mesh((min(jax.device_count(), 4),), ("parts",))
-    mapped = jax.shard_map(pooled, mesh=mesh, in_specs=jax.P("parts"), out_specs=jax.P())
-    sketch = jax.jit(mapped)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("parts"))))
+    with jax.set_mesh(jax.make_mesh((4, 2), ("parts", "columns"))):
+        mapped = jax.shard_map(pooled, in_specs=P("parts"), out_specs=P(), axis_names={"parts"})
+        sketch = jax.jit(mapped)(jax.device_put(x, P("parts", "columns")))
     assert_bound(jaxpca.fit_moments(jax.device_get(sketch)), x)
 
 
