@@ -21,7 +21,7 @@ from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import power_of_two, real_dtype, two_sum
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, sum_of_outer
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, squared_norms
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
 from jaxpca._data import blocks
@@ -113,8 +113,7 @@ def _truncated(whole: Moments, rows: Array, lost: Array, rank: int) -> Sketch:
         answer = from_batch(_components(rows, Hints(), options)[0])
         vectors, variances = answer.components[:rank], unless_tied(answer.variances[:rank])
         # The vectors are too long by ε/4 on average, which would add up over the updates.
-        squares = sum_of_outer(vectors[..., None], vectors[..., None])[:, 0, 0].real
-        lengths = root(variances / squares) * answer.unit * unit
+        lengths = root(variances / squared_norms(vectors)) * answer.unit * unit
         return lengths[:, None] * vectors, dropped(answer, answer.info.converged)
 
     is_resolved = pairs.variances[rank - 1] >= faint_level(rows.dtype) * pairs.variances[0]
