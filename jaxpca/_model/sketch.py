@@ -125,7 +125,7 @@ def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
     """With the rank of the first."""
     whole = merge_pair(_columns(a), _columns(b))
     rows, lost = zip(_part(a, whole), _part(b, whole), strict=True)
-    return _truncated(whole, jnp.concatenate(rows), sum(lost), a.rank)
+    return _truncated(whole, jnp.concatenate(rows), lost[0] + lost[1], a.rank)
 
 
 @program
