@@ -16,17 +16,17 @@ from typing import NamedTuple
 from benchmarks.workloads import WORKLOADS
 
 CHECKOUT = Path(__file__).parents[1]
+_API_TESTS = "values bad_input transform moments sketch ascent verify missing sparse power"
+_API_TESTS += " operators groups kernels compare stiff"
 TESTS = [
     *(f"tests/{folder}" for folder in ("fused", "engine", "solvers", "autodiff", "host")),
-    *(f"tests/api/test_{name}.py" for name in ("values", "bad_input", "transform", "moments")),
-    *(f"tests/api/test_{name}.py" for name in ("ascent", "verify", "missing", "sparse")),
-    *(
-        f"tests/api/test_{name}.py"
-        for name in ("operators", "groups", "kernels", "compare", "stiff")
-    ),
+    *(f"tests/api/test_{name}.py" for name in _API_TESTS.split()),
     "tests/test_properties.py",
     "tests/test_default_flags.py",
 ]
+# Those that are short come first.
+STUDIES = "power matrix_function eigenpairs untidy groups hessian transform sketch sketch_memory"
+STUDIES += " from_numpy first_call"
 PARTS = ("batches", "mosaic", "tests", "fits", "studies")
 
 
@@ -63,18 +63,9 @@ def parts(backend: str, folder: Path, options: list[str]) -> dict[str, list[Step
     return {
         "batches": [step._replace(limit=85) for step in implementations],
         "mosaic": [kernel] if gpu else [],
-        "tests": [Step("tests", [*pytest, *TESTS])],
+        "tests": [Step("tests", [*pytest, "--sample", *TESTS])],
         "fits": benchmarks(*WORKLOADS),
-        "studies": benchmarks(
-            "untidy",
-            "eigenpairs",
-            "hessian",
-            "groups",
-            "power",
-            "first_call",
-            "transform",
-            "from_numpy",
-        ),
+        "studies": benchmarks(*STUDIES.split()),
     }
 
 

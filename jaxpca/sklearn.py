@@ -17,7 +17,7 @@ from jaxpca._base.signs import orient
 from jaxpca._input.arguments import choice
 from jaxpca._input.containers import as_array
 from jaxpca._input.frames import as_frame
-from jaxpca._input.placement import require_room_for_moments
+from jaxpca._input.placement import require_room_for_squares
 from jaxpca._input.rowwise import by_numpy
 from jaxpca._input.table import as_table
 from jaxpca._model.projection import LOG_DENSITY, Axes, Q, RowFunction
@@ -377,7 +377,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             # No other solver can mend a variance that is out of range.
             if model.info.converged or underflows or np.isnan(variances).any():
                 return model
-        require_room_for_moments(min(x.shape), _dtype_of(x))
+        size, advice = (
+            min(x.shape),
+            "Use fewer features, or svd_solver='auto' and fewer components.",
+        )
+        require_room_for_squares(size, _dtype_of(x), f"The dense {size}×{size} arrays", advice)
         return jaxpca.fit(x, k, solver="eigh", weights=weights)
 
     def _adopt(self, model: jaxpca.PCAResult, size: int, dtype: np.dtype) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import zero_from_primal as zero_tangent
+from jax.custom_derivatives import zero_from_primal
 
 from jaxpca._autodiff.ties import drawn_together
 from jaxpca._base.batches import each_element
@@ -195,7 +195,7 @@ def _pairs_jvp(options: Options, rotates: bool, primals: tuple, tangents: tuple)
     answer = leading_pairs(problem, options._replace(tie_widths=True, basis=basis), rotates)
     element_tangent = functools.partial(_element_tangent, options, rotates)
     moved = each_element(element_tangent, problem, change, answer)
-    tangent = vary_like(zero_tangent(answer)._replace(**moved), answer)
+    tangent = vary_like(zero_from_primal(answer)._replace(**moved), answer)
     if options.tie_widths:  # the caller is this rule, for a derivative of higher order
         return answer, tangent
     if problem.source.signs != "any":

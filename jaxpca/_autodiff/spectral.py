@@ -57,7 +57,13 @@ def jet(f: Callable[[Array], Array], values: Array) -> Jet:
     at = jnp.where(is_regular, values, values + 1)  # or reverse mode would multiply 0 by inf
     heights = jnp.where(is_regular, height(at), lax.stop_gradient(height(values)))
     curvatures = _finite(lax.stop_gradient(derivative(slope)(values)))
-    return heights, jnp.where(is_regular, slope(at), 0), curvatures
+    # The rule has no terms for the ends of the spectrum acting on the rest, as by `values.max()`.
+    slopes = slope(at)
+    for is_end in at == at.max(-1, keepdims=True), at == at.min(-1, keepdims=True):
+        moves = jax.jvp(height, (at,), (jnp.ones_like(at) * is_end,))[1]
+        is_coupled = ~is_end & (abs(moves) > resolution_level(at.dtype) * abs(slopes))
+        slopes = jnp.where(is_coupled, jnp.nan, slopes)
+    return heights, jnp.where(is_regular, slopes, 0), curvatures
 
 
 def _pairs(a: Array) -> tuple[Array, Array]:

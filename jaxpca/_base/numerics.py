@@ -1,4 +1,4 @@
-"""Small numerical helpers, and the one matrix product with its precision and its order of sums."""
+"""Every form of matrix product, with its precision and its order of sums, and small helpers."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpca._base.floats import working_dtype
@@ -23,6 +23,11 @@ _NARROW = 7
 SHORT_STRIP = 256
 _LONG_STRIP = 2**12
 _LONG_SUM = 2**17
+# The terms that one product may sum, since an outlier rounds away those that follow it. That costs
+# most with under 8 columns, and on tensor cores, where the large product of a split has less.
+_STRIP, _SPLIT_STRIP = 1024, 512
+# The small products of a split are summed in strips this many times as long as the large one.
+_SPLIT_STRIPS = 8
 _LANES = 8  # at most, between which the strips of a product are shared
 _STRIPS_IN_LANE = 4  # at least, so that the lanes' sums stay small beside the operands
 TWO_LANES = 2 * _STRIPS_IN_LANE * SHORT_STRIP  # terms
@@ -54,6 +59,12 @@ def _safe_strip(m: Any, length: Any, n: Any) -> int | None:
         return SHORT_STRIP if length > 2 * SHORT_STRIP else None
     # The strips' products must not outgrow the operands.
     return max(_LONG_STRIP, 4 * min(m, n)) if length > _LONG_SUM else None
+
+
+def strip_length(side: int, narrow: bool, split: bool) -> int:
+    """No shorter than half of the product's `side`, or the partial products outgrow the data."""
+    strip = max(_SPLIT_STRIP if split else SHORT_STRIP if narrow else _STRIP, side // 128 * 64)
+    return strip * _SPLIT_STRIPS if split else strip
 
 
 def _in_strips(a: Array, axis: int, strip: int, shards: int) -> list[Array]:
@@ -117,6 +128,23 @@ def sum_of_outer(a: Array, b: Array, strip: int | None = None) -> Array:
     return _product_by_strips(a.conj(), b, -2, strip)
 
 
+def split_square(y: Array, strip: int | None) -> Array:
+    """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
+
+    Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
+    makes two of those free. Tensor cores round towards zero, so the error of a sum grows in
+    proportion to its length, and the one large product is cut into shorter strips.
+    """
+    terms = []
+    for _ in range(3):
+        terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
+        y = y - terms[-1]
+    high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
+    mixed = sum_of_outer(high, middle, strip) + sum_of_outer(high, low, strip)
+    small = mixed + mixed.T + sum_of_outer(middle, middle, strip)
+    return sum_of_outer(high, high, strip and strip // _SPLIT_STRIPS) + small
+
+
 def adjoint(a: AnyArray) -> AnyArray:
     return a.mT.conj()
 
@@ -171,4 +199,4 @@ def root(a: AnyArray) -> AnyArray:
 
 def inverse_root(a: Array) -> Array:
     """`1 / sqrt(a)` in one kernel, and 0 with a zero derivative where `a` is not positive."""
-    return jax.lax.rsqrt(jnp.where(a <= 0, jnp.inf, a))
+    return lax.rsqrt(jnp.where(a <= 0, jnp.inf, a))

@@ -14,18 +14,13 @@ from jaxpca._base.batch_last import stored, to_first
 from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import epsilon, two_sum, working_dtype
 from jaxpca._base.meshes import spread
-from jaxpca._base.numerics import SHORT_STRIP, abs2, adjoint, matmul, sum_of_outer
+from jaxpca._base.numerics import abs2, adjoint, matmul, split_square, sum_of_outer
 from jaxpca._base.sparse import Sparse
 
 T = TypeVar("T")
 
 # Adding up to this many blocks plainly loses under 1e-6 in float32. More are compensated.
 _PLAIN_SUM_BLOCKS = 128
-# The terms that one product may sum, since an outlier rounds away those that follow it. That costs
-# most with under 8 columns, and on tensor cores, where the large product of a split has less.
-_STRIP, _SPLIT_STRIP = 1024, 512
-# The small products of a split are summed in strips this many times as long as the large one.
-_SPLIT_STRIPS = 8
 
 
 class Rows(NamedTuple):
@@ -74,12 +69,6 @@ class Scaler(NamedTuple):
         """With the batch first, and stored, so that a pass does not gather it for every row."""
         scaler = to_first(self)
         return scaler if len(scaler.scale_factor) == 1 else jax.tree.map(stored, scaler)
-
-
-def strip_length(side: int, narrow: bool, split: bool) -> int:
-    """No shorter than half of the product's `side`, or the partial products outgrow the data."""
-    strip = max(_SPLIT_STRIP if split else SHORT_STRIP if narrow else _STRIP, side // 128 * 64)
-    return strip * _SPLIT_STRIPS if split else strip
 
 
 def heaviest_row(rows: Rows, by_sum: bool = True) -> Array:
@@ -180,27 +169,10 @@ def _column_block(rows: Rows, scaler: Scaler, span: _Span, part: slice = slice(N
     return y if span.fresh is None else jnp.where(span.fresh, y, 0)
 
 
-def _split_square(y: Array, strip: int | None) -> Array:
-    """`yᵀy` for float32 from bfloat16 products, which run on a GPU's tensor cores.
-
-    Three bfloat16 terms hold a float32 exactly. Of their nine products six matter, and symmetry
-    makes two of those free. Tensor cores round towards zero, so the error of a sum grows in
-    proportion to its length, and the one large product is cut into shorter strips.
-    """
-    terms = []
-    for _ in range(3):
-        terms.append(lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7))
-        y = y - terms[-1]
-    high, middle, low = (term.astype(jnp.bfloat16) for term in terms)
-    mixed = sum_of_outer(high, middle, strip) + sum_of_outer(high, low, strip)
-    small = mixed + mixed.T + sum_of_outer(middle, middle, strip)
-    return sum_of_outer(high, high, strip and strip // _SPLIT_STRIPS) + small
-
-
 def _products(panels: list[Array], blocking: Blocking) -> list[Array]:
     """The blocks of `YᴴY` on and above its diagonal."""
     if blocking.split:
-        return [_split_square(panels[0], blocking.strip)]
+        return [split_square(panels[0], blocking.strip)]
     pairs = itertools.combinations_with_replacement(panels, 2)
     return [sum_of_outer(a, b, blocking.strip) for a, b in pairs]
 

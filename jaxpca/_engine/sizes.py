@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxpca._base.batches import batch_size
 from jaxpca._base.meshes import shard_count
-from jaxpca._base.numerics import SHORT_STRIP, TWO_LANES
+from jaxpca._base.numerics import SHORT_STRIP, TWO_LANES, strip_length
 from jaxpca._base.platforms import Platform
 from jaxpca._data import entrywise
-from jaxpca._data.blocks import Blocking, strip_length
+from jaxpca._data.blocks import Blocking
 from jaxpca._data.grouped import block_length
 from jaxpca._data.groups import GroupSource
 from jaxpca._data.operator import OperatorSource

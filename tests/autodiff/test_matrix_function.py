@@ -123,6 +123,20 @@ def test_terms_with_no_finite_slope_are_left_out():
         np.testing.assert_allclose(by_closure, expected[1:], atol=1e-6)
 
 
+def test_a_function_that_mixes_eigenvalues_has_no_finite_wrong_derivative():
+    a = with_eigenvalues(SPECTRA)
+    e = hermitian(a.shape, a.dtype)
+
+    def floored(read):
+        return lambda v: jnp.maximum(v, read(v.max(-1, keepdims=True)) / 4)
+
+    value, slope = with_slope(floored(lambda top: top), a, e)
+    assert_each(value[:-1], by_eigh(lambda v: v.clip(0.75), a[:-1]), 1e-5)
+    assert np.isnan(slope[:-1]).all()
+    expected = central(lambda t: by_eigh(lambda v: v.clip(0.75), a + t * wide_dtype(e)))
+    assert_each(with_slope(floored(jax.lax.stop_gradient), a, e)[1][:-1], expected[:-1], 1e-4)
+
+
 def test_only_rounding_counts_as_zero():
     def rank(a):
         return round(float(jnp.trace(jaxpca.matrix_function(lambda v: v != 0, a))))
