@@ -18,6 +18,8 @@ from jaxpca._base.numerics import abs2, adjoint, divide, inverse_root, matmul, r
 
 # Two passes are the rule, and a third follows a breakdown. This only bounds the time of a fault.
 _MAX_PASSES = 12
+# A CPU copies the right operand of a product. With rows this long, that takes most of the time.
+_LONG = 2**12
 PROBES = 8  # random vectors, whose products show the norm of a matrix
 
 
@@ -83,7 +85,11 @@ def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
 
 def outside(rows: Array, basis: Array) -> Array:
     """`rows` without their parts along the orthonormal rows of `basis`."""
-    return rows - matmul(matmul(rows, adjoint(basis)), basis)
+    if rows.shape[-2] < basis.shape[-2] and basis.shape[-1] >= _LONG:
+        overlaps = adjoint(lax.optimization_barrier(matmul(basis, adjoint(rows))))
+    else:
+        overlaps = matmul(rows, adjoint(basis))
+    return rows - matmul(overlaps, basis)
 
 
 def are_independent(rows: Any, basis: Any, stored: DTypeLike | None = None) -> Any:
