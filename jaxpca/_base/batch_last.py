@@ -26,12 +26,11 @@ T = TypeVar("T")
 # loop. Its own reductions would store every product first, and take several kernels if longer,
 SHORT = 32
 _LIBRARY_SIZE = 4096  # unless the array is so large that a library takes over
-_FEW_ELEMENTS = 64  # for which that would cost more in compiling than it saves
 
 
 def unrolls(a: Array) -> bool:
     """Whether a sum over the first axis is written out."""
-    return a.shape[0] <= SHORT and a.shape[-1] > _FEW_ELEMENTS
+    return a.shape[0] <= SHORT and a.shape[-1] > 1
 
 
 def _reduce(reduction: Callable[..., Array], a: Array, neutral: float) -> Array:
@@ -167,7 +166,7 @@ def ranks(values: Array) -> Array:
 
 def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
     """The `count` largest `values` `(m, batch)` in order, with their `rows` `(m, d, batch)`."""
-    if not unrolls(values) or len(values) > 4:
+    if not unrolls(values) or len(values) > 4:  # comparing all pairs of more is slow to compile
         values, order = from_first(lax.top_k(to_first(values), count))
         return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
     chosen = ranks(once(values))[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
