@@ -124,8 +124,8 @@ def h100_cases() -> Iterator[Case]:
         "no library call": lambda ours, _: not ours.calls_a_library,
         "no loop over elements": lambda ours, _: ours.longest_counted_loop <= 16,
     }
-    limits["batch8"] = always_runs(130, 15, workloads["batch8"])
-    limits["batch16"] = always_runs(245, 15, workloads["batch16"])
+    limits["batch8"] = always_runs(100, 12.5, workloads["batch8"])
+    limits["batch16"] = always_runs(195, 12.5, workloads["batch16"])
     for name, workload in workloads.items():
         yield Case("fit", workload, fitter(workload), limits.get(name, {}))
     for name in ("tall", "wide", "square", "normals", "batch8"):

@@ -27,18 +27,20 @@ Reduced = tuple[Array, Array, Callable[[Array], Array]]
 _HALVINGS_AT_ONCE = 9  # where loops are unrolled; more would take long to compile
 
 
-def _reflect(a: Array, j: Array | int) -> tuple[Array, Array]:
-    """The matrix after the reflection `I - u uᵀ` that clears row `j`, and that `u`."""
-    index = jnp.arange(len(a))[:, None]
-    row = batch_last.stored(jnp.where(index > j, a[j], 0))
-    head = batch_last.stored(row[j + 1])
+def _reflection(row: Array, place: Array | int) -> tuple[Array, Array]:
+    """The `u` whose `I - u uᵀ` leaves only this entry of the row, and what that entry becomes."""
+    head = batch_last.stored(row[place])
     norm = jnp.sqrt(batch_last.inner(row, row))
-    squared = jnp.where(norm > epsilon(a.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
-    u = (row + jnp.where(index == j + 1, jnp.copysign(norm, head), 0)) / jnp.sqrt(squared)
-    u = batch_last.stored(u)
+    squared = jnp.where(norm > epsilon(row.dtype) ** 2, norm * (norm + abs(head)), jnp.inf)
+    signed = jnp.copysign(norm, head)
+    u = (row + jnp.where(jnp.arange(len(row))[:, None] == place, signed, 0)) / jnp.sqrt(squared)
+    return batch_last.stored(u), -signed
+
+
+def _reflected(a: Array, u: Array) -> Array:
     w = batch_last.inner(a, u[:, None])
     w = batch_last.stored(w - batch_last.inner(w, u) / 2 * u)
-    return a - (u[:, None] * w + w[:, None] * u), u
+    return a - (u[:, None] * w + w[:, None] * u)
 
 
 def _undo(z: Array, u: Array) -> Array:
@@ -47,7 +49,13 @@ def _undo(z: Array, u: Array) -> Array:
 
 def _reduce_in_a_loop(matrix: Array) -> Reduced:
     d = len(matrix)
-    a, reflections = scan(_reflect, matrix, jnp.arange(d - 2))
+
+    def clear_row(a: Array, j: Array) -> tuple[Array, Array]:
+        row = batch_last.stored(jnp.where(jnp.arange(d)[:, None] > j, a[j], 0))
+        u, _ = _reflection(row, j + 1)
+        return _reflected(a, u), u
+
+    a, reflections = scan(clear_row, matrix, jnp.arange(d - 2))
 
     def undo(z: Array, u: Array) -> tuple[Array, None]:
         return _undo(z, batch_last.stored(u)), None
@@ -61,11 +69,12 @@ def _reduce_in_a_loop(matrix: Array) -> Reduced:
 def _reduce_unrolled(a: Array) -> Reduced:
     """Each reflection touches only the rows and columns that are left, a third on average."""
     main, off, reflections = [], [], []
-    for j in range(len(a) - 2):
-        a, u = _reflect(a, 0)
-        first, a = lax.optimization_barrier((a[0, :2], a[1:, 1:]))
-        main.append(first[0])
-        off.append(first[1])
+    for j in range(1, len(a) - 1):
+        row, rest = lax.optimization_barrier((a[0], a[1:, 1:]))
+        u, entry = _reflection(row[1:], 0)
+        a = _reflected(rest, u)
+        main.append(row[0])
+        off.append(entry)
         reflections.append(jnp.pad(u, ((j, 0), (0, 0))))
     restore = functools.partial(functools.reduce, _undo, reflections[::-1])
     # Left alone, XLA would read every one of the matrices again wherever the diagonals are used.
