@@ -41,7 +41,9 @@ def random_rows(seed: Array, stream: ArrayLike, shape: tuple[int, ...], dtype: D
         return bits ^ (bits >> 16)
 
     salt = scramble(seed + scramble(jnp.asarray(stream).astype(jnp.uint32) + 1))
-    bits = scramble(scramble(lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)) ^ salt)
+    # With the salt in it from the start, XLA does not keep the first round outside a loop.
+    rows, columns = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
+    bits = scramble(scramble((rows + salt) * np.uint32(shape[1]) + columns) ^ salt)
     uniform = bits.astype(real_dtype(dtype)) / 2.0**31 - 1
     return (uniform * math.sqrt(3 / shape[-1])).astype(dtype)
 
