@@ -166,7 +166,7 @@ def ranks(values: Array) -> Array:
 
 def falling(values: Array, rows: Array, count: int) -> tuple[Array, Array]:
     """The `count` largest `values` `(m, batch)` in order, with their `rows` `(m, d, batch)`."""
-    if not unrolls(values) or len(values) > 4:  # comparing all pairs of more is slow to compile
+    if not unrolls(values):
         values, order = from_first(lax.top_k(to_first(values), count))
         return values, jnp.take_along_axis(rows, order[:, None], 0, mode="promise_in_bounds")
     chosen = ranks(once(values))[:, None] == jnp.arange(count, dtype=values.dtype)[:, None]
