@@ -78,11 +78,8 @@ def _cholesky_qr(rows: Array, shift: Array) -> tuple[Array, Array, Array]:
     factor = linalg.cholesky(gram + jnp.where(is_exact, 0, shift) * identity)
     has_failed = jnp.isnan(factor[-1, -1])
     factor = jnp.where(has_failed, identity, factor)
-    return (
-        matmul(linalg.lower_inverse(factor), rows),
-        is_exact,
-        jnp.where(has_failed, 16 * shift, shift),
-    )
+    rows = matmul(linalg.lower_inverse(factor), rows)
+    return rows, is_exact, jnp.where(has_failed, 16 * shift, shift)
 
 
 def outside(rows: Array, basis: Array) -> Array:

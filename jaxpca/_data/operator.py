@@ -27,11 +27,12 @@ def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array, Array]:
 
     The first comes from two steps of the power method, which square nothing. The second is how far
     the product of a sum is from the sum of the products, whatever precision they were made in. The
-    bend is the same for a vector times 0 or -2. No rounding shows in that, only nonlinearity.
+    bend is the same for a vector times -2 or 0. No rounding shows in that, only nonlinearity.
     """
 
     def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rows, factor = divide(state[0], abs(state[0]).max()), -2 * index.astype(zeros.real.dtype)
+        # The -2 comes first, as a random vector shows the largest error.
+        rows, factor = divide(state[0], abs(state[0]).max()), 2 * index.astype(zeros.real.dtype) - 2
         images = multiply(jnp.concatenate([rows, rows[:1] + rows[1:], factor * rows[:1]]))
         first, second, both, scaled = divide(images, abs(images[:3]).max())
         error = divide(norms(first + second - both), norms(first) + norms(second))
