@@ -7,26 +7,23 @@ from jaxpca._api.ascent import (
     projection_variance,
     reconstruction_error,
 )
-from jaxpca._api.compare import align, principal_angles
 from jaxpca._api.eigenpairs import eigenpairs
-from jaxpca._api.explain import explain
 from jaxpca._api.files import load, save
-from jaxpca._api.fit import fit, fit_batch
-from jaxpca._api.given import fit_covariance
+from jaxpca._api.fit import explain, fit, fit_batch
+from jaxpca._api.given import fit_covariance, fit_kernel
 from jaxpca._api.groups import fit_groups
-from jaxpca._api.kernels import fit_kernel
 from jaxpca._api.matrices import center, covariance, matrix_function, projector, whitening_matrix
 from jaxpca._api.missing import fit_missing, impute
-from jaxpca._api.model import components_for_variance, summary, truncate
+from jaxpca._api.model import align, components_for_variance, principal_angles, summary, truncate
 from jaxpca._api.moments import (
     fit_moments,
+    fit_stream,
     init_moments,
     merge_moments,
     psum_moments,
     update_moments,
 )
 from jaxpca._api.power import power_step
-from jaxpca._api.stream import fit_stream
 from jaxpca._api.transform import (
     hotelling_t2,
     inverse_transform,

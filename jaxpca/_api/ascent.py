@@ -9,23 +9,29 @@ from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.batches import from_batch
-from jaxpca._base.directions import are_independent, outside
-from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
+from jaxpca._base.directions import outside
+from jaxpca._base.floats import power_of_two, working_dtype
 from jaxpca._base.host import private_copy
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul
 from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, History
 from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_directions, as_optional, require_finite, require_independent
 from jaxpca._input.containers import as_array
 from jaxpca._input.device import checked_rows
 from jaxpca._input.options import as_hints, as_options
-from jaxpca._input.table import as_data_set
+from jaxpca._input.table import (
+    as_data_set,
+    as_directions,
+    as_optional,
+    require_finite,
+    require_independent,
+)
 from jaxpca._model.fitting import as_result, pose
 from jaxpca._solvers import sphere
+from jaxpca._solvers.ascent import MAX_STEPS
 
 
 def projection_variance(
@@ -154,7 +160,7 @@ def maximize_variance(
         `info.converged` then also means that each variance is within 1% of itself, wherever `fit`
         promises that.
     max_steps : int, optional
-        The most steps for each component. The default is 5000.
+        The most steps of each climb to a component. The default is 5000.
     history : bool
         Whether to record the objective and the residual at every step.
     center, scale, weights, ddof
@@ -171,12 +177,13 @@ def maximize_variance(
     if step_size is not None and method == "conjugate":
         raise ValueError('step_size needs method="gradient": "conjugate" finds the best step.')
     options = as_options("ascent", center, scale, ddof, max_steps)
-    options = options._replace(method=method, history=check.flag("history", history))
+    log_length = (options.max_steps or MAX_STEPS) if check.flag("history", history) else None
+    options = options._replace(method=method, log_length=log_length)
     table = as_data_set(x, weights, options.ddof)
     shape, names = table.x.shape, table.names
     hints, options = as_hints(shape, n_components, options, init, key, tol, scale, names)
     rows = checked_rows(table, options.center, options.scale)
-    return _climb(rows, step_size, hints, options=options)
+    return _climb(rows, hints._replace(step_size=step_size), options=options)
 
 
 def ascent_step(
@@ -253,13 +260,8 @@ def _less_constraints(variance: Array, directions: Array, multipliers: Array) ->
 
 
 @program
-def _climb(
-    rows: RowSource, step_size: Array | None, hints: Hints, *, options: Options
-) -> AscentResult:
+def _climb(rows: RowSource, hints: Hints, *, options: Options) -> AscentResult:
     problem = pose(rows, hints, options)
-    if step_size is not None:
-        step_size = jnp.full(1, step_size, real_dtype(rows.dtype))
-        problem = problem._replace(start=problem.start._replace(step_size=step_size))
     answer = leading_pairs(problem, options)
     model, history = from_batch(as_result(answer, problem, options)), None
     if answer.log is not None:
@@ -286,12 +288,10 @@ def _take_step(
     def objective(u: Array) -> Array:
         return (shares * abs2(matmul(y, adjoint(u)))).sum()
 
-    given = jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype))
-    u = sphere.retract(given / power_of_two(abs(given).max(-1, keepdims=True)))
+    u = sphere.basis_of(jnp.atleast_2d(directions), working_dtype(directions.dtype, rows.dtype))
     size = jnp.where(size >= 0, size, jnp.nan).astype(unit.dtype)
     # The variance that the earlier directions leave. A difference from the total would cancel.
     along = (shares * abs2(matmul(y, adjoint(u)))).sum(0)
     left = lax.cumsum(along, reverse=True) + (shares * abs2(outside(y, u))).sum()
     moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, left[:, None]))
-    sound = jnp.isfinite(moved).all() & are_independent(given, u, directions.dtype).all()
-    return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)
+    return jnp.where(jnp.isfinite(moved).all(), moved, jnp.nan).reshape(directions.shape)

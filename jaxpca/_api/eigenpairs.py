@@ -23,18 +23,16 @@ from jaxpca._base.platforms import default_device, platform_of
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Eigenpairs
 from jaxpca._base.sparse import Sparse, as_sparse, prepared
-from jaxpca._data.covariance import hermitian_source
-from jaxpca._data.operator import OperatorSource, probe
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.matrices import OperatorSource, hermitian_source, probe
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import rows_in
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import require_in_range, to_device, upload
 from jaxpca._input.functions import Linear
 from jaxpca._input.matrices import as_any_matrix, is_scipy_operator
 from jaxpca._input.options import as_hints, as_options, as_request
 from jaxpca._input.placement import require_room_for_squares
-from jaxpca._input.table import Table
+from jaxpca._input.table import Table, rows_in
 from jaxpca._model.fitting import flagged, pairs_of
 from jaxpca._numpy.eigenpairs import eigenpairs_of
 from jaxpca._solvers.lanczos import MAX_STEPS

@@ -16,16 +16,15 @@ from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
 from jaxpca._data.dense import RowSource
 from jaxpca._data.groups import GroupSource
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_weights, in_row_order
 from jaxpca._input.containers import as_array
 from jaxpca._input.device import Placed, integer_deviations, is_wide_integer, to_device
 from jaxpca._input.frames import index_of
 from jaxpca._input.names import named
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.placement import padded_rows
-from jaxpca._input.table import Table, as_table
+from jaxpca._input.table import Table, as_table, as_weights, in_row_order
 from jaxpca._model.fitting import as_result, pose_batch, voided
 from jaxpca._model.mean import with_origin
 

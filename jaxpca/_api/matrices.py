@@ -18,14 +18,13 @@ from jaxpca._base.directions import is_lopsided
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.host import on_host
 from jaxpca._base.noise import is_negative, noise_level
-from jaxpca._base.numerics import divide, hermitian_part, matmul, root
+from jaxpca._base.numerics import hermitian_part, inverse_root, matmul, root
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Moments, PCAResult
-from jaxpca._data.covariance import covariance_source, hermitian_source
 from jaxpca._data.dense import RowSource
+from jaxpca._data.matrices import covariance_source, hermitian_source
 from jaxpca._data.plain import deviations
-from jaxpca._data.source import Source
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.problem import Hints, Options, Source
 from jaxpca._engine.run import decompose
 from jaxpca._input import arguments as check
 from jaxpca._input.device import checked_rows, upload
@@ -217,8 +216,9 @@ def _form_covariance(data: RowSource | Moments, *, center: bool, ddof: float) ->
     if isinstance(data, Moments):
         matrix, unit, _, count = covariance_source(data, center, ddof)
     else:
-        count, _, _, unit, _, matrix = from_batch(scatter_of(as_batch(data.guarded(ddof)), center))
-        matrix *= count / (count - ddof)
+        found = from_batch(scatter_of(as_batch(data.guarded(ddof)), center))
+        count, unit = found.n_samples, found.unit
+        matrix = found.matrix * (count / (count - ddof))
     matrix = hermitian_part(matrix.conj() * unit[:, None] * unit)
     return jnp.where((count > ddof) & jnp.isfinite(matrix).all(), matrix, jnp.nan)
 
@@ -261,7 +261,7 @@ def _form_whitening_matrix(
     identity = jnp.eye(options.k, dtype=problem.source.dtype)
     formed = working_covariance(from_batch(problem), answer, options)[0].times(identity)
     values = answer.variances * ratio + lax.stop_gradient(ridge)
-    inverse_roots = jet(lambda v: (jnp.arange(len(v)) < k) * divide(1, root(v)), values)
+    inverse_roots = jet(lambda v: (jnp.arange(len(v)) < k) * inverse_root(v), values)
     matrix = function_of(
         formed * ratio + ridge * identity, values, answer.components, inverse_roots
     )
@@ -273,11 +273,11 @@ def _whitening_of_model(
     components: Array, variances: Array, converged: Array, ridge: Array, *, fills: bool
 ) -> Array:
     (k, d), ridge = components.shape[-2:], jnp.asarray(ridge, variances.dtype)
-    along = divide(1, root(unless_tied(variances) + ridge))
+    along = inverse_root(unless_tied(variances) + ridge)
     matrix = matmul(components.mT * along[..., None, :], components.conj())
     if fills and k < d:
         others = jnp.eye(d, dtype=matrix.dtype) - matmul(components.mT, components.conj())
-        matrix += others * divide(1, root(ridge))
+        matrix += others * inverse_root(ridge)
     return jnp.where(converged[..., None, None] & (ridge >= 0), hermitian_part(matrix), jnp.nan)
 
 

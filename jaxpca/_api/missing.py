@@ -20,14 +20,13 @@ from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.results import Info, PCAResult
 from jaxpca._base.signs import pointing_like, usable
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.problem import Hints, Options
-from jaxpca._input.arrays import require_enough
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input.device import to_device
 from jaxpca._input.names import column_order, named, names_of
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.placement import padded_rows
 from jaxpca._input.rowwise import require_match, require_model, results_of
-from jaxpca._input.table import as_data_set, as_table
+from jaxpca._input.table import as_data_set, as_table, require_enough
 from jaxpca._model.fitting import fit_source
 from jaxpca._model.incomplete import FILLS
 from jaxpca._model.mean import with_origin

@@ -1,7 +1,10 @@
-"""Mergeable means and covariances, for data that comes in pieces."""
+"""Data that comes in pieces: mergeable means and covariances, and streams larger than memory."""
 
 import dataclasses
-from collections.abc import Hashable
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,32 +16,30 @@ from jax.typing import DTypeLike
 from jaxpca._autodiff.scatter import scatter_of
 from jaxpca._base import floats
 from jaxpca._base.batches import as_batch, from_batch
-from jaxpca._base.host import is_concrete, is_scipy, spans
+from jaxpca._base.extras import needs_extra
+from jaxpca._base.host import is_concrete, is_scipy, on_host, spans
+from jaxpca._base.noise import count_slack
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult, Sketch
-from jaxpca._data.covariance import covariance_source
 from jaxpca._data.dense import RowSource
+from jaxpca._data.matrices import covariance_source
 from jaxpca._data.moments import Sum, exact, merge_along, merge_pair, of_precise_rows, pack_moments
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input import placement
-from jaxpca._input.chunks import default_rows
+from jaxpca._input.chunks import Chunks, default_rows, pack
 from jaxpca._input.device import require_in_range, samples_to_device
 from jaxpca._input.moments import bare, in_order_of, rank_of, require_moments, require_within_rank
 from jaxpca._input.names import joined, named, names_of
 from jaxpca._input.options import as_hints, as_options, as_request
-from jaxpca._input.table import Table, as_table
+from jaxpca._input.table import Table, as_table, require_enough
+from jaxpca._model import sketch
 from jaxpca._model.fitting import fit_source
 from jaxpca._model.mean import exact_mean, from_numpy, with_exact_mean
-from jaxpca._model.sketch import (
-    empty_sketch,
-    fit_sketch,
-    merge_sketches,
-    merge_sketches_along,
-    sketch_of,
-)
 from jaxpca._numpy import scatter as host
 from jaxpca._numpy.fit import fit_scatter
+
+_SMALLEST_PARCEL = 256  # rows
 
 
 def init_moments(
@@ -179,7 +180,7 @@ def psum_moments(moments: Moments, axis_name: Hashable, /) -> Moments:
     [150.0, 150.0, 150.0]
     """
     require_moments(moments)
-    merge: Any = merge_sketches_along if isinstance(moments, Sketch) else merge_along
+    merge: Any = sketch.merge_sketches_along if isinstance(moments, Sketch) else merge_along
     pooled = merge(moments, axis=axis_name)
     return jax.tree.unflatten(jax.tree.structure(moments), jax.tree.leaves(pooled))
 
@@ -227,16 +228,18 @@ def fit_moments(
     k = rank if n_components is None else n_components
     hints, options = as_hints((d, d), k, options, init, key, tol, scale, names)
     require_within_rank(rank, options)
-    return named(solve_moments(moments, hints, options), names)
+    return named(_solve_moments(moments, hints, options), names)
 
 
 def _moments_of(rows: RowSource) -> Moments:
-    count, shift, offset, unit, _, matrix = from_batch(scatter_of(as_batch(rows), True))
+    count, shift, offset, unit, _, matrix, _ = from_batch(scatter_of(as_batch(rows), True))
     return pack_moments(exact(count), floats.two_sum(shift, offset), unit, exact(matrix))
 
 
 @program
-def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array | None) -> Moments:
+def _absorb_rows(
+    moments: Moments, rows: RowSource, origin: Sum | None, decay: Array | None
+) -> Moments:
     if decay is not None:
         decay = jnp.where((decay >= 0) & (decay <= 1), decay, jnp.nan).astype(moments.count.dtype)
         count, error = moments.count * decay, moments._count_error * decay
@@ -246,7 +249,7 @@ def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array 
     rows = RowSource(rows.x.reshape(-1, len(moments.mean)), jax.tree.map(jnp.ravel, rows.weights))
     if rows.dtype != moments.mean.dtype:
         rows = rows._replace(x=floats.cast("x", rows.x, moments.mean.dtype))
-    added = (sketch_of if isinstance(moments, Sketch) else _moments_of)(rows.guarded(None))
+    added = (sketch.sketch_of if isinstance(moments, Sketch) else _moments_of)(rows.guarded(None))
     if origin is not None:
         high, error = floats.two_sum(origin[0].astype(rows.dtype), added.mean)
         mean, error = floats.two_sum(high, error + origin[1].astype(rows.dtype) + added._mean_error)
@@ -254,27 +257,27 @@ def _absorb(moments: Moments, rows: RowSource, origin: Sum | None, decay: Array 
     return _merged(moments, added)
 
 
-def absorb(
+def _absorb(
     moments: Moments, table: Table, decay: Array | None = None, length: int | None = None
 ) -> Moments:
     """Add dense rows by the compiled program. Host rows may be padded to a `length`."""
     rows, origin = samples_to_device(table, center=True, length=length)
     if origin is not None:
         origin = floats.split_float(origin, table.dtype)
-    return _absorb(moments, rows, origin, decay)
+    return _absorb_rows(moments, rows, origin, decay)
 
 
 def _update_compiled(moments: Moments, table: Table, decay: Array | None, padded: bool) -> Moments:
     table.require_finite()
     if not (padded or is_scipy(table.x)) or 0 in table.x.shape:
-        return absorb(moments, table, decay)
+        return _absorb(moments, table, decay)
     table = table.flattened()
     n, d = table.x.shape
     for rows in spans(n, default_rows(d, rank_of(moments))):
         part = table.part(rows)
         part = part._replace(x=part.x.toarray()) if is_scipy(part.x) else part
         length = placement.padded_length(len(part.x)) if padded else None
-        moments, decay = absorb(moments, part, decay, length), None
+        moments, decay = _absorb(moments, part, decay, length), None
     return moments
 
 
@@ -296,18 +299,18 @@ def _update_by_numpy(moments: Moments, table: Table, decay: Array | None) -> Mom
 
 @program
 def _zeros(*, d: int, rank: int | None, dtype: np.dtype) -> Moments:
-    return empty_sketch(d, rank, dtype) if rank else host.empty_moments(d, dtype, jnp)
+    return sketch.empty_sketch(d, rank, dtype) if rank else host.empty_moments(d, dtype, jnp)
 
 
 @program
 def _merged(a: Any, b: Any) -> Moments:
-    return merge_sketches(a, b) if isinstance(a, Sketch) else merge_pair(a, b)
+    return sketch.merge_sketches(a, b) if isinstance(a, Sketch) else merge_pair(a, b)
 
 
 @program
 def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
     if isinstance(moments, Sketch):
-        model = fit_sketch(moments, hints, options)
+        model = sketch.fit_sketch(moments, hints, options)
     else:
         model = fit_source(covariance_source(moments, options.center, options.ddof), hints, options)
     if not options.center:
@@ -315,7 +318,7 @@ def _solve(moments: Moments, hints: Hints, *, options: Options) -> PCAResult:
     return dataclasses.replace(model, mean=jnp.where(jnp.isnan(model.mean), np.nan, moments.mean))
 
 
-def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
+def _solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult:
     """`fit_moments` without its checks."""
     dtype, suits_numpy = moments.mean.dtype, options.solver == "auto" and not rank_of(moments)
     if suits_numpy and placement.eager_platform(moments, hints) == "cpu":
@@ -330,3 +333,144 @@ def solve_moments(moments: Moments, hints: Hints, options: Options) -> PCAResult
     if not is_concrete(model.mean):
         return dataclasses.replace(model, mean_remainder=moments._mean_error)
     return with_exact_mean(model, exact_mean(model.mean, moments._mean_error))
+
+
+def fit_stream(
+    source: Any,
+    /,
+    n_components: int | None = None,
+    *,
+    rank: int | None = None,
+    chunk_rows: int | None = None,
+    progress: bool = False,
+    solver: str = "auto",
+    center: bool = True,
+    scale: Any = False,
+    weights: Any = None,
+    ddof: float = 1,
+    init: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | None = None,
+) -> PCAResult:
+    """Fit data that is read once, a chunk at a time. It keeps only the mean and covariance.
+
+    Parameters
+    ----------
+    source : iterable of (m, ..., d) chunks, or an (n, ..., d) object with row slices
+        It may be a generator, an `np.memmap`, an h5py or zarr array, or a `scipy.sparse` matrix.
+        All axes but the last are pooled as rows. A chunk may be a pair `(x, mask)`, with a boolean
+        for each row.
+    n_components : int, optional
+        The default is all `min(n, d)`, or the `rank` if that is fewer.
+    rank : int, optional
+        Keep a `Sketch` of so many directions, and no d×d matrix. `fit_moments` says how it errs.
+    chunk_rows : int, optional
+        The number of rows that are taken at a time. The default makes about 32 MB. With a `rank`,
+        it is at most 128, or just over the rank.
+    progress : bool
+        Whether to show a progress bar, which needs the extra `progress`.
+    weights : (n, ...) array, optional
+        There must be one for each row of the whole source.
+    solver, center, scale, ddof, init, key, tol, max_steps
+        As for `fit`.
+
+    Raises
+    ------
+    ValueError
+        If a chunk is bad, in which case the message gives its position. It is also raised if the
+        source is empty, if a variance overflows, or if d×d arrays would not fit in memory.
+
+    Examples
+    --------
+    >>> model = jaxpca.fit_stream((x[i : i + 40] for i in range(0, 150, 40)), 2)
+    >>> np.allclose(model.components, jaxpca.fit(x, 2).components, atol=1e-4)
+    True
+    """
+    options = as_options(solver, center, scale, ddof, max_steps)
+    rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
+    rank = None if rank is None else check.integer("rank", rank, 1)
+    source = Chunks(source, rows, rank, weights)
+    progress = check.flag("progress", progress)
+    if source.shape and not rank:  # before anything is read
+        placement.require_room_for_moments(source.shape[-1], np.dtype("float32"))
+    chunks = iter(source)
+    first = next(chunks, None)
+    if first is None:
+        raise ValueError("The source is empty. A generator can be read only once.")
+    d, dtype = first.x.shape[1], first.dtype
+    rows, wide = rows or default_rows(d, rank), floats.wide_dtype(dtype)
+    # Bad options are refused now, and not after the whole source has been read.
+    early = init if n_components else None
+    k = 1 if n_components is None else n_components
+    hints, options = as_hints((d, d), k, options, early, key, tol, scale, source.names)
+    require_within_rank(rank, options)
+    by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto" and not rank
+
+    parcels = pack(itertools.chain(iter([first]), chunks), rows, stable=bool(source.shape))
+    parcels = _with_progress_bar(parcels, source.shape) if progress else parcels
+    is_precise, first = first.is_precise, None  # so that a wide chunk is not kept to the end
+    if by_numpy:
+        placement.require_room_for_moments(d, wide)
+        nothing = host.from_moments(host.empty_moments(d, wide))
+        scatter = _summed(source, parcels, _add_by_numpy, nothing)
+        count = np.asarray(scatter.n_samples)
+    else:
+        add = functools.partial(_add_compiled, rows)
+        moments = _summed(source, parcels, add, init_moments(d, rank=rank, dtype=dtype))
+        count = np.asarray(moments.count)
+    n, names = source.count, source.names
+    if not n:
+        raise ValueError("The source is empty: none of its chunks has a row.")
+    what = "The number of rows" if weights is None and count == n else "sum(weights)"
+    require_enough(count, options.ddof, count_slack(dtype, dtype), what)
+
+    k = min(n, d, rank or d) if n_components is None else n_components
+    hints, options = as_hints((n, d), k, options, init, key, tol, scale, names)
+    if by_numpy:
+        stored = max(source.dtypes, key=floats.stored_rounding)
+        model = fit_scatter(scatter, stored, wide, as_request(hints, options, dtype))
+        model = from_numpy(model, stored)
+    else:
+        moments = of_precise_rows(moments) if is_precise else moments
+        model = _solve_moments(moments, hints, options)
+    if not np.isfinite(np.asarray(model.total_variance)):
+        raise ValueError(
+            f"The variance of the source is too small or too large for {dtype}. Rescale the data, "
+            'or call jax.config.update("jax_enable_x64", True) and pass float64.'
+        )
+    return named(model, names)
+
+
+def _with_progress_bar(parcels: Iterable[Table], shape: tuple | None) -> Iterator[Table]:
+    with needs_extra("progress", "progress=True"):
+        from tqdm.auto import tqdm
+    total = math.prod(shape[:-1]) if shape else None
+    with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
+        for parcel in parcels:
+            yield parcel
+            bar.update(len(parcel.x))
+
+
+def _summed(source: Chunks, parcels: Iterable[Table], add: Callable, total: Any) -> Any:
+    """Only if a parcel has spoiled the mean is it searched for the cause."""
+    start, running = 0, None
+    for parcel in itertools.chain(parcels, [None]):
+        if running:  # a device has worked on that parcel while this one was read
+            if not np.isfinite(total.mean).all():
+                source.refuse(running, start, total.mean.dtype)
+            start += len(running.x)
+        total, running = add(total, parcel) if parcel else total, parcel
+    return total
+
+
+def _add_by_numpy(total: host.Scatter, parcel: Table) -> host.Scatter:
+    """There is no second pass to recover small variances, so the products are formed in 64 bits."""
+    added = host.scatter_of(np.asarray(parcel.x), parcel.weights, total.mean.dtype)
+    return host.merged(total, added)
+
+
+def _add_compiled(rows: int, moments: Moments, parcel: Table) -> Moments:
+    length = min(max(placement.round_up(len(parcel.x)), _SMALLEST_PARCEL), rows)
+    is_short = on_host(parcel.x) and len(parcel.x) < length
+    return _absorb(moments, parcel, None, length if is_short else None)

@@ -13,10 +13,9 @@ from jaxpca._base.results import KernelPCAResult, PCAResult
 from jaxpca._data.dense import RowSource
 from jaxpca._input import arguments as check
 from jaxpca._input import rowwise
-from jaxpca._input.arrays import as_optional, as_weights
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.names import names_of
-from jaxpca._input.table import as_table
+from jaxpca._input.table import as_optional, as_table, as_weights
 from jaxpca._model import projection
 from jaxpca._model.incomplete import Q_AND_FREEDOM
 from jaxpca._model.projection import Axes

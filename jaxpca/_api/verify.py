@@ -9,20 +9,20 @@ from jax import Array, lax
 from jaxpca._base import linalg, results
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import seed_of
-from jaxpca._base.floats import epsilon, power_of_two, real_dtype, working_dtype
+from jaxpca._base.floats import epsilon, near_one, power_of_two, real_dtype, working_dtype
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import floors_of_rows, is_flat, noise_level, promised_level, stray_distance
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
 from jaxpca._base.printing import Findings
 from jaxpca._base.program import program
 from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
-from jaxpca._data.covariance import covariance_source
 from jaxpca._data.dense import RowSource
+from jaxpca._data.matrices import covariance_source
 from jaxpca._data.plain import deviations, rough_mean
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_directions
 from jaxpca._input.moments import as_data
 from jaxpca._input.names import names_of
+from jaxpca._input.table import as_directions
 from jaxpca._proof.components import Rounding
 from jaxpca._proof.ranks import Claim, check_ranks
 from jaxpca._proof.report import Case, judge
@@ -154,7 +154,7 @@ def _examine(
         )
     y, u = y.astype(dtype), jnp.atleast_2d(u).astype(dtype)
     if subspace:
-        u /= power_of_two(abs(u).max(-1, keepdims=True))
+        u = near_one(u)
     unit, valid = power_of_two(abs(y).max()), jnp.isfinite(y).all() & jnp.isfinite(abs2(u).sum())
     stated = None if stated is None or subspace else stated / unit / unit
     y, mean = jnp.where(valid, y / unit, 0), jnp.where(valid, mean / unit, 0)

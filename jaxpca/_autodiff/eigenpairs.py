@@ -24,9 +24,8 @@ from jaxpca._base.floats import standard_promotion
 from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, matmul
 from jaxpca._data.plain import Differentiable
-from jaxpca._data.source import Signs
-from jaxpca._engine.case import affords_basis
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
+from jaxpca._data.problem import Basis, Decomposition, Options, Problem, Signs
+from jaxpca._engine.plan import affords_basis
 from jaxpca._engine.run import decompose
 from jaxpca._engine.sizes import Shape
 

@@ -12,7 +12,7 @@ from jaxpca._base.floats import standard_promotion
 from jaxpca._base.numerics import divide
 from jaxpca._data.dense import RowSource
 from jaxpca._data.plain import deviations
-from jaxpca._data.scatter import Scatter
+from jaxpca._data.problem import Scatter
 from jaxpca._engine.run import measure_scatter
 
 

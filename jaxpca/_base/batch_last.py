@@ -103,6 +103,12 @@ def product(a: Array, b: Array) -> Array:
     return from_first(matmul(to_first(a), to_first(b)))
 
 
+def outside(rows: Array, directions: Array) -> Array:
+    """`rows` `(m, d, batch)` without their parts along these orthonormal ones."""
+    overlaps = product(rows, directions.swapaxes(0, 1).conj())
+    return rows - product(overlaps, directions)
+
+
 def diagonal(a: Array) -> Array:
     """The real diagonal `(d, batch)` of Hermitian matrices `(d, d, batch)`."""
     d = len(a)

@@ -57,6 +57,11 @@ def power_of_two(a: Any) -> Any:
     return lax.bitcast_convert_type(bits & exponent, a.dtype)
 
 
+def near_one(a: Array, axis: int | None = -1) -> Array:
+    """Scaled exactly along an axis, so that no product with it overflows or underflows."""
+    return a * reciprocal(power_of_two(abs(lax.stop_gradient(a)).max(axis, keepdims=True)))
+
+
 def power_near_root(a: Array) -> Array:
     """A power of two near `sqrt(a)`, for `a >= 0`. It is neither 0 nor inf."""
     bits, one, exponent = _bits(a)

@@ -32,12 +32,11 @@ def _in_turn(routine: Callable[..., Any], batch: Batch) -> Any:
 
 
 def _by_tiles(routine: Callable[..., Any], batch: Batch) -> Any:
-    def call(tile: Batch) -> Any:
-        return routine(*tile)
+    def loop(share: Batch) -> Any:
+        return batches.in_tiles(lambda tile: routine(*tile), share, MOST_MATRICES)
 
-    if batches.batch_size(batch) <= MOST_MATRICES:
-        return call(batch)
-    return batches.on_each_device(lambda share: batches.in_tiles(call, share, MOST_MATRICES), batch)
+    is_small = batches.batch_size(batch) <= MOST_MATRICES
+    return routine(*batch) if is_small else batches.on_each_device(loop, batch)
 
 
 @batches.absorbs_vmap

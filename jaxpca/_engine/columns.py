@@ -10,9 +10,7 @@ from jaxpca._base.floats import power_of_two, reciprocal
 from jaxpca._base.noise import is_flat
 from jaxpca._base.numerics import SHORT_STRIP, divide, root
 from jaxpca._data.blocks import Blocking, Scaler
-from jaxpca._data.scatter import Scatter
-from jaxpca._data.source import Source
-from jaxpca._engine.problem import Options, Problem
+from jaxpca._data.problem import Options, Problem, Scatter, Source
 
 
 class Columns(NamedTuple):

@@ -23,9 +23,9 @@ from jaxpca._base.directions import orthonormalise_batch, random_rows
 from jaxpca._base.floats import allowing_64_bits, power_near_root, real_dtype, reciprocal
 from jaxpca._base.noise import is_beside_a_total, is_negative, promised_level, without_noise
 from jaxpca._base.numerics import divide
-from jaxpca._engine.problem import Basis, Problem
-from jaxpca._engine.routes.route import Attempt, Remainder, Route, share_left
-from jaxpca._solvers.solver import Spectrum, Start
+from jaxpca._data.problem import Basis, Problem, Start
+from jaxpca._engine.rounds import Attempt, Remainder, Route, share_left
+from jaxpca._solvers.solver import Spectrum
 
 # A column that is retired with this share of its axis left costs a variance as much, at most.
 _TRACE = 2e-3

@@ -16,12 +16,12 @@ from jaxpca._base import batch_last, noise
 from jaxpca._base.batches import in_tiles, pick
 from jaxpca._base.floats import allowing_64_bits, wide_dtype
 from jaxpca._base.platforms import Target, has_float64
-from jaxpca._data.operator import OperatorSource
+from jaxpca._data.matrices import OperatorSource
+from jaxpca._data.problem import Decomposition, Options, Problem
 from jaxpca._engine.fallback import redo_unresolved
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Decomposition, Options, Problem
 from jaxpca._engine.sizes import VECTOR, Shape, group_size
-from jaxpca._solvers.operators import Dense, Implicit
+from jaxpca._solvers.solver import Dense, Implicit
 
 Solve = Callable[[Shape, Options, Target, Problem], Decomposition]
 

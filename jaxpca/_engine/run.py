@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from jax.custom_batching import sequential_vmap
 
 from jaxpca._base import batch_last
@@ -12,17 +11,14 @@ from jaxpca._base.batches import absorbs_vmap, batch_size, in_tiles, pick
 from jaxpca._base.floats import real_dtype
 from jaxpca._base.meshes import replicated, spread
 from jaxpca._base.platforms import Target, by_platform
-from jaxpca._base.results import Info
 from jaxpca._data.dense import RowSource
 from jaxpca._data.groups import GroupSource
-from jaxpca._data.scatter import Scatter, recentred
+from jaxpca._data.problem import Decomposition, Options, Problem, Scatter, answer_like
 from jaxpca._engine.entries import solve_by_entries
 from jaxpca._engine.fallback import redo_unresolved
-from jaxpca._engine.fused import run_fused
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Basis, Decomposition, Options, Problem
 from jaxpca._engine.sizes import VECTOR, Shape, choose_blocking, tile_size
-from jaxpca._engine.stage import run_stage
+from jaxpca._engine.stage import run_fused, run_stage
 
 
 def _laid_out(source: Any, is_wide: bool) -> Any:
@@ -81,26 +77,8 @@ def _by_length(shape: Shape, options: Options, target: Target, problem: Problem)
     return redo_unresolved(redo, answer, groups.x.counted > usual, group)
 
 
-def _array(shape: Shape, dtype: Any, *axes: int) -> Any:
-    return jax.ShapeDtypeStruct((shape.elements, *axes), dtype)
-
-
-def _answer_like(shape: Shape, options: Options) -> Decomposition:
-    own, real = (partial(_array, shape, dtype) for dtype in (shape.dtype, real_dtype(shape.dtype)))
-    k, d, size = options.k, shape.d, shape.size(options)
-    return Decomposition(
-        components=own(k, d),
-        variances=real(k),
-        total=real(),
-        unit=real(),
-        mean=own(d),
-        scale=real(d) if options.scale else None,
-        n_samples=real(),
-        info=Info(converged=_array(shape, bool), steps=_array(shape, np.int32), residual=real()),
-        basis=Basis(real(size), own(size, size)) if options.basis else None,
-        tie_widths=real(k) if options.tie_widths else None,
-        log=real(k, 2, options.log_length) if options.log_length else None,
-    )
+def _for_each(shape: Shape, like: Any) -> Any:
+    return jax.tree.map(lambda a: a.update(shape=(shape.elements, *a.shape)), like)
 
 
 def _decompose(problem: Problem, options: Options) -> Decomposition:
@@ -108,7 +86,8 @@ def _decompose(problem: Problem, options: Options) -> Decomposition:
     follow = _by_length if shape.grouped else _follow_plan
     if options.by_entries:
         follow = partial(solve_by_entries, follow)
-    return by_platform(partial(follow, shape, options), problem, _answer_like(shape, options))
+    like = answer_like(options, shape.d, shape.size(options), shape.dtype)
+    return by_platform(partial(follow, shape, options), problem, _for_each(shape, like))
 
 
 def decompose(problem: Problem, options: Options) -> Decomposition:
@@ -128,13 +107,12 @@ def measure_scatter(rows: RowSource, center: bool) -> Scatter:
         rows = _laid_out(rows, is_wide=False)
 
         def measure(tile: RowSource) -> Scatter:
-            step = partial(tile.scatter, center, blocking, False)
-            return batch_last.to_first(recentred(step, tile.guess(center, blocking)))
+            return batch_last.to_first(tile.measure(center, blocking, diagonal_only=False))
 
         return in_tiles(measure, rows, tile_size(shape, target.platform, calls_library=False))
 
+    array: Any = jax.ShapeDtypeStruct
     d, real = shape.d, real_dtype(shape.dtype)
-    mean, own = _array(shape, shape.dtype, d), _array(shape, real, d)
-    matrix = _array(shape, shape.dtype, d, d)
-    like = Scatter(_array(shape, real), mean, mean, own, own, matrix)
-    return by_platform(on_platform, rows, like)
+    mean, own = array((d,), shape.dtype), array((d,), real)
+    like = Scatter(array((), real), mean, mean, own, own, array((d, d), shape.dtype))
+    return by_platform(on_platform, rows, _for_each(shape, like))

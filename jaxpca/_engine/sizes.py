@@ -10,14 +10,11 @@ from jaxpca._base.batches import batch_size
 from jaxpca._base.meshes import shard_count
 from jaxpca._base.numerics import SHORT_STRIP, TWO_LANES, strip_length
 from jaxpca._base.platforms import Platform
-from jaxpca._data import entrywise
 from jaxpca._data.blocks import Blocking
-from jaxpca._data.grouped import block_length
-from jaxpca._data.groups import GroupSource
-from jaxpca._data.operator import OperatorSource
-from jaxpca._data.source import Signs, Source
+from jaxpca._data.groups import GroupSource, block_length
+from jaxpca._data.matrices import OperatorSource
+from jaxpca._data.problem import Options, Problem, Signs, Source
 from jaxpca._data.sparse import SparseSource
-from jaxpca._engine.problem import Options, Problem
 from jaxpca._engine.tuning import GRAM_FROM, MB, TUNING
 
 VECTOR = 16  # float32 entries in the widest vector register
@@ -116,7 +113,8 @@ def _by_entry(shape: Shape, platform: Platform) -> bool:
     """Whether the entrywise kernel forms the covariance. Its code grows as the square of `d`."""
     most = 4 if shape.is_unblocked(platform) else TUNING[platform].entrywise_up_to
     is_dense_batch = shape.elements > 1 and not shape.sparse
-    return is_dense_batch and shape.d <= most and entrywise.supports(shape.n or 1)
+    # A longer running sum would lose too many digits.
+    return is_dense_batch and shape.d <= most and (shape.n or 1) <= SHORT_STRIP
 
 
 def tile_size(shape: Shape, platform: Platform, calls_library: bool) -> int:

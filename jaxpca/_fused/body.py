@@ -1,11 +1,13 @@
 """One element's whole fit, as straight-line code. It does the first round of the engine's loop."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxpca._base import noise
@@ -13,8 +15,14 @@ from jaxpca._base.batch_last import largest
 from jaxpca._base.floats import epsilon, power_of_two, reciprocal
 from jaxpca._base.numerics import add_up
 from jaxpca._base.platforms import Platform
+from jaxpca._base.results import Info
 from jaxpca._base.signs import sign_of
+from jaxpca._data.dense import GUESS_TOLERANCE, safe_range
+from jaxpca._data.problem import Basis, Decomposition, Options, Signs, answer_like
 from jaxpca._fused.backend import (
+    LEAST,
+    MOST,
+    SUM,
     Backend,
     Matrix,
     Upper,
@@ -24,48 +32,149 @@ from jaxpca._fused.backend import (
     inverse_root,
     square_root,
 )
-from jaxpca._fused.moments import Covariance, Elimination, measure
 from jaxpca._fused.rotations import Rotated, diagonalise, entry, lift_for, normalised
+
+# Thin planes are ordinary among so few columns, and get a pass of their own. With more columns,
+# that is left to the deflation of the elements that need it.
+FACTORED_UP_TO = 4
+# In a kernel, each array of the answer is a list, with the shares of its rows.
+Answer = tuple[Decomposition, Any]  # with whether the element needs deflation
+
+
+class Elimination(NamedTuple):
+    """A matrix as `Uᵀ middle U`, with an upper triangular `U` that leaves little to cancel."""
+
+    upper: Upper
+    middle: Upper
+
+    def scaled(self, ratio: Vector) -> "Elimination":
+        return self._replace(upper={(i, j): a * ratio[j] for (i, j), a in self.upper.items()})
+
+    def along(self, vector: Vector) -> Array:
+        """`v S vᵀ`, as accurate as the variance of the scores."""
+        d = len(vector)
+        u = [add_up(self.upper[i, j] * vector[j] for j in range(i, d)) for i in range(d)]
+        return add_up(u[i] * u[j] * (a if i == j else a + a) for (i, j), a in self.middle.items())
+
+
+class Covariance(NamedTuple):
+    """The covariance is `unit[i] * matrix[i, j] * unit[j]`."""
+
+    n_samples: Array
+    mean: Vector
+    unit: Vector
+    matrix: Upper
+    uneven: Array  # 1 where the matrix may be inaccurate, as with very uneven weights
+    factors: Elimination | None = None  # of the matrix, from the rows
+
+
+def upper_triangle(d: int) -> list[tuple[int, int]]:
+    return list(itertools.combinations_with_replacement(range(d), 2))
+
+
+def _counted(x: Vector, weight: Array | None, otherwise: float = 0) -> Vector:
+    return x if weight is None else [jnp.where(weight == 0, otherwise, a) for a in x]
+
+
+def _weighted(x: Vector, weight: Array | None, scale: Array | None = None) -> Vector:
+    if weight is None:
+        return x
+    weight = weight if scale is None else weight * scale
+    return [a * weight for a in x]
+
+
+def _survey(backend: Backend, d: int) -> tuple[Array, Vector, Vector, Vector]:
+    """The count, and each column's sum, least entry and greatest."""
+
+    def term(x: Vector, weight: Array | None) -> Vector:
+        sums = _weighted(_counted(x, weight), weight)
+        ends = *_counted(x, weight, LEAST.neutral), *_counted(x, weight, MOST.neutral)
+        return [*sums, *ends, jnp.ones_like(x[0]) if weight is None else weight]
+
+    *found, count = backend.fold(term, [SUM] * d + [LEAST] * d + [MOST] * d + [SUM])
+    return count, found[:d], found[d : 2 * d], found[2 * d :]
+
+
+def _elimination(matrix: Upper, d: int) -> Upper:
+    """The multiples of earlier columns in each later one. A pivot that is noise has none."""
+    left, steps = dict(matrix), {}
+    for i in range(d):
+        sound = left[i, i] > noise.floors_of_matrix(matrix[i, i], matrix[i, i].dtype)
+        for j in range(i + 1, d):
+            steps[i, j] = jnp.where(sound, left[i, j] * inverse(left[i, i]), 0)
+            for m in range(j, d):
+                left[j, m] -= steps[i, j] * left[i, m]
+    return steps
+
+
+def _measure(backend: Backend, d: int, options: Options) -> Covariance:
+    """In two passes over the rows, and a third for the factors."""
+    center, ddof = options.center, options.ddof
+    count, sums, least, most = _survey(backend, d)
+    if center:  # between the ends, which makes a constant column exactly 0
+        rough = [total * inverse(count) for total in sums]
+        origin = [
+            backend.once(jnp.where(mean > low, lax.min(mean, high), low))
+            for mean, low, high in zip(rough, least, most, strict=True)
+        ]
+    else:
+        origin = [jnp.zeros_like(count)] * d
+    reach = [lax.max(high - o, o - low) for o, low, high in zip(origin, least, most, strict=True)]
+    unit = [power_of_two(size) for size in reach]
+    scale_factor = [reciprocal(size) for size in unit]
+    shift = list(map(lax.mul, origin, scale_factor))
+    per_weight = reciprocal(power_of_two(count)) if backend.weighted else jnp.ones_like(count)
+    per_mass = inverse(count * per_weight)
+    per_sum = jnp.where(count > ddof, inverse((count - ddof) * per_weight), jnp.nan)
+    pairs = upper_triangle(d)
+
+    def scatter(steps: Upper) -> tuple[Vector, Upper]:
+        def term(x: Vector, weight: Array | None) -> Vector:
+            y = [a * g - s for a, g, s in zip(x, scale_factor, shift, strict=True)]
+            y = _counted(y, weight)
+            for (i, j), step in steps.items():
+                y[j] -= step * y[i]
+            heavy = _weighted(y, weight, per_weight)
+            return [*heavy, *(heavy[i] * y[j] for i, j in pairs)]
+
+        found = backend.fold(term, [SUM] * (d + len(pairs)))
+        offset = [total * per_mass if center else jnp.zeros_like(total) for total in found[:d]]
+        products = zip(pairs, found[d:], strict=True)
+        return offset, {(i, j): (p - found[i] * offset[j]) * per_sum for (i, j), p in products}
+
+    (origin, reach), measured = backend.without((origin, reach), lambda: scatter({}))
+    offset, matrix = measured
+    factors = None
+    if 1 < d <= FACTORED_UP_TO:
+        steps = jax.tree.map(backend.once, _elimination(matrix, d))
+        factors = Elimination(
+            steps | {(j, j): jnp.ones_like(count) for j in range(d)}, scatter(steps)[1]
+        )
+    mean = [o + off * size for o, off, size in zip(origin, offset, unit, strict=True)]
+    inaccurate = []
+    for j in range(d):
+        variance = matrix[j, j] * ((count - ddof) * inverse(count))  # with ddof=0
+        inaccurate.append(offset[j] * offset[j] > GUESS_TOLERANCE * variance)
+        inaccurate.append((variance < 1 / safe_range(count.dtype)) & (reach[j] > 0))
+        if options.scale:  # which would blow up a column that varies by rounding alone
+            flat = noise.is_flat(unit[j] * square_root(variance), mean[j])
+            flat &= reach[j] <= noise.stray_distance(mean[j])
+            matrix[j, j] = jnp.where(flat, 0, matrix[j, j])
+    uneven = jnp.where(any_of(inaccurate), jnp.ones_like(count), 0)
+    return Covariance(count, mean, unit, matrix, uneven, factors)
 
 
 class Task(NamedTuple):
+    options: Options
     d: int
-    k: int
-    center: bool
-    scale: bool
-    ddof: float
-    tie_widths: bool  # give those too
-    basis: bool  # give all eigenpairs too
-    signed: bool  # it is given a matrix of any signs, in units of 1
+    signs: Signs  # a matrix of any signs is given in units of 1
     has_rows: bool  # to which deflation could go back
     platform: Platform
 
-
-class Answer(NamedTuple):
-    """Each field is None if it was not asked for. In a kernel it lists the shares of its rows."""
-
-    components: Any
-    variances: Any  # in units of `unit²`
-    total: Any
-    unit: Any
-    mean: Any
-    scale: Any
-    n_samples: Any
-    converged: Any
-    sweeps: Any
-    residual: Any  # NaN for a bad element
-    basis_values: Any
-    basis_vectors: Any
-    tie_widths: Any
-    unresolved: Any  # whether the element needs deflation
-
-
-def shapes(task: Task) -> Answer:
-    """One element's."""
-    d, k = task.d, task.k
-    scale, ties = (d,) if task.scale else None, (k,) if task.tie_widths else None
-    values, vectors = ((d,), (d, d)) if task.basis else (None, None)
-    return Answer((k, d), (k,), (), (), (d,), scale, (), (), (), (), values, vectors, ties, ())
+    @property
+    def like(self) -> Answer:
+        like = answer_like(self.options, self.d, self.d, np.dtype(np.float32))
+        return like, like.info.converged
 
 
 class Setup(NamedTuple):
@@ -82,14 +191,14 @@ class Setup(NamedTuple):
 
 def _describe(task: Task, moments: Covariance) -> tuple[Upper, Setup]:
     """The working covariance, whose largest entry is near 1."""
-    if task.signed:
+    if task.signs == "any":
         unit = power_of_two(square_root(add_up(map(abs, moments.matrix.values()))))
         matrix = {at: a * reciprocal(unit) * reciprocal(unit) for at, a in moments.matrix.items()}
         return matrix, Setup(moments.n_samples, moments.mean, [], unit, moments.uneven, None, [])
     own = [moments.matrix[j, j] for j in range(task.d)]
     own = [jnp.where(variance < 0, 0, variance) for variance in own]  # NaN stays
     std = list(map(lax.mul, moments.unit, map(square_root, own)))
-    if task.scale:
+    if task.options.scale:
         unit, ratio = jnp.ones_like(own[0]), list(map(inverse_root, own))
     else:
         unit = power_of_two(largest(std))
@@ -97,7 +206,7 @@ def _describe(task: Task, moments: Covariance) -> tuple[Upper, Setup]:
     ratio = [jnp.where(variance > 0, r, 0) for variance, r in zip(own, ratio, strict=True)]
     matrix = {(i, j): a * ratio[i] * ratio[j] for (i, j), a in moments.matrix.items()}
     factors = moments.factors and moments.factors.scaled(ratio)
-    scale = std if task.scale else []
+    scale = std if task.options.scale else []
     means = [
         mean * reciprocal(size) * r
         for mean, size, r in zip(moments.mean, moments.unit, ratio, strict=True)
@@ -106,7 +215,7 @@ def _describe(task: Task, moments: Covariance) -> tuple[Upper, Setup]:
     # A variance in a column this small may underflow, which the engine's loop would flag.
     least = (jnp.finfo(unit.dtype).tiny / epsilon(unit.dtype)) ** 0.5 * jnp.maximum(unit, 1)
     is_faint = any_of((size > 0) & (size < least) for size in std)
-    uneven = moments.uneven if task.scale else jnp.where(is_faint, 1, moments.uneven)
+    uneven = moments.uneven if task.options.scale else jnp.where(is_faint, 1, moments.uneven)
     setup = Setup(moments.n_samples, moments.mean, scale, unit, uneven, factors, squared_means)
     return matrix, setup
 
@@ -173,14 +282,14 @@ def _conclude(
     backend: Backend, task: Task, parts: tuple[tuple[Matrix, Vector, Setup], Rotated]
 ) -> Answer:
     """Drop the noise, sort, orient and check."""
-    ((rows, own, columns), rotated), d, k = parts, task.d, task.k
+    ((rows, own, columns), rotated), options, d, k = parts, task.options, task.d, task.options.k
     total, shares = add_up(own), normalised(backend, rotated.vectors)
     if columns.factors:  # the matrix has lost digits that they still have
         values = list(map(columns.factors.along, shares))
     else:
         values = [rotated.matrix[j, j] * (1 / lift_for(total.dtype, 4 * d)) for j in range(d)]
 
-    if task.signed:  # every value errs by a few ε of the largest, and none is noise
+    if task.signs == "any":  # every value errs by a few ε of the largest, and none is noise
         total = backend.total(add_up(abs(a) for row in rows for a in row))
         top = largest(list(map(abs, values)))
         mixed = [4 * top] * d
@@ -191,43 +300,45 @@ def _conclude(
         is_noise = map(noise.is_noise, values, floors)
         values = [jnp.where(mark, 0, v) for mark, v in zip(is_noise, values, strict=True)]
     items = [[backend.once(v), s, *rest] for v, s, rest in zip(values, mixed, shares, strict=True)]
-    items = _falling(items, d if task.basis else k)
+    items = _falling(items, d if options.basis else k)
     values, mixed = ([item[i] for item in items] for i in (0, 1))
     shares = [item[2:] for item in items]
 
     valid = total * columns.unit * columns.unit < jnp.inf
     components, squares, unresolved = [], [], [rotated.unsettled > 0, columns.uneven > 0]
-    if not task.signed:
+    if task.signs != "any":
         unresolved.append((resolution > 0) & (values[k - 1] < resolution))
     for value, share in zip(values[:k], shares, strict=False):
         vector = backend.whole(share)
         sign = backend.once(jnp.where(valid, sign_of(vector), jnp.nan))
         components += [a * sign for a in share]
         squares.append(_squared_residual(backend, rows, value, vector, share))
-    size = top if task.signed else values[0]
+    size = top if task.signs == "any" else values[0]
     residual = jnp.where(total == 0, 0, square_root(largest(squares)) * inverse(size))
     residual = jnp.where(valid, residual, jnp.nan)
+    if task.signs == "unchecked":  # a negative variance has been taken for noise
+        unresolved.append(residual > noise.noise_level(residual.dtype))
     ties = map(functools.partial(noise.tie_widths, from_rows=False), map(abs, values[:k]), mixed)
 
     def or_nan(vector: Vector) -> Vector:
         return [jnp.where(valid, a, jnp.nan) for a in backend.share(vector)]
 
-    return Answer(
-        components=components,
-        variances=or_nan(values[:k]),
-        total=or_nan([total]),
-        unit=[columns.unit],
-        mean=or_nan(columns.mean),
-        scale=or_nan(columns.scale) if task.scale else None,
-        n_samples=[columns.n_samples],
-        converged=[residual <= noise.resolution_level(total.dtype)],
-        sweeps=[rotated.sweeps.astype("int32")],
-        residual=[residual],
-        basis_values=backend.share(values) if task.basis else None,
-        basis_vectors=jax.tree.leaves(shares) if task.basis else None,
-        tie_widths=backend.share(list(ties)) if task.tie_widths else None,
-        unresolved=[any_of(unresolved)],
-    )
+    info: Any = {"steps": [rotated.sweeps.astype("int32")], "residual": [residual]}
+    info["converged"] = [residual <= noise.resolution_level(total.dtype)]
+    others = [jnp.zeros_like(total)] * len(components) + jax.tree.leaves(shares[k:])
+    fields: dict[str, Any] = {
+        "components": components,
+        "variances": or_nan(values[:k]),
+        "total": or_nan([total]),
+        "unit": [columns.unit],
+        "mean": or_nan(columns.mean),
+        "scale": or_nan(columns.scale) if options.scale else None,
+        "n_samples": [columns.n_samples],
+        "info": Info(**info),
+        "basis": Basis._make([backend.share(values), others]) if options.basis else None,
+        "tie_widths": backend.share(list(ties)) if options.tie_widths else None,
+    }
+    return Decomposition(**fields), [any_of(unresolved)]
 
 
 def solve_covariance(backend: Backend, task: Task, read: Callable[[], Covariance]) -> Answer:
@@ -242,5 +353,4 @@ def solve_covariance(backend: Backend, task: Task, read: Callable[[], Covariance
 
 
 def solve_rows(backend: Backend, task: Task) -> Answer:
-    read = functools.partial(measure, backend, task.d, task.center, task.scale, task.ddof)
-    return solve_covariance(backend, task, read)
+    return solve_covariance(backend, task, lambda: _measure(backend, task.d, task.options))

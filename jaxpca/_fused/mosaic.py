@@ -4,17 +4,16 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpca._base import batch_last
 from jaxpca._base.batches import on_each_device
 from jaxpca._base.numerics import SHORT_STRIP
 from jaxpca._base.platforms import Target, default_device
 from jaxpca._data.blocks import Rows
 from jaxpca._fused.backend import MAX_COLUMNS, THREADS, group_size
-from jaxpca._fused.body import Answer, Task
-from jaxpca._fused.moments import Given
+from jaxpca._fused.body import Answer, Covariance, Task
 
 _OLDEST_JAX = (0, 11, 2)
 _NAMES = {"cpu": "a CPU", "rocm": "an AMD GPU", "tpu": "a TPU"}
@@ -73,8 +72,5 @@ def run_on_rows(task: Task, rows: Rows) -> Answer:
     return _run(task, {name: a for name, a in rows._asdict().items() if a is not None})
 
 
-def run_on_given(task: Task, given: Given) -> Answer:
-    operands = given._replace(matrix=given.matrix.reshape(task.d**2, -1))._asdict()
-    if task.signed:
-        del operands["unit"]
-    return _run(task, batch_last.to_first(operands))
+def run_on_given(task: Task, moments: Covariance) -> Answer:
+    return _run(task, {"given": jnp.stack(jax.tree.leaves(moments), 1)})

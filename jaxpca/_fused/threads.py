@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxpca._fused import body
 from jaxpca._fused.backend import SUM, THREADS, Backend, Reduction, Vector, combined, group_size
-from jaxpca._fused.moments import Covariance, upper_triangle
+from jaxpca._fused.body import Covariance, upper_triangle
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -161,15 +161,10 @@ class Threads(Backend):
 
     def given(self) -> Covariance:
         """Every thread of a group gets all of its element's."""
-
-        def read(name: str, j: int = 0) -> Array:
-            return self._load(self.refs[name].at[self.elements, self._places(0), j])
-
-        d = self.d
-        mean = [read("mean", j) for j in range(d)]
-        unit = [read("unit", j) for j in range(d)] if "unit" in self.refs else []
-        matrix = {(i, j): read("matrix", i * d + j) for i, j in upper_triangle(d)}
-        return Covariance(read("n_samples"), mean, unit, matrix, read("uneven"))
+        ref, d, places = self.refs["given"], self.d, self._places(0)
+        values = (self._load(ref.at[self.elements, places, j]) for j in range(ref.shape[2]))
+        like: Any = 0, [0] * d, [0] * d, dict.fromkeys(upper_triangle(d), 0), 0
+        return jax.tree.map(lambda _: next(values), Covariance(*like))
 
     def write(self, ref: Any, field: Vector) -> None:
         for i, value in enumerate(field):
@@ -181,6 +176,7 @@ class Threads(Backend):
 def launch(task: body.Task, operands: dict[str, Array], interpret: Any = None) -> body.Answer:
     """For at least a block of elements, given as rows `x` or as `Covariance`. All is float32."""
     group, elements = group_size(task.d), len(next(iter(operands.values())))
+    fields, structure = jax.tree.flatten(task.like)
     if "x" not in operands:
         operands = {name: jnp.repeat(a[:, None], group, 1) for name, a in operands.items()}
 
@@ -190,23 +186,23 @@ def launch(task: body.Task, operands: dict[str, Array], interpret: Any = None) -
             answer = body.solve_rows(threads, task)
         else:
             answer = body.solve_covariance(threads, task, threads.given)
-        for ref, field in zip(refs[len(operands) :], filter(None, answer), strict=True):
-            threads.write(ref, field)
+        jax.tree.map(threads.write, jax.tree.unflatten(structure, refs[len(operands) :]), answer)
 
-    def padded(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    def padded(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """So that each row of a field is whole shares."""
-        *rows, width = shape or (1,)
+        *rows, width = like.shape or (1,)
         size = math.prod(rows) * pl.cdiv(width, group) * group
         return jax.ShapeDtypeStruct((elements, size), np.float32, manual_axis_type=varying)
 
-    def trimmed(field: Array, shape: tuple[int, ...]) -> Array:
-        *rows, width = shape or (1,)
-        return field.reshape(elements, *rows, -1)[..., :width].reshape(elements, *shape)
+    def trimmed(field: Array, like: jax.ShapeDtypeStruct) -> Array:
+        *rows, width = like.shape or (1,)
+        field = field.reshape(elements, *rows, -1)[..., :width]
+        return field.reshape(elements, *like.shape).astype(like.dtype)
 
-    shapes, varying = body.shapes(task), jax.typeof(next(iter(operands.values()))).manual_axis_type
+    varying = jax.typeof(next(iter(operands.values()))).manual_axis_type
     run = plgpu.kernel(
         kernel,
-        out_type=[padded(shape) for shape in shapes if shape is not None],
+        out_type=list(map(padded, fields)),
         grid=(pl.cdiv(elements * group, THREADS),),
         grid_names=("block",),
         interpret=interpret,
@@ -215,5 +211,4 @@ def launch(task: body.Task, operands: dict[str, Array], interpret: Any = None) -
             unsafe_no_auto_barriers=True,  # no thread reads what another wrote
         ),
     )
-    results = iter(run(*operands.values()))
-    return body.Answer._make(None if s is None else trimmed(next(results), s) for s in shapes)
+    return jax.tree.unflatten(structure, map(trimmed, run(*operands.values()), fields))

@@ -16,7 +16,7 @@ from jaxpca._base.platforms import Platform
 from jaxpca._data.blocks import Rows
 from jaxpca._fused import body
 from jaxpca._fused.backend import Backend, Reduction, Row, Vector, combined
-from jaxpca._fused.moments import Covariance, Given, upper_triangle
+from jaxpca._fused.body import Covariance
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -92,18 +92,13 @@ def run_on_rows(task: body.Task, rows: Rows) -> body.Answer:
     return _stacked(task, body.solve_rows(Plain(task.platform, d, unrolled), task))
 
 
-def run_on_given(task: body.Task, given: Given) -> body.Answer:
-    backend, elements = Plain(task.platform, task.d), batch_size(batch_last.to_first(given))
-    count, mean, unit, matrix, uneven = (
-        jnp.broadcast_to(a, (*a.shape[:-1], elements)) for a in given
-    )
-    upper = {at: matrix[at] for at in upper_triangle(task.d)}
-    moments = backend.readable(Covariance(count[0], list(mean), list(unit), upper, uneven[0]))
-    return _stacked(task, body.solve_covariance(backend, task, lambda: moments))
+def run_on_given(task: body.Task, moments: Covariance) -> body.Answer:
+    backend = Plain(task.platform, task.d)
+    return _stacked(task, body.solve_covariance(backend, task, lambda: backend.readable(moments)))
 
 
 def _stacked(task: body.Task, answer: body.Answer) -> body.Answer:
-    return body.Answer._make(
-        field and jnp.stack(field, 1).reshape(-1, *shape)
-        for field, shape in zip(answer, body.shapes(task), strict=True)
-    )
+    def stacked(like: jax.ShapeDtypeStruct, field: Vector) -> Array:
+        return jnp.stack(field, 1).reshape(-1, *like.shape)
+
+    return jax.tree.map(stacked, task.like, answer)

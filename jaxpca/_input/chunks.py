@@ -1,10 +1,12 @@
 """Reading a source of rows as parcels of very few shapes, so that little is compiled."""
 
+import array
+import bisect
 import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -12,51 +14,13 @@ import numpy as np
 from jaxpca._base.floats import working_dtype
 from jaxpca._base.host import is_scipy
 from jaxpca._base.results import Names
-from jaxpca._input.arrays import as_weights, first_fault
 from jaxpca._input.containers import as_array, is_sparse
 from jaxpca._input.frames import index_of, is_dask
 from jaxpca._input.names import row_order
-from jaxpca._input.table import Table, as_table
+from jaxpca._input.table import Table, as_table, as_weights, first_fault
 
 # Large enough to hide the cost of a call, and small enough that two in flight take little memory.
 _PARCEL_BYTES = 32 * 2**20
-
-
-class Piece(NamedTuple):
-    """Where a run of a parcel's rows came from."""
-
-    chunk: int
-    row: int  # within the chunk
-    start: int  # within the source
-    length: int
-    weights: Any  # (length,) or None
-
-
-class Parcel(NamedTuple):
-    x: Any  # the pieces' rows
-    pieces: list[Piece]
-
-    @property
-    def table(self) -> Table:
-        if all(piece.weights is None for piece in self.pieces):
-            return Table(self.x)
-        parts = [np.ones(p.length, bool) if p.weights is None else p.weights for p in self.pieces]
-        return Table(self.x, np.concatenate(parts))
-
-    def require_finite(self) -> None:
-        x = np.asarray(self.x)
-        fault = first_fault(x, self.table.weights)
-        if fault is None:
-            return
-        (row, column), cause = fault, "NaN" if np.isnan(x[fault]) else "inf"
-        for piece in self.pieces:
-            if row < piece.length:
-                raise ValueError(
-                    f"chunk {piece.chunk} has {cause} in its row {piece.row + row}, column "
-                    f"{column} (row {piece.start + row} of the source). Remove or impute it, or "
-                    "give the row a weight of 0."
-                )
-            row -= piece.length
 
 
 def is_sliceable(source: Any) -> bool:
@@ -128,6 +92,8 @@ class Chunks:
         self._chunks = _slices(source, rows, rank) if is_sliceable(source) else iter(source)
         self.shape = tuple(source.shape) if is_sliceable(source) else None
         self.count = 0  # of the rows read so far
+        self._starts = array.array("q")  # the first row of each chunk
+        self.dtypes: set[np.dtype] = set()  # of those that had rows
         self.names: Names | None = None  # of the first frame, whose order the others take
         self._weights: Any = None
         self._index = None if self.shape else index_of(weights)  # which each chunk is aligned with
@@ -143,6 +109,19 @@ class Chunks:
         if len(weights) < length:
             raise ValueError(f"The source has more rows than the {len(self._weights)} weights.")
         return weights if mask is None else weights * mask
+
+    def refuse(self, parcel: Table, start: int, dtype: np.dtype) -> NoReturn:
+        """Say why these rows, which begin at row `start`, have spoiled the mean."""
+        x = np.asarray(parcel.x)
+        row, column = first_fault(x, parcel.weights) or (0, None)
+        chunk = bisect.bisect_right(self._starts, start + row) - 1
+        if column is None:
+            raise ValueError(f"chunk {chunk} has values too large for {dtype}.")
+        raise ValueError(
+            f"chunk {chunk} has {'NaN' if np.isnan(x[row, column]) else 'inf'} in its row "
+            f"{start + row - self._starts[chunk]}, column {column} (row {start + row} of the "
+            "source). Remove or impute it, or give the row a weight of 0."
+        )
 
     def __iter__(self) -> Iterator[Table]:
         first = None
@@ -167,6 +146,8 @@ class Chunks:
                     "chunks to one dtype."
                 )
             weights = self._weights_of(data, len(x), mask)
+            self._starts.append(self.count)
+            self.dtypes |= {x.dtype} if len(x) else set()
             self.names, self.count = table.names, self.count + len(x)
             yield Table(x, weights)
         if self.count and self._weights is not None and len(self._weights) != self.count:
@@ -175,33 +156,36 @@ class Chunks:
             )
 
 
-def pack(chunks: Iterable[Table], rows: int, stable: bool) -> Iterator[Parcel]:
-    """Parcels of `rows` rows of one dtype. One is shorter where that changes or the source ends.
+def pack(chunks: Iterable[Table], rows: int, stable: bool) -> Iterator[Table]:
+    """The same rows in order, as parcels of up to `rows` rows of one dtype.
 
     Chunks are copied, since a reader may refill its buffer. Those that are `stable`, or JAX
     arrays, go as they are if they are as long as the first.
     """
-    buffer = np.empty(0)
-    pieces: list[Piece] = []
-    start = usual = filled = 0
-    for index, (chunk, weights, _) in enumerate(chunks):
+    buffer = shares = np.empty(0)
+    usual = filled = 0
+
+    def flushed() -> Iterator[Table]:
+        nonlocal filled
+        if filled:
+            yield Table(buffer[:filled], None if (shares[:filled] == 1).all() else shares[:filled])
+        filled = 0
+
+    for chunk, weights, _ in chunks:
         usual, done = usual or len(chunk), 0
         if len(chunk) == usual > 0 and (stable or isinstance(chunk, jax.Array)):
-            yield Parcel(chunk, [Piece(index, 0, start, usual, weights)])
-            done = usual
-        else:
-            chunk = np.asarray(chunk)
+            yield from flushed()
+            yield Table(chunk, weights)
+            continue
+        chunk = np.asarray(chunk)
         while done < len(chunk):
-            if filled == rows or (filled and chunk.dtype != buffer.dtype):
-                yield Parcel(buffer[:filled], pieces)
-                filled = 0
+            if filled == rows or chunk.dtype != buffer.dtype:
+                yield from flushed()
             if not filled:
-                buffer, pieces = np.empty((rows, chunk.shape[1]), chunk.dtype), []
+                buffer, shares = np.empty((rows, chunk.shape[1]), chunk.dtype), np.ones(rows)
             length = min(len(chunk) - done, rows - filled)
             buffer[filled : filled + length] = chunk[done : done + length]
-            shares = None if weights is None else weights[done : done + length]
-            pieces.append(Piece(index, done, start + done, length, shares))
+            if weights is not None:
+                shares[filled : filled + length] = weights[done : done + length]
             filled, done = filled + length, done + length
-        start += len(chunk)
-    if filled:
-        yield Parcel(buffer[:filled], pieces)
+    yield from flushed()

@@ -10,11 +10,10 @@ from jaxpca._base.host import on_host
 from jaxpca._base.noise import LOPSIDED, differ, noise_level
 from jaxpca._base.numerics import namespace
 from jaxpca._base.results import Names
-from jaxpca._input.arrays import as_weights, in_element, require_finite
 from jaxpca._input.containers import as_array, is_sparse
 from jaxpca._input.frames import index_of, labels_of
 from jaxpca._input.names import in_order, names_of
-from jaxpca._input.table import Table, as_table
+from jaxpca._input.table import Table, as_table, as_weights, in_element, require_finite
 
 
 def _in_order(name: str, value: Any, names: Names) -> tuple[Any, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxpca._base.results import Moments, Names, Sketch
 from jaxpca._data.dense import RowSource
-from jaxpca._engine.problem import Options
+from jaxpca._data.problem import Options
 from jaxpca._input.device import checked_rows
 from jaxpca._input.names import column_order, joined, names_of
 from jaxpca._input.table import as_data_set

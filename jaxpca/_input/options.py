@@ -10,10 +10,10 @@ from jaxpca._base.floats import require_castable
 from jaxpca._base.noise import residual_level
 from jaxpca._base.results import Names, PCAResult
 from jaxpca._base.signs import usable
-from jaxpca._engine.problem import Hints, Options
+from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
-from jaxpca._input.arrays import as_optional, as_scale, rows_in
 from jaxpca._input.names import in_order, names_of
+from jaxpca._input.table import as_optional, as_scale, rows_in
 from jaxpca._numpy.fit import Request
 from jaxpca._numpy.lanczos import Effort
 from jaxpca._solvers.lanczos import MAX_STEPS
@@ -65,7 +65,7 @@ def as_hints(
 
 def as_request(hints: Hints, options: Options, dtype: np.dtype) -> Request:
     """The same options for the NumPy implementation."""
-    init, key, tol, scale = hints
+    init, key, tol, scale, _ = hints
     if init is not None:
         require_castable("init", init, dtype)
     if key is not None and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):

@@ -1,32 +1,26 @@
 """Feeding rows to a model's function, by the implementation that suits them."""
 
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_concrete, is_scipy, on_host, subtract
-from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
-from jaxpca._input.arrays import as_weights
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
 from jaxpca._input.device import samples_to_device
 from jaxpca._input.names import names_of
 from jaxpca._input.placement import padded_length, round_up
-from jaxpca._input.table import Table, as_table
+from jaxpca._input.table import Table, as_table, as_weights
 from jaxpca._model.compiled import map_dense, map_sparse
 from jaxpca._model.incomplete import FOR_INCOMPLETE_ROWS
 from jaxpca._model.mean import exact_mean, shifted
 from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scores import map_rows
 
-# Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
-_CUT_ON_THE_HOST = 2**23
 _HINT = " If NaN marks a missing entry, fill it in with impute, or use a model from fit_missing."
 
 
@@ -80,13 +74,6 @@ def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | Non
     return apply(axes, rows, function=function)
 
 
-@program
-def _joined(*parts: Array, shape: tuple[int, ...]) -> Array:
-    """The leading rows of the parts, of which only the last is padded."""
-    rows = jnp.concatenate(parts)
-    return rows[: math.prod(shape)].reshape(shape + rows.shape[1:])
-
-
 def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
     """In parts that fit on any device, and whose few lengths share programs."""
     shape, table = table.x.shape[:-1], table.flattened()
@@ -97,8 +84,7 @@ def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
         part = table.part(slice(start, start + size))
         parts.append(_compiled(function, axes, part, padded_length(part.x.shape[0])))
         jax.block_until_ready(parts[-2:-1])  # so that at most two parts of the data are there
-    if sum(part.nbytes for part in parts) > _CUT_ON_THE_HOST:
-        return _joined(*parts, shape=shape)
+    # On the device, the cut would compile for each number of rows.
     rows = np.concatenate(jax.device_get(parts))
     return rows[:n].reshape(shape + rows.shape[1:])
 

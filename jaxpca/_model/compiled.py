@@ -17,7 +17,7 @@ from jaxpca._base.numerics import adjoint, matmul
 from jaxpca._base.platforms import default_device
 from jaxpca._base.program import leading_axes, program, program_split_by
 from jaxpca._base.sparse import as_sparse, prepared
-from jaxpca._data import implicit
+from jaxpca._data import sparse
 from jaxpca._data.blocks import Scaler
 from jaxpca._data.dense import RowSource
 from jaxpca._engine.sizes import VECTOR
@@ -97,7 +97,7 @@ def map_sparse(axes: Axes, rows: RowSource, *, function: RowFunction) -> Array:
     if function.takes == "scores":
         offset = jnp.zeros_like(axes.mean) + axes.low_digits
         scaler = Scaler(jnp.where(axes.unseen, 0, axes.mean), offset, 1 / axes.scale)
-        scores = implicit.scores(axes.components.astype(dtype), matrix, scaler)
+        scores = sparse.scores(axes.components.astype(dtype), matrix, scaler)
         return function.formula(axes, _masked(scores, weights))
     size = min(n, max(TUNING["cpu"].block_bytes // (d * matrix.dtype.itemsize), VECTOR))
 

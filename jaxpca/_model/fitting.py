@@ -16,9 +16,7 @@ from jaxpca._base.floats import cast, real_dtype
 from jaxpca._base.numerics import root
 from jaxpca._base.results import Eigenpairs, KernelPCAResult, PCAResult
 from jaxpca._base.signs import orient, pointing_like, usable
-from jaxpca._data.source import Source
-from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
-from jaxpca._solvers.solver import Start
+from jaxpca._data.problem import Decomposition, Hints, Options, Problem, Source, Start
 
 T = TypeVar("T", PCAResult, KernelPCAResult)
 U = TypeVar("U", PCAResult, KernelPCAResult, Eigenpairs)
@@ -30,16 +28,15 @@ def pose(source: Source, hints: Hints, options: Options, batch: tuple[int, ...] 
 
 
 def pose_batch(source: Source, hints: Hints) -> Problem:
-    init, key, tol, scale = hints
+    (init, key, tol, scale, step_size), real = hints, real_dtype(source.dtype)
     if init is not None:
         init = usable(jnp.atleast_2d(cast("init", init, source.dtype)))
         init = as_batch(init, init.shape[:-2])
-    if tol is not None:
-        tol = jnp.full(1, tol, real_dtype(source.dtype))
+    tol, step_size = jax.tree.map(lambda a: jnp.full(1, a, real), (tol, step_size))
     if scale is not None:
-        scale = as_batch(scale.astype(real_dtype(source.dtype)), scale.shape[:-1])
+        scale = as_batch(scale.astype(real), scale.shape[:-1])
         scale = jnp.where(((scale > 0) & (scale < jnp.inf)).all(-1, keepdims=True), scale, jnp.nan)
-    return Problem(source, Start(init, seed_of(key)[None], tol), scale)
+    return Problem(source, Start(init, seed_of(key)[None], tol, step_size), scale)
 
 
 def final_components(answer: Decomposition, problem: Problem) -> Array:

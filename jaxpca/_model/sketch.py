@@ -24,19 +24,11 @@ from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, squared_norms
 from jaxpca._base.program import program
 from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
-from jaxpca._data import blocks
-from jaxpca._data.covariance import hermitian_source
+from jaxpca._data import blocks, moments
 from jaxpca._data.dense import RowSource
-from jaxpca._data.moments import (
-    exact,
-    merge_along,
-    merge_pair,
-    pack_moments,
-    stored_mean,
-    unbiasing,
-)
+from jaxpca._data.matrices import hermitian_source
 from jaxpca._data.plain import deviations, rough_mean
-from jaxpca._engine.problem import Decomposition, Hints, Options, Problem
+from jaxpca._data.problem import Decomposition, Hints, Options, Problem
 from jaxpca._engine.sizes import Shape, choose_blocking
 from jaxpca._model.fitting import as_result, pose, pose_batch
 
@@ -46,8 +38,8 @@ def _as_sketch(columns: Moments, rows: Array, lost: Array) -> Sketch:
 
 
 def empty_sketch(d: int, rank: int, dtype: DTypeLike) -> Sketch:
-    zero, zeros = jnp.zeros((), real_dtype(dtype)), exact(jnp.zeros(d, dtype))
-    columns = pack_moments(exact(zero), zeros, jnp.ones(d, zero.dtype), zeros)
+    zero, zeros = jnp.zeros((), real_dtype(dtype)), moments.exact(jnp.zeros(d, dtype))
+    columns = moments.pack_moments(moments.exact(zero), zeros, jnp.ones(d, zero.dtype), zeros)
     return _as_sketch(columns, jnp.zeros((rank, d), dtype), zero)
 
 
@@ -61,7 +53,8 @@ def sketch_of(rows: RowSource) -> Sketch:
     y = data.y * root(shares)
     unit = power_of_two(abs(y).max(0))
     diagonal = abs2(y / unit).sum(0).astype(y.dtype)
-    columns = pack_moments(exact(count), two_sum(origin, data.offset), unit, exact(diagonal))
+    mean = two_sum(origin, data.offset)
+    columns = moments.pack_moments(moments.exact(count), mean, unit, moments.exact(diagonal))
     return _as_sketch(columns, y, jnp.zeros_like(count))
 
 
@@ -123,14 +116,14 @@ def _truncated(whole: Moments, rows: Array, lost: Array, rank: int) -> Sketch:
 
 def merge_sketches(a: Sketch, b: Sketch) -> Sketch:
     """With the rank of the first."""
-    whole = merge_pair(_columns(a), _columns(b))
+    whole = moments.merge_pair(_columns(a), _columns(b))
     rows, lost = zip(_part(a, whole), _part(b, whole), strict=True)
     return _truncated(whole, jnp.concatenate(rows), lost[0] + lost[1], a.rank)
 
 
 @program
 def merge_sketches_along(own: Sketch, *, axis: Hashable) -> Sketch:
-    whole = merge_along(_columns(own), axis)
+    whole = moments.merge_along(_columns(own), axis)
     rows, lost = _part(own, whole)
     # After `all_gather`, JAX would not know that the rows are the same everywhere.
     is_own = jnp.arange(lax.axis_size(axis))[:, None, None] == lax.axis_index(axis)
@@ -140,7 +133,7 @@ def merge_sketches_along(own: Sketch, *, axis: Hashable) -> Sketch:
 
 def fit_sketch(sketch: Sketch, hints: Hints, options: Options) -> PCAResult:
     """Here `tol` judges the bound, so the solver works to its full accuracy."""
-    factor = unbiasing(sketch, options.ddof)
+    factor = moments.unbiasing(sketch, options.ddof)
     offset = jnp.zeros_like(sketch.mean) if options.center else sketch.mean
     rows = jnp.concatenate([sketch._rows, offset[None]]) * root(factor)
     answer, problem = _components(rows, hints._replace(tol=None), options)
@@ -148,8 +141,8 @@ def fit_sketch(sketch: Sketch, hints: Hints, options: Options) -> PCAResult:
     # From the units of the data to those of the answer.
     ratio = root(factor) / answer.unit / (1 if hints.scale is None else hints.scale)
     columns = sketch._matrix.real * (sketch._unit * ratio) ** 2 + abs2(offset * ratio)
-    wideness = len(columns) / sketch.count
-    floors = floors_of_rows(columns, abs2(stored_mean(sketch) * ratio), wideness, rows.dtype)
+    wideness, mean = len(columns) / sketch.count, moments.stored_mean(sketch)
+    floors = floors_of_rows(columns, abs2(mean * ratio), wideness, rows.dtype)
     values, vectors = batch_last.from_first((answer.variances, answer.components))
     variances = without_noise(values, vectors, floors[:, None], columns[:, None]).T
 

@@ -10,11 +10,11 @@ from jaxpca._base import batch_last
 from jaxpca._base.control import repeat, while_loop
 from jaxpca._base.numerics import abs2
 from jaxpca._base.platforms import Platform
+from jaxpca._data.problem import Start
 from jaxpca._fused import xla
-from jaxpca._fused.moments import upper_triangle
+from jaxpca._fused.body import upper_triangle
 from jaxpca._fused.rotations import MAX_SWEEPS, diagonalise, lift_for, matters, tangent_for
-from jaxpca._solvers.operators import Dense
-from jaxpca._solvers.solver import Solver, Spectrum, Start, direct
+from jaxpca._solvers.solver import Dense, Solver, Spectrum, direct
 
 Rotated = tuple[Array, Array, Array, Array]  # values, vectors, sweeps, and the unsettled elements
 

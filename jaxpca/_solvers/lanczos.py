@@ -24,9 +24,9 @@ from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, is_asymmetric, residual_level
 from jaxpca._base.numerics import abs2, adjoint, divide, hermitian_part, matmul, norms, root
+from jaxpca._data.problem import Start
 from jaxpca._solvers.library import eigh
-from jaxpca._solvers.operators import Dense, Implicit
-from jaxpca._solvers.solver import Solver, Spectrum, Start
+from jaxpca._solvers.solver import Dense, Implicit, Solver, Spectrum
 
 MAX_STEPS = 1000
 # Products are carried through steps by linear combination. They are recomputed this often, and

@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jaxpca._base import batch_last, linalg
 from jaxpca._base.numerics import large_rows_first
-from jaxpca._solvers.operators import Dense, Factored
-from jaxpca._solvers.solver import Solver, Spectrum, Start, direct, leading
+from jaxpca._data.problem import Start
+from jaxpca._solvers.solver import Dense, Factored, Solver, Spectrum, direct, leading
 
 
 def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:

@@ -1,25 +1,73 @@
-"""What every eigensolver takes and returns. Eigenvectors are rows, with `V S = Λ V`."""
+"""What every eigensolver takes and returns.
+
+It gets Hermitian matrices `S` with entries near 1, in one of three forms. Eigenvectors are rows,
+with `V S = Λ V`.
+"""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
-from jaxpca._base.numerics import divide
-from jaxpca._solvers.operators import Dense, Operator
+from jaxpca._base.batches import each_element
+from jaxpca._base.numerics import abs2, adjoint, divide, matmul
+from jaxpca._data.problem import Start
 
 
-class Start(NamedTuple):
-    """Where an iterative solver begins and when it stops, with the batch first."""
+class Implicit(NamedTuple):
+    """Known only by its products. Unlike the other forms, it has the batch first."""
 
-    init: Array | None  # (elements, k, d)
-    seed: Array  # (elements,)
-    tol: Array | None  # (elements,)
-    step_size: Array | None = None  # (elements,), of steepest ascent
-    noise: Array | None = None  # (elements,), the variance that the operator's errors amount to
+    multiply: Partial  # V ↦ V S for one element
+    like: Array  # (elements, d), any vectors of the right dtype
+    support: Array | None = None  # (elements, d), and 0 where a vector must stay 0
+
+    def times(self, vectors: Array) -> Array:
+        """`V S` in batch-last layout."""
+        products = each_element(lambda f, v: f(v), self.multiply, batch_last.to_first(vectors))
+        return batch_last.from_first(products)
+
+    def implicit(self) -> Self:
+        return self
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    """`V S`, with the large operand on the left, which is twice as fast on a CPU."""
+    return adjoint(lax.optimization_barrier(matmul(matrix, adjoint(vectors))))
+
+
+class Dense(NamedTuple):
+    matrix: Array  # (d, d, batch)
+    norm: Array | None = None  # (batch,), at most the largest |λ|, where λ₁ need not be that
+
+    @property
+    def diagonal(self) -> Array:
+        return batch_last.diagonal(self.matrix)
+
+    def times(self, vectors: Array) -> Array:
+        return batch_last.product(vectors, self.matrix)
+
+    def implicit(self) -> Implicit:
+        matrices = batch_last.to_first(self.matrix)
+        return Implicit(Partial(_times, matrices), matrices[:, 0])
+
+
+class Factored(NamedTuple):
+    factor: Array  # (m, d, batch), F with FᴴF = S
+
+    @property
+    def diagonal(self) -> Array:
+        return batch_last.fold(abs2, self.factor)
+
+    def times(self, vectors: Array) -> Array:
+        scores = batch_last.product(vectors, self.factor.swapaxes(0, 1).conj())
+        return batch_last.product(scores, self.factor)
+
+
+Operator = Dense | Factored | Implicit
 
 
 class Spectrum(NamedTuple):
@@ -40,6 +88,7 @@ class Solver:
     relative: ClassVar[bool] = False  # whether each value errs by ε of the columns that it mixes
     iterative: ClassVar[bool] = False  # whether it heeds `start`, and pays for each pair it finds
     measures_residual: ClassVar[bool] = False
+    least_share: ClassVar[float] = 0  # of the largest value; a later round takes the smaller ones
 
     def calls_library(self, size: int) -> bool:
         return True
@@ -64,13 +113,6 @@ def leading(spectrum: Spectrum, count: int) -> Spectrum:
     values, vectors = spectrum.values, spectrum.vectors
     following = values[count] if count < len(values) else spectrum.following
     return spectrum._replace(values=values[:count], vectors=vectors[:count], following=following)
-
-
-def by_falling_magnitude(spectrum: Spectrum) -> Spectrum:
-    order = jnp.argsort(-abs(spectrum.values), 0)
-    values = jnp.take_along_axis(spectrum.values, order, 0)
-    vectors = jnp.take_along_axis(spectrum.vectors, order[:, None], 0)
-    return spectrum._replace(values=values, vectors=vectors)
 
 
 def checked(operator: Operator, spectrum: Spectrum, tol: float) -> Spectrum:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxpca._base.control import scan, while_loop
-from jaxpca._base.directions import outside
-from jaxpca._base.floats import epsilon
+from jaxpca._base.directions import are_independent, outside
+from jaxpca._base.floats import epsilon, near_one
 from jaxpca._base.numerics import abs2, adjoint, matmul, norms
 
 Objective = Callable[[Array], Array]
@@ -35,6 +36,13 @@ def retract(v: Array) -> Array:
         return done.at[index].set(retract(outside(outside(v[index][None], done), done)[0])), None
 
     return scan(place, jnp.zeros_like(v), jnp.arange(len(v)))[0]
+
+
+def basis_of(given: Array, dtype: DTypeLike) -> Array:
+    """`retract` of rows `(k, d)` of any size in this dtype, or NaN if they are not independent."""
+    rows = near_one(given.astype(dtype))
+    basis = retract(rows)
+    return jnp.where(are_independent(rows, basis, given.dtype).all(), basis, jnp.nan)
 
 
 class Point(NamedTuple):

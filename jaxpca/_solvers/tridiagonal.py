@@ -19,8 +19,8 @@ from jaxpca._base.directions import gram_schmidt
 from jaxpca._base.floats import epsilon
 from jaxpca._base.noise import residual_level
 from jaxpca._base.numerics import adjoint, matmul
-from jaxpca._solvers.operators import Dense
-from jaxpca._solvers.solver import Solver, Spectrum, Start, checked, direct
+from jaxpca._data.problem import Start
+from jaxpca._solvers.solver import Dense, Solver, Spectrum, checked, direct
 
 # The two diagonals, and the way back for their eigenvectors (d, count, batch).
 Reduced = tuple[Array, Array, Callable[[Array], Array]]

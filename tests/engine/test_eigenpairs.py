@@ -10,8 +10,8 @@ import pytest
 
 import jaxpca
 from jaxpca._base.platforms import Target, force_platform
+from jaxpca._data.problem import Options
 from jaxpca._engine.plan import choose_plan
-from jaxpca._engine.problem import Options
 from jaxpca._engine.sizes import Shape
 from tests.plans import tuned
 from tests.reference import (

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jaxpca._base import batch_last
+from jaxpca._data.problem import Start
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.lanczos import Lanczos
 from jaxpca._solvers.library import Eigh, Svd
-from jaxpca._solvers.operators import Dense, Factored
-from jaxpca._solvers.solver import Start
+from jaxpca._solvers.solver import Dense, Factored
 from jaxpca._solvers.tridiagonal import Tridiagonal
 from tests.reference import normal, wide_dtype
 

@@ -1,24 +1,25 @@
-"""Matrices that are already formed. `source.Source` says what the methods mean."""
+"""Matrices with no rows: formed, or known by their products. `source.Source` has the methods."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxpca._base import batch_last
+from jaxpca._base.control import repeat
+from jaxpca._base.directions import random_rows
 from jaxpca._base.floats import cast, real_dtype, working_dtype
 from jaxpca._base.merging import about_zero
 from jaxpca._base.noise import floors_of_matrix, noise_level
-from jaxpca._base.numerics import abs2, diagonal, inverse_root, matmul
+from jaxpca._base.numerics import abs2, diagonal, divide, inverse_root, matmul, norms
 from jaxpca._base.results import Moments
 from jaxpca._data.blocks import Blocking, Scaler
 from jaxpca._data.moments import stored_mean, unbiasing
 from jaxpca._data.plain import Differentiable
-from jaxpca._data.scatter import Guess, Scatter
-from jaxpca._data.source import Signs, Source
+from jaxpca._data.problem import Scatter, Signs, Source
 
 
 class _Matrix(NamedTuple):
@@ -47,14 +48,9 @@ class CovarianceSource(_Matrix, Source):
     def sides(self) -> tuple[None, int]:
         return None, self.matrix.shape[-1]
 
-    def guess(self, center: bool, blocking: Blocking) -> Guess:
-        return batch_last.from_first(Guess(self.mean, self.unit, None))
-
-    def scatter(
-        self, center: bool, blocking: Blocking, diagonal_only: bool, guess: Guess
-    ) -> tuple[Scatter, Guess]:
+    def measure(self, *_: Any, **__: Any) -> Scatter:
         matrix, unit, mean, count = batch_last.from_first(self)
-        return Scatter(count, mean, 0 * mean, unit, batch_last.diagonal(matrix), matrix), guess
+        return Scatter(count, mean, 0 * mean, unit, batch_last.diagonal(matrix), matrix)
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         matrix = batch_last.from_first(self.matrix)
@@ -125,3 +121,67 @@ def given_source(
 def hermitian_source(a: Array) -> CovarianceSource:
     """Of matrices that are Hermitian already."""
     return given_source(HermitianSource, a)
+
+
+def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
+    return multiply(vectors * scale_factor) * scale_factor
+
+
+def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array, Array]:
+    """About the largest `|λ|`, the relative error of a product, and its bend, as constants.
+
+    The first comes from two steps of the power method, which square nothing. The second is how far
+    the product of a sum is from the sum of the products, whatever precision they were made in. The
+    bend is the same for a vector times -2 or 0. No rounding shows in that, only nonlinearity.
+    """
+
+    def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # The -2 comes first, as a random vector shows the largest error.
+        rows, factor = divide(state[0], abs(state[0]).max()), 2 * index.astype(zeros.real.dtype) - 2
+        images = multiply(jnp.concatenate([rows, rows[:1] + rows[1:], factor * rows[:1]]))
+        first, second, both, scaled = divide(images, abs(images[:3]).max())
+        error = divide(norms(first + second - both), norms(first) + norms(second))
+        # The image of 0 is set beside that of a unit vector.
+        size = norms(first) * jnp.maximum(-factor, divide(1, norms(rows[0])))
+        bend = divide(norms(scaled - factor * first), size)
+        return images[:2], jnp.maximum(state[1], error), jnp.fmax(state[2], bend)
+
+    multiply, nothing = lax.stop_gradient(multiply), zeros.real[0]
+    start = random_rows(jnp.uint32(0), 0, (2, len(zeros)), zeros.dtype), nothing, nothing
+    rows, error, bend = repeat(2, step, start)
+    return jnp.where(jnp.isfinite(rows).all(), abs(rows).max(), jnp.nan), error, bend
+
+
+class _Operator(NamedTuple):
+    multiply: Partial  # V ↦ V S
+    zeros: Array  # (d,), which shows the size and the dtype of a vector
+    size: Array  # (), from `probe`
+    support: Array | None  # (d,), ones, and zeros for the places that only pad a vector
+
+
+class OperatorSource(_Operator, Source):
+    """A Hermitian operator, with eigenvalues of any signs."""
+
+    __slots__ = ()
+    signs: Signs = "any"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.zeros.dtype
+
+    @property
+    def sides(self) -> tuple[None, int]:
+        return None, self.zeros.shape[-1]
+
+    def measure(self, *_: Any, **__: Any) -> Scatter:
+        """The diagonal is unknown, so the size of the operator stands in for each entry."""
+        zeros, count = batch_last.from_first(self.zeros), jnp.zeros_like(self.size)
+        sizes = jnp.broadcast_to(self.size, (len(zeros), len(self.size)))
+        return Scatter(count, zeros, zeros, jnp.ones_like(zeros.real), sizes, None)
+
+    def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
+        return Partial(_scaled, self.multiply, scaler.scale_factor[0])
+
+    def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
+        times = functools.partial(_scaled, self.multiply, 1 / unit)
+        return Differentiable(times, self.zeros.real, self.zeros, jnp.zeros_like(unit), None)

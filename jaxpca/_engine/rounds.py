@@ -1,4 +1,4 @@
-"""What the routes share. All is batch-last."""
+"""A round of the loop, as far as all routes share it. All is batch-last."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,14 +15,11 @@ from jaxpca._base.directions import whitener
 from jaxpca._base.floats import epsilon, real_dtype
 from jaxpca._base.numerics import abs2, divide, inverse_root
 from jaxpca._data.blocks import Scaler
-from jaxpca._data.dense import RowSource
-from jaxpca._data.scatter import Guess
-from jaxpca._data.source import Source
+from jaxpca._data.dense import Guess, RowSource
+from jaxpca._data.problem import Basis, Options, Source, Start
 from jaxpca._engine.columns import Columns
 from jaxpca._engine.plan import Stage
-from jaxpca._engine.problem import Basis, Options
-from jaxpca._solvers.operators import Implicit, Operator
-from jaxpca._solvers.solver import Solver, Spectrum, Start, by_falling_magnitude, checked, leading
+from jaxpca._solvers.solver import Implicit, Operator, Solver, Spectrum, checked, leading
 
 T = TypeVar("T")
 
@@ -124,7 +121,7 @@ class Route:
         """Widened, and with the mean to all of its digits. Its error would pass for a variance."""
         scaler = self.widened(self.columns.scaler)
         guess = Guess(scaler.shift, jnp.ones_like(scaler.scale_factor), None)
-        found, _ = rows.scatter(self.options.center, self.stage.deflated_blocking, True, guess)
+        found, _ = rows.one_pass(self.options.center, self.stage.deflated_blocking, True, guess)
         return scaler._replace(offset=found.offset)
 
     def _whitener(self, gram: Array) -> Array:
@@ -185,7 +182,8 @@ class Route:
             return accurate
         error = epsilon(values.dtype) * attempt.error_scale
         if self.stage.solver.iterative and start.tol is None:
-            accurate &= values >= jnp.minimum(residual / noise.OWN_RESIDUAL, 0.5) * values[0]
+            least = jnp.clip(residual / noise.OWN_RESIDUAL, self.stage.solver.least_share, 0.5)
+            accurate &= values >= least * values[0]
             error = jnp.maximum(error, 8 * residual * values[0])
         if self.options.tie_widths:  # a derivative divides by the gaps
             last = attempt.pairs.following
@@ -200,7 +198,10 @@ class Route:
         count = self.stage.size if self.options.basis or by_magnitude else k
         pairs = solver(operator, count, start)
         if by_magnitude:
-            pairs = by_falling_magnitude(pairs)
+            order = jnp.argsort(-abs(pairs.values), 0)
+            vectors = jnp.take_along_axis(pairs.vectors, order[:, None], 0)
+            values = jnp.take_along_axis(pairs.values, order, 0)
+            pairs = pairs._replace(values=values, vectors=vectors)
         basis = Basis(pairs.values, pairs.vectors) if self.options.basis else None
         pairs = leading(pairs, k)
         if not solver.measures_residual:
@@ -232,9 +233,3 @@ def most_mixed(variances: Array, share: Array) -> Array:
     """A bound on `Σ |vⱼ|² variancesⱼ` for a unit vector with `|vⱼ|² ≤ shareⱼ`."""
     largest = batch_last.largest(jnp.where(share > 0, variances, 0))
     return jnp.minimum(batch_last.inner(variances, share), largest)
-
-
-def outside(rows: Array, directions: Array) -> Array:
-    """`rows` `(m, d, batch)` without their parts along these orthonormal ones."""
-    overlaps = batch_last.product(rows, directions.swapaxes(0, 1).conj())
-    return rows - batch_last.product(overlaps, directions)
