@@ -4,6 +4,7 @@ from jaxpca._api.ascent import (
     ascent_step,
     lagrangian,
     maximize_variance,
+    power_step,
     projection_variance,
     reconstruction_error,
 )
@@ -23,7 +24,6 @@ from jaxpca._api.moments import (
     psum_moments,
     update_moments,
 )
-from jaxpca._api.power import power_step
 from jaxpca._api.transform import (
     hotelling_t2,
     inverse_transform,

@@ -377,10 +377,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             # No other solver can mend a variance that is out of range.
             if model.info.converged or underflows or np.isnan(variances).any():
                 return model
-        size, advice = (
-            min(x.shape),
-            "Use fewer features, or svd_solver='auto' and fewer components.",
-        )
+        size = min(x.shape)
+        advice = "Use fewer features, or svd_solver='auto' and fewer components."
         require_room_for_squares(size, _dtype_of(x), f"The dense {size}×{size} arrays", advice)
         return jaxpca.fit(x, k, solver="eigh", weights=weights)
 

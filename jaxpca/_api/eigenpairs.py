@@ -16,11 +16,10 @@ from jaxpca._base.control import agreed, varying_axes
 from jaxpca._base.directions import PROBES, is_lopsided, random_rows
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_concrete, is_scipy, on_host
-from jaxpca._base.meshes import spread_rows
 from jaxpca._base.noise import differ, is_asymmetric, product_level, residual_level
 from jaxpca._base.numerics import adjoint, hermitian_part
 from jaxpca._base.platforms import default_device, platform_of
-from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.program import leading_axes, program, program_split_by, spread_rows
 from jaxpca._base.results import Eigenpairs
 from jaxpca._base.sparse import Sparse, as_sparse, prepared
 from jaxpca._data.matrices import OperatorSource, hermitian_source, probe

@@ -7,9 +7,8 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
-from jaxpca._base.meshes import sharded_like
 from jaxpca._base.platforms import Platform, Target, backend_of, default_device, platform_of
-from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.program import leading_axes, program, program_split_by, sharded_like
 from jaxpca._base.results import Explanation, PCAResult
 from jaxpca._base.sparse import as_sparse
 from jaxpca._data.dense import RowSource

@@ -14,10 +14,9 @@ from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import is_lopsided
 from jaxpca._base.floats import epsilon, exact_dtype, loses_digits, real_dtype, working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.meshes import spread_rows
 from jaxpca._base.noise import is_asymmetric, is_negative, noise_of_kernel
 from jaxpca._base.numerics import adjoint, diagonal, divide, hermitian_part, matmul, namespace, root
-from jaxpca._base.program import leading_axes, program_split_by
+from jaxpca._base.program import leading_axes, program_split_by, spread_rows
 from jaxpca._base.results import KernelPCAResult, PCAResult
 from jaxpca._base.signs import orient
 from jaxpca._data.dense import RowSource

@@ -33,7 +33,7 @@ from jaxpca._input.moments import as_data
 from jaxpca._input.options import as_hints, as_options
 from jaxpca._input.table import as_data_set
 from jaxpca._model.fitting import pose, pose_batch
-from jaxpca._solvers.library import eigh
+from jaxpca._solvers.solver import eigh
 
 
 def center(x: Any, /, *, weights: Any = None) -> Array:

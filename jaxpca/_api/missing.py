@@ -13,10 +13,9 @@ from jaxpca._api.fit import fit_by_numpy
 from jaxpca._autodiff.fixed_point import as_fixed_point
 from jaxpca._base.floats import power_of_two, real_dtype, working_dtype
 from jaxpca._base.host import on_host
-from jaxpca._base.meshes import spread
 from jaxpca._base.noise import resolution_level
 from jaxpca._base.numerics import divide, matmul, namespace, root
-from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.program import leading_axes, program, program_split_by, spread
 from jaxpca._base.results import Info, PCAResult
 from jaxpca._base.signs import pointing_like, usable
 from jaxpca._data.dense import RowSource

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxpca._base.control import repeat
 from jaxpca._base.directions import outside
@@ -96,7 +96,7 @@ def summary(model: PCAResult, /) -> Summary:
     return _summarise(model)
 
 
-def _by_element(model: PCAResult, *_: Array) -> PartitionSpec:
+def _by_element(model: PCAResult, *_: Array) -> jax.P:
     return leading_axes(model.mean, model.mean.ndim - 1)
 
 

@@ -10,11 +10,10 @@ from jaxpca._base import linalg, results
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.directions import seed_of
 from jaxpca._base.floats import epsilon, near_one, power_of_two, real_dtype, working_dtype
-from jaxpca._base.meshes import spread
 from jaxpca._base.noise import floors_of_rows, is_flat, noise_level, promised_level, stray_distance
 from jaxpca._base.numerics import abs2, adjoint, diagonal, divide, root
 from jaxpca._base.printing import Findings
-from jaxpca._base.program import program
+from jaxpca._base.program import program, spread
 from jaxpca._base.results import AscentResult, Moments, PCAResult, Verification
 from jaxpca._data.dense import RowSource
 from jaxpca._data.matrices import covariance_source

@@ -16,9 +16,9 @@ from jax import Array, lax
 from jaxpca._base import numerics
 from jaxpca._base.control import cond
 from jaxpca._base.host import on_host
-from jaxpca._base.meshes import split_axes
 from jaxpca._base.numerics import abs2, add_up, matmul
-from jaxpca._base.platforms import force_platform
+from jaxpca._base.platforms import is_for_a_cpu
+from jaxpca._base.program import split_axes
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def once(a: Array) -> Array:
 
 def stored(a: Array) -> Array:
     """`once`, where that saves time. An accelerator's compiler makes fewer kernels without it."""
-    is_cpu_batch = a.shape[-1] > 1 and force_platform.value in ("cpu", None)
+    is_cpu_batch = a.shape[-1] > 1 and is_for_a_cpu()
     return once(a) if is_cpu_batch and jnp.issubdtype(a.dtype, jnp.floating) else a
 
 

@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxpca._base.control import repeat, traced_once
 from jaxpca._base.floats import standard_promotion
-from jaxpca._base.meshes import shard_count, split_axes
+from jaxpca._base.program import shard_count, split_axes
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -74,17 +74,12 @@ def reciprocal(power: Array) -> Array:
     return lax.bitcast_convert_type(one + (one - bits), power.dtype)
 
 
-@functools.cache
-def _limits(dtype: np.dtype) -> Any:
-    return jnp.finfo(dtype)
-
-
 def epsilon(dtype: DTypeLike) -> float:
-    return float(_limits(np.dtype(dtype)).eps)
+    return float(jnp.finfo(dtype).eps)
 
 
 def real_dtype(dtype: DTypeLike) -> np.dtype:
-    return np.dtype(_limits(np.dtype(dtype)).dtype)
+    return np.dtype(jnp.finfo(dtype).dtype)
 
 
 @functools.cache

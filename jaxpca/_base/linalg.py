@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from jaxpca._base import batches
 from jaxpca._base.control import scan
-from jaxpca._base.meshes import shard_count, spread
 from jaxpca._base.platforms import by_platform
+from jaxpca._base.program import shard_count, spread
 
 Batch = tuple[Array, ...]
 # As in jaxlib. CUDA's grids end at 65,535, and cuSOLVER's `eigh` has failed on 200,000 matrices.

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpca._base.floats import working_dtype
-from jaxpca._base.meshes import split_axes
+from jaxpca._base.program import split_axes
 
 # float32 products default to TF32 on a GPU and to bfloat16 on a TPU.
 _PRECISION = "highest"

@@ -36,6 +36,11 @@ def platform_of(backend: str) -> Platform:
     return cast(Platform, force_platform.value or (backend if backend in _BY_NAME else "gpu"))
 
 
+def is_for_a_cpu() -> bool:
+    """Whether the plan that is being traced is a CPU's. Code outside a plan counts as that."""
+    return force_platform.value in ("cpu", None)
+
+
 def has_float64(platform: Platform) -> bool:
     """A TPU only emulates it."""
     return platform != "tpu"

@@ -13,8 +13,8 @@ from jaxpca._base import linalg
 from jaxpca._base.batch_last import stored, to_first
 from jaxpca._base.control import repeat, traced_once, zeros_for
 from jaxpca._base.floats import epsilon, two_sum, working_dtype
-from jaxpca._base.meshes import spread
 from jaxpca._base.numerics import abs2, adjoint, matmul, split_square, sum_of_outer
+from jaxpca._base.program import spread
 from jaxpca._base.sparse import Sparse
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ overflow and underflow. The sums show whether that was so, and give a better gue
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,11 +27,9 @@ from jaxpca._data.blocks import Blocking, Rows, Scaler, heaviest_row, standardis
 from jaxpca._data.plain import Differentiable
 from jaxpca._data.problem import Scatter, Source
 
-T = TypeVar("T")
-
 # The squared error of a guess, in variances, that is accepted. Rounding grows by one plus this.
 GUESS_TOLERANCE = 2.0
-MAX_PASSES = 6  # one can overflow or underflow, the next finds the size, and the rest the mean
+_MAX_PASSES = 6  # one can overflow or underflow, the next finds the size, and the rest the mean
 
 
 class Guess(NamedTuple):
@@ -88,19 +86,6 @@ def _safe_unit(unit: Array, sums: Array, squares: Array) -> Array:
     unsafe &= (sums != 0) | (squares != 0)
     size = jnp.where(jnp.isfinite(squares), jnp.maximum(jnp.sqrt(squares), 1 / far), far)
     return jnp.where(unsafe, power_of_two(jnp.maximum(unit * size, least)), unit)
-
-
-def _recentred(step: Callable[[Guess], tuple[T, Guess]], guess: Guess) -> T:
-    """Iterate a measurement until its guess was good."""
-    if guess.pending is None:
-        return step(guess)[0]
-    step = traced_once(step)
-    start: Any = zeros_for(step, guess)[0], guess, jnp.int32(0)
-    return while_loop(
-        lambda state: state[1].pending.any() & (state[2] < MAX_PASSES),
-        lambda state: (*step(state[1]), state[2] + 1),
-        start,
-    )[0]
 
 
 def _sum_together(terms: list[Array]) -> list[Array]:
@@ -216,11 +201,18 @@ class RowSource(Rows, Source):
     def measure(
         self, center: bool, blocking: Blocking, diagonal_only: bool, once: bool = False
     ) -> Scatter:
+        guess = self.guess(center, blocking)
         step = functools.partial(self.one_pass, center, blocking, diagonal_only)
-        if not once:
-            return _recentred(step, self.guess(center, blocking))
-        found, guess = step(self.guess(center, blocking))
-        return found._replace(misguessed=guess.pending)
+        if once or guess.pending is None:
+            found, guess = step(guess)
+            return found._replace(misguessed=guess.pending)
+        again = traced_once(step)
+        start: Any = zeros_for(again, guess)[0], guess, jnp.int32(0)
+        return while_loop(
+            lambda state: state[1].pending.any() & (state[2] < _MAX_PASSES),
+            lambda state: (*again(state[1]), state[2] + 1),
+            start,
+        )[0]
 
     def noise_floors(self, scaler: Scaler, variances: Array, n_samples: Array) -> Array:
         counted = self.rank_bound(center=False)

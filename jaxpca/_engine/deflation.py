@@ -24,7 +24,7 @@ from jaxpca._base.floats import allowing_64_bits, power_near_root, real_dtype, r
 from jaxpca._base.noise import is_beside_a_total, is_negative, promised_level, without_noise
 from jaxpca._base.numerics import divide
 from jaxpca._data.problem import Basis, Problem, Start
-from jaxpca._engine.rounds import Attempt, Remainder, Route, share_left
+from jaxpca._engine.routes import Attempt, Remainder, Route, share_left
 from jaxpca._solvers.solver import Spectrum
 
 # A column that is retired with this share of its axis left costs a variance as much, at most.

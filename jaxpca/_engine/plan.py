@@ -19,8 +19,7 @@ from jaxpca._fused import mosaic, xla
 from jaxpca._solvers import ascent
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.lanczos import MAX_STEPS, Lanczos, Wanted
-from jaxpca._solvers.library import Eigh, Svd
-from jaxpca._solvers.solver import Solver
+from jaxpca._solvers.solver import Eigh, Solver, Svd
 from jaxpca._solvers.tridiagonal import Tridiagonal
 
 # After an eigh larger than this, OpenBLAS's threads spin for 0.1 s on the cores that XLA needs.
@@ -200,7 +199,6 @@ class Fusion(NamedTuple):
     """One kernel that takes the place of the first stage."""
 
     implementation: Literal["xla", "mosaic"]
-    platform: Platform
     reads_rows: bool  # or else it is given each element's covariance
 
 
@@ -320,7 +318,7 @@ def _solver(case: Case) -> Solver:
             is_batched = case.is_batch and case.shape.d <= 32
             return Svd(by_qr=platform in ("gpu", "rocm") and not is_batched)
         case "jacobi":
-            return Jacobi(case.shape.d, platform)
+            return Jacobi(case.shape.d)
         case "tridiagonal":
             return case.tridiagonal
         case "topk":
@@ -365,7 +363,7 @@ def _fallback(case: Case, tile: int) -> tuple[Stage, int]:
 
 
 def _fusion(case: Case, target: Target) -> Fusion | None:
-    shape, platform, rotates = case.shape, case.platform, case.asked in ("auto", "jacobi")
+    shape, rotates = case.shape, case.asked in ("auto", "jacobi")
     n = shape.n if shape.n and case.has_table else 1
     reads_rows = case.has_table and not shape.divided
     if case.options.implementation == "mosaic":
@@ -376,12 +374,12 @@ def _fusion(case: Case, target: Target) -> Fusion | None:
         if case.options.by_magnitude:
             raise mosaic.refusal("it orders eigenvalues by their signed values")
         mosaic.require_problem(shape.d, shape.dtype, target)
-        return Fusion("mosaic", platform, reads_rows and mosaic.reads(n, shape.d))
+        return Fusion("mosaic", reads_rows and mosaic.reads(n, shape.d))
     if shape.dtype.kind == "c" or shape.sparse or case.options.by_magnitude or not rotates:
         return None
     is_short = shape.d <= xla.MAX_COLUMNS and n * shape.d <= case.tuning.fused_entries
     if is_short and case.is_batch and not case.is_unblocked:
-        return Fusion("xla", platform, reads_rows)
+        return Fusion("xla", reads_rows)
     return None
 
 

@@ -9,8 +9,8 @@ from jax.custom_batching import sequential_vmap
 from jaxpca._base import batch_last
 from jaxpca._base.batches import absorbs_vmap, batch_size, in_tiles, pick
 from jaxpca._base.floats import real_dtype
-from jaxpca._base.meshes import replicated, spread
 from jaxpca._base.platforms import Target, by_platform
+from jaxpca._base.program import replicated, spread
 from jaxpca._data.dense import RowSource
 from jaxpca._data.groups import GroupSource
 from jaxpca._data.problem import Decomposition, Options, Problem, Scatter, answer_like

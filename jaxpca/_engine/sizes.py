@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxpca._base.batches import batch_size
-from jaxpca._base.meshes import shard_count
 from jaxpca._base.numerics import SHORT_STRIP, TWO_LANES, strip_length
 from jaxpca._base.platforms import Platform
+from jaxpca._base.program import shard_count
 from jaxpca._data.blocks import Blocking
 from jaxpca._data.groups import GroupSource, block_length
 from jaxpca._data.matrices import OperatorSource

@@ -13,12 +13,11 @@ from jaxpca._base.noise import is_negative, mixed, residual_level, resolution_le
 from jaxpca._base.results import Info
 from jaxpca._base.signs import orient
 from jaxpca._data.dense import RowSource
-from jaxpca._data.problem import Basis, Decomposition, Options, Problem, Source, Start
+from jaxpca._data.problem import Basis, Decomposition, Options, Problem, Start
 from jaxpca._engine.columns import Columns, describe, scaled_units, with_sizes
 from jaxpca._engine.deflation import deflate
 from jaxpca._engine.plan import Fusion, Stage
-from jaxpca._engine.rounds import Route
-from jaxpca._engine.routes import CovarianceRoute, MatrixFreeRoute, open_route
+from jaxpca._engine.routes import CovarianceRoute, MatrixFreeRoute, Route, open_route
 from jaxpca._fused import mosaic, xla
 from jaxpca._fused.body import Answer, Covariance, Task, upper_triangle
 from jaxpca._solvers.solver import Spectrum, checked
@@ -36,30 +35,25 @@ def _is_in_range(values: Array, columns: Columns) -> Array:
     return batch_last.largest(jnp.concatenate([underflows, is_faint]).astype(values.dtype)) == 0
 
 
-def _tie_widths(pairs: Spectrum, columns: Columns, source: Source, stage: Stage) -> Array:
-    if source.signs == "any":  # every value errs by ε of the largest
-        return tie_widths(abs(pairs.values), 4 * batch_last.largest(columns.variances), False)
-    values, sizes = abs(pairs.values), mixed(pairs.vectors, columns.variances)
-    if source.sides[0] is None:
+def _tie_widths(pairs: Spectrum, route: Route) -> Array:
+    values, variances = abs(pairs.values), route.columns.variances
+    if route.source.signs == "any":  # every value errs by ε of the largest
+        return tie_widths(values, 4 * batch_last.largest(variances), False)
+    sizes = mixed(pairs.vectors, variances)
+    if not route.has_rows:
         return tie_widths(values, sizes, False)
     # A solver with relative accuracy returns to the rows only for what the matrix has lost.
-    from_rows = not stage.is_relative or values <= resolution_level(values.dtype) * sizes
+    from_rows = not route.stage.is_relative or values <= resolution_level(values.dtype) * sizes
     return tie_widths(values, sizes, from_rows)
 
 
-def _finish(
-    pairs: Spectrum,
-    basis: Basis | None,
-    columns: Columns,
-    problem: Problem,
-    stage: Stage,
-    options: Options,
-) -> Decomposition:
+def _finish(pairs: Spectrum, basis: Basis | None, route: Route, elements: int) -> Decomposition:
     """Fix the signs, make bad elements NaN and constant ones zero, and put the elements first."""
+    columns, options = route.columns, route.options
     valid, idle = columns.valid, columns.idle
     axes = jnp.eye(options.k, len(columns.variances), dtype=pairs.vectors.dtype)[..., None]
     converged = valid & (pairs.converged | idle)
-    if problem.source.signs != "any":
+    if route.source.signs != "any":
         converged &= _is_in_range(pairs.values, columns)
 
     def or_nan(a: Array) -> Array:
@@ -67,7 +61,6 @@ def _finish(
 
     assert columns.scaler.offset is not None
     residual = or_nan(jnp.where(idle, 0, pairs.residual))
-    widths = _tie_widths(pairs, columns, problem.source, stage) if options.tie_widths else None
     result = Decomposition(
         components=batch_last.stored(or_nan(jnp.where(idle, axes, orient(pairs.vectors)))),
         variances=or_nan(jnp.where(idle, 0, pairs.values)),
@@ -78,10 +71,10 @@ def _finish(
         n_samples=columns.n_samples,
         info=Info(converged=converged, steps=pairs.steps, residual=residual),
         basis=basis and basis._replace(values=jnp.where(idle, 0, basis.values)),
-        tie_widths=widths,
+        tie_widths=_tie_widths(pairs, route) if options.tie_widths else None,
         log=None if pairs.log is None else or_nan(pairs.log),
     )
-    elements, batch = batch_size(problem), batch_last.to_first(result)
+    batch = batch_last.to_first(result)
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (elements, *a.shape[1:])), batch)
 
 
@@ -131,7 +124,7 @@ def run_stage(problem: Problem, stage: Stage, options: Options) -> tuple[Decompo
     unresolved = ~resolved & ~columns.idle
     if scatter.misguessed is not None:
         unresolved |= scatter.misguessed
-    answer = _finish(*solved, columns, problem, stage, options)
+    answer = _finish(*solved, route, batch_size(problem))
     return answer, jnp.broadcast_to(unresolved, answer.total.shape)
 
 
@@ -158,7 +151,7 @@ def _given(problem: Problem, stage: Stage, options: Options) -> Covariance:
 def run_fused(problem: Problem, stage: Stage, fusion: Fusion, options: Options) -> Answer:
     """As `run_stage`."""
     source, (n, d) = problem.source, problem.source.sides
-    task = Task(options, d, source.signs, n is not None, fusion.platform)
+    task = Task(options, d, source.signs, has_rows=n is not None)
     backend = mosaic if fusion.implementation == "mosaic" else xla
     if fusion.reads_rows and isinstance(source, RowSource):
         return backend.run_on_rows(task, source)

@@ -7,9 +7,8 @@ they then split its rows and the columns of its eigenvectors, and each holds all
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 from jax import Array, lax
 
 from jaxpca._base.numerics import abs2
@@ -20,6 +19,7 @@ Vector = list[Array]
 Matrix = list[Vector]
 Upper = dict[tuple[int, int], Array]  # a Hermitian matrix's entries on and above the diagonal
 Row = tuple[Vector, Array | None]  # with its weight
+Reduction = Callable[[Array, Array], Array]  # `lax.add`, `lax.min` or `lax.max`
 
 
 # How a GPU's threads divide a batch.
@@ -32,23 +32,11 @@ def group_size(d: int) -> int:
     return 1 if d <= 10 else 4
 
 
-class Reduction(NamedTuple):
-    combine: Callable[[Array, Array], Array]
-    neutral: float
-
-
-SUM, LEAST, MOST = Reduction(lax.add, 0), Reduction(lax.min, np.inf), Reduction(lax.max, -np.inf)
-
-
 def combined(reductions: list[Reduction], terms: Iterable[Vector]) -> Vector:
     def combine(a: Vector, b: Vector) -> Vector:
-        return [how.combine(*pair) for how, *pair in zip(reductions, a, b, strict=True)]
+        return [how(*pair) for how, *pair in zip(reductions, a, b, strict=True)]
 
     return functools.reduce(combine, terms)
-
-
-def any_of(masks: Iterable[Array]) -> Array:
-    return functools.reduce(lax.bitwise_or, masks)
 
 
 # XLA's CPU compiler ends a kernel at a root or a division whose result has several users. These

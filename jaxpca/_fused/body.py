@@ -14,25 +14,12 @@ from jaxpca._base import noise
 from jaxpca._base.batch_last import largest
 from jaxpca._base.floats import epsilon, power_of_two, reciprocal
 from jaxpca._base.numerics import add_up
-from jaxpca._base.platforms import Platform
 from jaxpca._base.results import Info
 from jaxpca._base.signs import sign_of
 from jaxpca._data.dense import GUESS_TOLERANCE, safe_range
 from jaxpca._data.problem import Basis, Decomposition, Options, Signs, answer_like
-from jaxpca._fused.backend import (
-    LEAST,
-    MOST,
-    SUM,
-    Backend,
-    Matrix,
-    Upper,
-    Vector,
-    any_of,
-    inverse,
-    inverse_root,
-    square_root,
-)
-from jaxpca._fused.rotations import Rotated, diagonalise, entry, lift_for, normalised
+from jaxpca._fused.backend import Backend, Matrix, Upper, Vector, inverse, inverse_root, square_root
+from jaxpca._fused.rotations import Rotated, any_of, diagonalise, entry, lift_for, normalised
 
 # Thin planes are ordinary among so few columns, and get a pass of their own. With more columns,
 # that is left to the deflation of the elements that need it.
@@ -88,10 +75,10 @@ def _survey(backend: Backend, d: int) -> tuple[Array, Vector, Vector, Vector]:
 
     def term(x: Vector, weight: Array | None) -> Vector:
         sums = _weighted(_counted(x, weight), weight)
-        ends = *_counted(x, weight, LEAST.neutral), *_counted(x, weight, MOST.neutral)
+        ends = *_counted(x, weight, np.inf), *_counted(x, weight, -np.inf)
         return [*sums, *ends, jnp.ones_like(x[0]) if weight is None else weight]
 
-    *found, count = backend.fold(term, [SUM] * d + [LEAST] * d + [MOST] * d + [SUM])
+    *found, count = backend.fold(term, [lax.add] * d + [lax.min] * d + [lax.max] * d + [lax.add])
     return count, found[:d], found[d : 2 * d], found[2 * d :]
 
 
@@ -137,7 +124,7 @@ def _measure(backend: Backend, d: int, options: Options) -> Covariance:
             heavy = _weighted(y, weight, per_weight)
             return [*heavy, *(heavy[i] * y[j] for i, j in pairs)]
 
-        found = backend.fold(term, [SUM] * (d + len(pairs)))
+        found = backend.fold(term, [lax.add] * (d + len(pairs)))
         offset = [total * per_mass if center else jnp.zeros_like(total) for total in found[:d]]
         products = zip(pairs, found[d:], strict=True)
         return offset, {(i, j): (p - found[i] * offset[j]) * per_sum for (i, j), p in products}
@@ -169,7 +156,6 @@ class Task(NamedTuple):
     d: int
     signs: Signs  # a matrix of any signs is given in units of 1
     has_rows: bool  # to which deflation could go back
-    platform: Platform
 
     @property
     def like(self) -> Answer:

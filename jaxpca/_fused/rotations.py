@@ -7,6 +7,7 @@ does not involve the largest entry, is what keeps small eigenvalues accurate rel
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import Array, lax
 
 from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, add_up
-from jaxpca._fused.backend import Backend, Matrix, Upper, Vector, any_of, inverse_root, square_root
+from jaxpca._fused.backend import Backend, Matrix, Upper, Vector, inverse_root, square_root
 
 # Convergence is quadratic, so this only bounds the time that a fault could take.
 MAX_SWEEPS = 60
@@ -26,6 +27,10 @@ class Rotated(NamedTuple):
     vectors: Matrix  # this lane's shares of them, and not quite of length 1
     sweeps: Array  # those that began unsettled
     unsettled: Array  # 1 or 0
+
+
+def any_of(masks: Iterable[Array]) -> Array:
+    return functools.reduce(lax.bitwise_or, masks)
 
 
 def lift_for(dtype: np.dtype, trace: int) -> float:

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxpca._fused import body
-from jaxpca._fused.backend import SUM, THREADS, Backend, Reduction, Vector, combined, group_size
+from jaxpca._fused.backend import THREADS, Backend, Reduction, Vector, combined, group_size
 from jaxpca._fused.body import Covariance, upper_triangle
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ U = TypeVar("U")
 
 _LOADS = 16  # about, in each turn of a loop over rows, so that their latencies overlap
 _CROWDED_FROM = 7  # columns, from which the rotations need all the registers
+_NEUTRAL: dict[Any, float] = {lax.add: 0, lax.min: np.inf, lax.max: -np.inf}
 _ACROSS: dict[Any, Callable[..., Array]] = {lax.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}
 
 
@@ -73,7 +74,7 @@ class Threads(Backend):
     def _across(self, reduction: Reduction, value: Array) -> Array:
         if self.group == 1:
             return value
-        one = _ACROSS[reduction.combine](value, axis=1)
+        one = _ACROSS[reduction](value, axis=1)
         return self._pin(lax.broadcast_in_dim(one, self.shape, (0,)))
 
     def fold(self, term: Callable[[Vector, Any], Vector], reductions: list[Reduction]) -> Vector:
@@ -90,13 +91,13 @@ class Threads(Backend):
             if not repeated:
                 return found
             pairs = zip(found, reductions, strict=True)
-            return [jnp.where(self._rank() < repeated, how.neutral, a) for a, how in pairs]
+            return [jnp.where(self._rank() < repeated, _NEUTRAL[how], a) for a, how in pairs]
 
         def step(index: Array, sums: Vector) -> Vector:
             more = (terms((index * turn + i) * group) for i in range(turn))
             return self._pin(combined(reductions, [sums, *more]))
 
-        start = self._pin([jnp.full(self.shape, how.neutral, np.float32) for how in reductions])
+        start = self._pin([jnp.full(self.shape, _NEUTRAL[how], np.float32) for how in reductions])
         turns = n // (turn * group)
         sums = lax.fori_loop(0, turns, step, start) if turns else start
         rest = (
@@ -157,7 +158,7 @@ class Threads(Backend):
         return [self.total(jnp.where(ranks == rank, share[i], 0)) for i, rank in places]
 
     def total(self, value: Array) -> Array:
-        return self._across(SUM, value)
+        return self._across(lax.add, value)
 
     def given(self) -> Covariance:
         """Every thread of a group gets all of its element's."""

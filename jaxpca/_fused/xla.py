@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxpca._base import batch_last
 from jaxpca._base.batches import batch_size
 from jaxpca._base.control import traced_once, vary_like, while_loop
-from jaxpca._base.platforms import Platform
+from jaxpca._base.platforms import is_for_a_cpu
 from jaxpca._data.blocks import Rows
 from jaxpca._fused import body
 from jaxpca._fused.backend import Backend, Reduction, Row, Vector, combined
@@ -48,9 +48,9 @@ def _either_copy(tree: T) -> T:
 
 
 class Plain(Backend):
-    def __init__(self, platform: Platform, d: int = 0, rows: Sequence[Row] = ()) -> None:
+    def __init__(self, d: int = 0, rows: Sequence[Row] = ()) -> None:
         """A fused fit gives its `d`, and the `rows` that it is to read."""
-        self.on_cpu, self.weighted = platform == "cpu", bool(rows) and rows[0][1] is not None
+        self.on_cpu, self.weighted = is_for_a_cpu(), bool(rows) and rows[0][1] is not None
         self.sweeps = _SWEEPS.get(d)
         self.rows = self.readable(rows)
 
@@ -89,11 +89,11 @@ def run_on_rows(task: body.Task, rows: Rows) -> body.Answer:
     x = entries(rows.x)
     weights = [None] * n if rows.weights is None else entries(rows.weights)
     unrolled = [(x[i * d : (i + 1) * d], weight) for i, weight in enumerate(weights)]
-    return _stacked(task, body.solve_rows(Plain(task.platform, d, unrolled), task))
+    return _stacked(task, body.solve_rows(Plain(d, unrolled), task))
 
 
 def run_on_given(task: body.Task, moments: Covariance) -> body.Answer:
-    backend = Plain(task.platform, task.d)
+    backend = Plain(task.d)
     return _stacked(task, body.solve_covariance(backend, task, lambda: backend.readable(moments)))
 
 

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxpca._base.control import agreed, vary_like, varying_axes
 from jaxpca._base.floats import cast, working_dtype
-from jaxpca._base.meshes import shard_count, sharded_like, spread
+from jaxpca._base.program import shard_count, sharded_like, spread
 
 
 def _type_of(varying: frozenset[str], leaf: Any) -> jax.ShapeDtypeStruct:

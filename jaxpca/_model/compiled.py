@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base.batches import in_tiles
 from jaxpca._base.floats import standard_promotion, working_dtype
-from jaxpca._base.meshes import split_axes
 from jaxpca._base.numerics import adjoint, matmul
 from jaxpca._base.platforms import default_device
-from jaxpca._base.program import leading_axes, program, program_split_by
+from jaxpca._base.program import leading_axes, program, program_split_by, split_axes
 from jaxpca._base.sparse import as_sparse, prepared
 from jaxpca._data import sparse
 from jaxpca._data.blocks import Scaler
@@ -25,15 +23,15 @@ from jaxpca._engine.tuning import TUNING
 from jaxpca._model.projection import Axes, RowFunction
 
 
-def _result_spec(axes: Axes, rows: RowSource, *, function: RowFunction) -> PartitionSpec:
+def _result_spec(axes: Axes, rows: RowSource, *, function: RowFunction) -> jax.P:
     """As the rows are sharded or else the models, and samples also as the model's columns are."""
     if function.gives == "samples" and function.takes != "coordinates":
         return leading_axes(rows.x, rows.x.ndim)
     *batch, _, columns = leading_axes(axes.components, axes.components.ndim)
     spec = leading_axes(rows.x, rows.x.ndim - 1)
-    spec = spec if any(spec) or not batch else PartitionSpec(*batch, None)
+    spec = spec if any(spec) or not batch else jax.P(*batch, None)
     is_free = set(jax.tree.leaves(columns)).isdisjoint(jax.tree.leaves(tuple(spec)))
-    return PartitionSpec(*spec, columns) if function.gives == "samples" and is_free else spec
+    return jax.P(*spec, columns) if function.gives == "samples" and is_free else spec
 
 
 def _guarded(function: RowFunction, axes: Axes) -> Axes:

@@ -19,10 +19,9 @@ from jaxpca._autodiff.ties import unless_tied
 from jaxpca._base import batch_last
 from jaxpca._base.batches import as_batch, from_batch
 from jaxpca._base.floats import power_of_two, real_dtype, two_sum
-from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, floors_of_rows, without_noise
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, root, squared_norms
-from jaxpca._base.program import program
+from jaxpca._base.program import program, spread
 from jaxpca._base.results import Moments, PCAResult, Sketch, assemble
 from jaxpca._data import blocks, moments
 from jaxpca._data.dense import RowSource

@@ -9,7 +9,6 @@ from jax import Array
 from jaxpca._base import batch_last
 from jaxpca._base.control import repeat, while_loop
 from jaxpca._base.numerics import abs2
-from jaxpca._base.platforms import Platform
 from jaxpca._data.problem import Start
 from jaxpca._fused import xla
 from jaxpca._fused.body import upper_triangle
@@ -19,10 +18,10 @@ from jaxpca._solvers.solver import Dense, Solver, Spectrum, direct
 Rotated = tuple[Array, Array, Array, Array]  # values, vectors, sweeps, and the unsettled elements
 
 
-def _by_entry(matrix: Array, platform: Platform) -> Rotated:
+def _by_entry(matrix: Array) -> Rotated:
     d = len(matrix)
     upper = {(i, j): matrix[i, j].real if i == j else matrix[i, j] for i, j in upper_triangle(d)}
-    a, v, sweeps, left = diagonalise(xla.Plain(platform), upper, d)
+    a, v, sweeps, left = diagonalise(xla.Plain(), upper, d)
     vectors = jnp.stack([jnp.stack(row) for row in v]).astype(matrix.dtype)
     return jnp.stack([a[i, i] for i in range(d)]), vectors, sweeps.astype(jnp.int32), left > 0
 
@@ -74,7 +73,6 @@ class Jacobi(Solver):
     name = "jacobi"
     relative = True
     trace: int  # about the most that it can be: for a Gram matrix, far more than its size
-    platform: Platform
 
     def calls_library(self, size: int) -> bool:
         return False
@@ -83,7 +81,7 @@ class Jacobi(Solver):
         matrix = operator.matrix
         lift = lift_for(matrix.dtype, self.trace)
         if len(matrix) <= xla.MAX_COLUMNS:
-            values, vectors, sweeps, left = _by_entry(matrix * lift, self.platform)
+            values, vectors, sweeps, left = _by_entry(matrix * lift)
         else:
             values, vectors, sweeps, left = _round_robin(matrix * lift)
         values, vectors = batch_last.falling(values, vectors, count)

@@ -21,12 +21,11 @@ from jaxpca._base.batches import each_element
 from jaxpca._base.control import while_loop
 from jaxpca._base.directions import orthonormalise, outside, random_rows, unit_rows
 from jaxpca._base.floats import epsilon, real_dtype
-from jaxpca._base.meshes import spread
 from jaxpca._base.noise import faint_level, is_asymmetric, residual_level
 from jaxpca._base.numerics import abs2, adjoint, divide, hermitian_part, matmul, norms, root
+from jaxpca._base.program import spread
 from jaxpca._data.problem import Start
-from jaxpca._solvers.library import eigh
-from jaxpca._solvers.solver import Dense, Implicit, Solver, Spectrum
+from jaxpca._solvers.solver import Dense, Implicit, Solver, Spectrum, eigh
 
 MAX_STEPS = 1000
 # Products are carried through steps by linear combination. They are recomputed this often, and

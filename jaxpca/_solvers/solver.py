@@ -1,7 +1,7 @@
-"""What every eigensolver takes and returns.
+"""What every eigensolver takes and returns, and the platform's own two.
 
-It gets Hermitian matrices `S` with entries near 1, in one of three forms. Eigenvectors are rows,
-with `V S = Λ V`.
+A solver gets Hermitian matrices `S` with entries near 1, in one of three forms. Eigenvectors are
+rows, with `V S = Λ V`.
 """
 
 import dataclasses
@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxpca._base import batch_last
+from jaxpca._base import batch_last, linalg
 from jaxpca._base.batches import each_element
-from jaxpca._base.numerics import abs2, adjoint, divide, matmul
-from jaxpca._data.problem import Start
+from jaxpca._base.noise import resolution_level
+from jaxpca._base.numerics import abs2, adjoint, divide, large_rows_first, matmul
+from jaxpca._data.problem import Basis, Options, Start
 
 
 class Implicit(NamedTuple):
@@ -100,6 +101,23 @@ class Solver:
         """The `count` largest eigenpairs in falling order. Each solver names its operators."""
         raise NotImplementedError
 
+    def answer(
+        self, operator: Operator, size: int, options: Options, start: Start
+    ) -> tuple[Spectrum, Basis | None]:
+        """The `k` wanted pairs with their residual, and all `size` of them if those are needed."""
+        by_magnitude = options.by_magnitude and not self.iterative
+        pairs = self(operator, size if options.basis or by_magnitude else options.k, start)
+        if by_magnitude:
+            order = jnp.argsort(-abs(pairs.values), 0)
+            values = jnp.take_along_axis(pairs.values, order, 0)
+            vectors = jnp.take_along_axis(pairs.vectors, order[:, None], 0)
+            pairs = pairs._replace(values=values, vectors=vectors)
+        basis = Basis(pairs.values, pairs.vectors) if options.basis else None
+        pairs = _leading(pairs, options.k)
+        if not self.measures_residual:
+            pairs = checked(operator, pairs, resolution_level(pairs.values.dtype))
+        return pairs, basis
+
 
 def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spectrum:
     """The answer of a solver that takes no steps and measures no residual."""
@@ -108,7 +126,7 @@ def direct(values: Array, vectors: Array, converged: Array | bool = True) -> Spe
     return Spectrum(values, vectors, converged, zero.astype(jnp.int32), zero)
 
 
-def leading(spectrum: Spectrum, count: int) -> Spectrum:
+def _leading(spectrum: Spectrum, count: int) -> Spectrum:
     """Its first `count` pairs, and the value after them if it has one."""
     values, vectors = spectrum.values, spectrum.vectors
     following = values[count] if count < len(values) else spectrum.following
@@ -125,3 +143,40 @@ def checked(operator: Operator, spectrum: Spectrum, tol: float) -> Spectrum:
     error = divide(jnp.sqrt(batch_last.largest(squares)), norm)
     converged = spectrum.converged & (error <= spectrum.residual + tol)
     return spectrum._replace(converged=converged, residual=error)
+
+
+def eigh(matrix: Array, count: int, by_qr: bool = False) -> tuple[Array, Array]:
+    """The `count` largest eigenpairs of `(..., d, d)`, in falling order."""
+    method = lax.linalg.EighImplementation.QR if by_qr else None  # noqa: TID251
+    # The library reads by columns, so it takes the transpose without a copy.
+    columns, values = linalg.eigh(matrix.mT, implementation=method)
+    return values[..., ::-1][..., :count], columns.mT[..., ::-1, :][..., :count, :]
+
+
+@dataclasses.dataclass(frozen=True)
+class Eigh(Solver):
+    name = "eigh"
+    by_qr: bool = False  # for one small matrix, a GPU's default is slower and less accurate
+    graded: bool = False  # put the large rows first, with which the small values keep their digits
+
+    def __call__(self, operator: Dense, count: int, start: Start) -> Spectrum:
+        matrices = batch_last.to_first(operator.matrix)
+        if self.graded:
+            matrices, back = large_rows_first(matrices)
+        values, vectors = eigh(matrices, count + 1, self.by_qr)
+        if self.graded:
+            vectors = jnp.take_along_axis(vectors, back, -1)
+        return _leading(direct(*batch_last.from_first((values, vectors))), count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Svd(Solver):
+    """Of a factor, which is never squared."""
+
+    name = "svd"
+    by_qr: bool = False  # a GPU's default, by rotations, suits only batches of small matrices
+
+    def __call__(self, operator: Factored, count: int, start: Start) -> Spectrum:
+        algorithm = lax.linalg.SvdAlgorithm.QR if self.by_qr else None  # noqa: TID251
+        _, singular, vectors = linalg.svd(batch_last.to_first(operator.factor), algorithm=algorithm)
+        return _leading(direct(*batch_last.from_first((singular**2, vectors))), count)

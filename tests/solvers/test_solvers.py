@@ -9,12 +9,11 @@ from jaxpca._base import batch_last
 from jaxpca._data.problem import Start
 from jaxpca._solvers.jacobi import Jacobi
 from jaxpca._solvers.lanczos import Lanczos
-from jaxpca._solvers.library import Eigh, Svd
-from jaxpca._solvers.solver import Dense, Factored
+from jaxpca._solvers.solver import Dense, Eigh, Factored, Svd
 from jaxpca._solvers.tridiagonal import Tridiagonal
 from tests.reference import normal, wide_dtype
 
-SOLVERS = [Eigh(), Jacobi(35, "cpu"), Tridiagonal(), Lanczos(6, 12, 1, 200), Svd()]
+SOLVERS = [Eigh(), Jacobi(35), Tridiagonal(), Lanczos(6, 12, 1, 200), Svd()]
 SOLVERS += [Tridiagonal(by_library=True), Svd(by_qr=True)]
 SOLVERS += [Lanczos(6, 12, 1, 200, "largest"), Lanczos(2, 6, 3, 200, "magnitude")]
 CASES = [
