@@ -69,7 +69,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("sampled") and not _is_by_numpy(item):
             compiling[item.function][item.nodeid] = item.callspec.params
     for cases in compiling.values():
-        left_out |= cases.keys() - covering(cases)
+        chosen = covering(cases)
+        # So many tests take the fixture `fit` that each runs half of its ways, and not the same.
+        left_out |= cases.keys() - (chosen[::2] if "fit" in cases[chosen[0]] else chosen)
     config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
     items[:] = [item for item in items if item.nodeid not in left_out]
 
@@ -81,7 +83,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAXPCA_TEST_CACHE"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["JAXPCA_TEST_CACHE"])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture

@@ -53,9 +53,14 @@ def in_small_blocks():
         yield
 
 
+@contextlib.contextmanager
 def in_small_parcels():
-    """Send host rows to the device about a thousand at a time."""
-    return mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0)
+    """Send host rows to the device about a thousand at a time, and keep their scores there."""
+    with (
+        mock.patch("jaxpca._input.chunks._PARCEL_BYTES", 0),
+        mock.patch("jaxpca._input.rowwise._CUT_ON_THE_HOST", 1000),
+    ):
+        yield
 
 
 def with_device_memory(nbytes):

@@ -391,7 +391,9 @@ def fit_stream(
     rows = None if chunk_rows is None else check.integer("chunk_rows", chunk_rows, 1)
     rank = None if rank is None else check.integer("rank", rank, 1)
     source = Chunks(source, rows, rank, weights)
-    progress = check.flag("progress", progress)
+    if check.flag("progress", progress):
+        with needs_extra("progress", "progress=True"):
+            from tqdm.auto import tqdm
     if source.shape and not rank:  # before anything is read
         placement.require_room_for_moments(source.shape[-1], np.dtype("float32"))
     chunks = iter(source)
@@ -408,7 +410,7 @@ def fit_stream(
     by_numpy = first.host_platform(hints) == "cpu" and options.solver == "auto" and not rank
 
     parcels = pack(itertools.chain(iter([first]), chunks), rows, stable=bool(source.shape))
-    parcels = _with_progress_bar(parcels, source.shape) if progress else parcels
+    parcels = _counted(parcels, tqdm, source.shape) if progress else parcels
     is_precise, first = first.is_precise, None  # so that a wide chunk is not kept to the end
     if by_numpy:
         placement.require_room_for_moments(d, wide)
@@ -442,9 +444,7 @@ def fit_stream(
     return named(model, names)
 
 
-def _with_progress_bar(parcels: Iterable[Table], shape: tuple | None) -> Iterator[Table]:
-    with needs_extra("progress", "progress=True"):
-        from tqdm.auto import tqdm
+def _counted(parcels: Iterable[Table], tqdm: Any, shape: tuple | None) -> Iterator[Table]:
     total = math.prod(shape[:-1]) if shape else None
     with tqdm(total=total, unit=" rows", unit_scale=True, desc="fit_stream") as bar:
         for parcel in parcels:

@@ -1,1 +1,1 @@
-"""What can be decomposed, behind the one interface of `source`, and the passes over each kind."""
+"""What can be decomposed, behind the one interface of `problem`, and the passes over each kind."""

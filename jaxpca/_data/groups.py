@@ -1,4 +1,4 @@
-"""Groups of rows, each an element of a batch. `source.Source` says what the methods mean.
+"""Groups of rows, each an element of a batch. `problem.Source` says what the methods mean.
 
 The rows are sorted by group, and read in short blocks that each lie within one. A pass treats those
 as a batch of tables, and adds up their results by groups. Its time therefore follows the number of

@@ -1,4 +1,4 @@
-"""Matrices with no rows: formed, or known by their products. `source.Source` has the methods."""
+"""Sources with no rows: matrices that are formed, or known only by their products."""
 
 import functools
 from typing import Any, NamedTuple

@@ -1,13 +1,16 @@
 """Feeding rows to a model's function, by the implementation that suits them."""
 
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxpca._base.floats import loses_digits, working_dtype
 from jaxpca._base.host import is_concrete, is_scipy, on_host, subtract
+from jaxpca._base.program import program
 from jaxpca._base.results import PCAResult
 from jaxpca._input.chunks import default_rows
 from jaxpca._input.containers import is_sparse
@@ -21,6 +24,8 @@ from jaxpca._model.mean import exact_mean, shifted
 from jaxpca._model.projection import Axes, RowFunction
 from jaxpca._numpy.scores import map_rows
 
+# Bytes. So small a result takes less time to fetch and send back than its cut takes to compile.
+_CUT_ON_THE_HOST = 2**23
 _HINT = " If NaN marks a missing entry, fill it in with impute, or use a model from fit_missing."
 
 
@@ -74,6 +79,13 @@ def _compiled(function: RowFunction, axes: Axes, table: Table, length: int | Non
     return apply(axes, rows, function=function)
 
 
+@program
+def _joined(*parts: Array, shape: tuple[int, ...]) -> Array:
+    """The leading rows of the parts, of which only the last is padded."""
+    rows = jnp.concatenate(parts)
+    return rows[: math.prod(shape)].reshape(shape + rows.shape[1:])
+
+
 def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
     """In parts that fit on any device, and whose few lengths share programs."""
     shape, table = table.x.shape[:-1], table.flattened()
@@ -84,7 +96,8 @@ def _padded(function: RowFunction, axes: Axes, table: Table) -> Any:
         part = table.part(slice(start, start + size))
         parts.append(_compiled(function, axes, part, padded_length(part.x.shape[0])))
         jax.block_until_ready(parts[-2:-1])  # so that at most two parts of the data are there
-    # On the device, the cut would compile for each number of rows.
+    if sum(part.nbytes for part in parts) > _CUT_ON_THE_HOST:
+        return _joined(*parts, shape=shape)
     rows = np.concatenate(jax.device_get(parts))
     return rows[:n].reshape(shape + rows.shape[1:])
 

@@ -1,1 +1,1 @@
-"""A file for each eigensolver, and the iterations of the ascent and of incomplete rows."""
+"""The eigensolvers, and the iterations of the ascent and of incomplete rows."""
