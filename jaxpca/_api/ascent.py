@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxpca._autodiff.eigenpairs import leading_pairs
 from jaxpca._base.batches import from_batch
-from jaxpca._base.directions import orthonormalise_at_once, outside, unit_rows
+from jaxpca._base.directions import are_independent, orthonormalise_at_once, outside, unit_rows
 from jaxpca._base.floats import cast, near_one, power_of_two, working_dtype
 from jaxpca._base.host import private_copy
 from jaxpca._base.numerics import abs2, adjoint, divide, matmul, sum_of_outer
@@ -26,14 +26,7 @@ from jaxpca._input.containers import as_array
 from jaxpca._input.device import checked_rows
 from jaxpca._input.names import in_order, names_of
 from jaxpca._input.options import as_hints, as_options
-from jaxpca._input.table import (
-    as_data_set,
-    as_directions,
-    as_optional,
-    as_rows,
-    require_finite,
-    require_independent,
-)
+from jaxpca._input.table import as_data_set, as_directions, as_optional, as_rows, require_full_rank
 from jaxpca._model.fitting import as_result, pose
 from jaxpca._solvers import sphere
 from jaxpca._solvers.ascent import MAX_STEPS
@@ -232,7 +225,7 @@ def ascent_step(
     True
     """
     directions, rows, options = _checked(directions, x, center, weights, ddof, orthonormal=True)
-    require_independent("directions", directions)
+    require_full_rank("directions", directions)
     if step_size is None:
         raise TypeError("step_size must be a number, got None.")
     return _take_step(directions, rows, check.number("step_size", step_size), **options)
@@ -252,7 +245,7 @@ def _checked(u: Any, x: Any, center: Any, weights: Any, ddof: Any, **how: bool) 
     ddof, center = check.static_number("ddof", ddof), check.flag("center", center)
     table = as_data_set(x, weights, ddof)
     u = as_directions(u, table.x.shape[1], table.names, **how)
-    require_finite("directions", u)
+    u = as_optional("directions", u, u.shape)  # which must be finite
     return u, checked_rows(table, center), {"center": center, "ddof": ddof}
 
 
@@ -293,13 +286,17 @@ def _take_step(
     def objective(u: Array) -> Array:
         return (shares * abs2(matmul(y, adjoint(u)))).sum()
 
-    u = sphere.basis_of(jnp.atleast_2d(directions), working_dtype(directions.dtype, rows.dtype))
+    given = near_one(jnp.atleast_2d(directions).astype(working_dtype(directions.dtype, rows.dtype)))
+    u = sphere.retract(given)
     size = jnp.where(size >= 0, size, jnp.nan).astype(unit.dtype)
     # The variance that the earlier directions leave. A difference from the total would cancel.
     along = (shares * abs2(matmul(y, adjoint(u)))).sum(0)
     left = lax.cumsum(along, reverse=True) + (shares * abs2(outside(y, u))).sum()
     moved = sphere.retract(u + size * divide(sphere.visit(objective, u).slope, left[:, None]))
-    return jnp.where(jnp.isfinite(moved).all(), moved, jnp.nan).reshape(directions.shape)
+    # Of a dependent row, Gram-Schmidt leaves only rounding, which may lie along the earlier rows.
+    added = u - matmul(jnp.tril(matmul(u, adjoint(u)), -1), u)
+    sound = jnp.isfinite(moved).all() & are_independent(given, added, directions.dtype).all()
+    return jnp.where(sound, moved, jnp.nan).reshape(directions.shape)
 
 
 def power_step(directions: Any, x: Any, /, *, center: bool = True, weights: Any = None) -> Array:

@@ -273,7 +273,7 @@ def _hermitian_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _taken_as_hermitian(*primals), hermitian_part(*tangents)
 
 
-def _is_lopsided(kernel: Any) -> Any:
+def _is_asymmetric_kernel(kernel: Any) -> Any:
     """Whether each kernel visibly differs from its adjoint, in its product with one vector."""
     probe: Any = np.random.default_rng(0).uniform(-1, 1, (1, kernel.shape[-1]))
     probe = probe.astype(kernel.dtype)
@@ -300,7 +300,8 @@ def _solve_kernel(
     else:
         kernel = jnp.where((weights[:, None] != 0) & (weights[..., None] != 0), kernel, 0)
 
-    is_valid, means = ~_is_lopsided(lax.stop_gradient(kernel)), _column_means(kernel, weights)
+    is_valid = ~_is_asymmetric_kernel(lax.stop_gradient(kernel))
+    means = _column_means(kernel, weights)
     has_failed = _are_distances(kernel, means, weights)
     if options.center:
         kernel = _less_means(kernel, means, weights)
@@ -340,7 +341,7 @@ def _solve_kernel(
 @np.errstate(all="ignore")
 def _checked_means(kernel: np.ndarray, weights: np.ndarray, center: bool) -> np.ndarray | None:
     """Check a host kernel. Its column means, if 32 bits would lose its variance beside them."""
-    if _is_lopsided(kernel.astype(exact_dtype(kernel.dtype), copy=False)).any():
+    if _is_asymmetric_kernel(kernel.astype(exact_dtype(kernel.dtype), copy=False)).any():
         raise ValueError(
             "kernel is not symmetric. Pass the kernel of the training rows with themselves. If it "
             "is symmetric but for errors, pass (kernel + kernel.conj().mT) / 2."

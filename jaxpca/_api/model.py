@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpca._base import linalg
 from jaxpca._base.control import repeat
-from jaxpca._base.directions import outside
+from jaxpca._base.directions import are_independent, outside
 from jaxpca._base.floats import cast, near_one, working_dtype
 from jaxpca._base.noise import noise_level
 from jaxpca._base.numerics import adjoint, matmul, norms, root
@@ -21,9 +22,8 @@ from jaxpca._data.problem import Hints, Options
 from jaxpca._input import arguments as check
 from jaxpca._input.names import in_order, named, names_of
 from jaxpca._input.rowwise import require_model
-from jaxpca._input.table import as_rows, require_independent
+from jaxpca._input.table import as_rows, require_full_rank
 from jaxpca._model.fitting import fit_source
-from jaxpca._solvers import sphere
 
 
 def components_for_variance(model: PCAResult, fraction: float | Array, /) -> Array:
@@ -151,8 +151,8 @@ def principal_angles(a: Any, b: Any, /) -> Array:
     [0, 71]
     """
     a, b = _as_bases("a", a, "b", b)
-    require_independent("a", a)
-    require_independent("b", b)
+    require_full_rank("a", a)
+    require_full_rank("b", b)
     return _angles_between(a, b)
 
 
@@ -205,12 +205,29 @@ def _as_bases(name: str, first: Any, other: str, second: Any, within_first: bool
     return a, in_order(other, b, names_of(second), names_of(first))
 
 
+def _basis(given: Array, dtype: Any) -> Array:
+    """Orthonormal rows with the same span, or NaN if these are not independent."""
+    rows = near_one(given.astype(dtype))
+    constant = lax.stop_gradient(jnp.where(jnp.isfinite(rows), rows, 0))
+    columns, triangle = linalg.qr(adjoint(constant))
+    inverse = linalg.lower_inverse(adjoint(triangle))
+    is_basis = are_independent(constant, adjoint(columns), given.dtype).all(-1)[..., None, None]
+
+    # Newton's iteration removes the rounding, and gives the constant factor its derivatives.
+    def polish(_: Array, rows: Array) -> Array:
+        return 1.5 * rows - 0.5 * matmul(matmul(rows, adjoint(rows)), rows)
+
+    basis = repeat(3, polish, matmul(jnp.where(is_basis, inverse, jnp.nan), rows))
+    # The errors of the library's long sums can pass for a direction, but not for a new one.
+    errors = abs(matmul(basis, adjoint(basis)) - jnp.eye(basis.shape[-2], dtype=dtype))
+    return jnp.where(errors.max((-2, -1), keepdims=True) < 0.01, basis, jnp.nan)
+
+
 @program_split_by(lambda a, b: leading_axes(a, a.ndim - 2 if a.ndim >= b.ndim else 0))
 def _angles_between(a: Array, b: Array) -> Array:
     """From both their cosines and their sines, as each alone loses half the digits at one end."""
     dtype = working_dtype(a.dtype, b.dtype)
-    basis = jnp.vectorize(lambda rows: sphere.basis_of(rows, dtype), signature="(k,d)->(k,d)")
-    few, many = sorted(map(basis, (a, b)), key=lambda rows: rows.shape[-2])
+    few, many = sorted((_basis(rows, dtype) for rows in (a, b)), key=lambda q: q.shape[-2])
     beyond = outside(few, many)
     parts = jnp.stack([few - beyond, outside(beyond, many)]).mT
     options = Options(k=few.shape[-2], solver="svd", center=False, ddof=0)

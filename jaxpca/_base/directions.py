@@ -97,10 +97,11 @@ def are_independent(rows: Any, basis: Any, stored: DTypeLike | None = None) -> A
     They may have been `stored` in a coarser dtype than they have now.
     """
     stored = rows.dtype if stored is None else stored
-    rounding = noise_level(working_dtype(stored)) * abs(rows).max(-1)
+    level, peaks = noise_level(working_dtype(stored)), abs(rows).max(-1)
     if jnp.issubdtype(stored, jnp.floating) and jnp.finfo(stored).bits < 32:
-        rounding += epsilon(stored) * root(abs2(rows).sum(-1))
-    return abs((rows * basis.conj()).sum(-1)) > rounding
+        level += epsilon(stored)
+    lengths = peaks * root(abs2(divide(rows, peaks[..., None])).sum(-1))
+    return abs((rows * basis.conj()).sum(-1)) > level * lengths
 
 
 def orthonormalise(rows: Array, basis: Array | None, needed: Array | bool = True) -> Array:

@@ -82,9 +82,6 @@ class Grouped(NamedTuple):
     def count_blocks(self, length: int) -> Array:
         return -(-self.counted // length)
 
-    def most_blocks(self, length: int) -> int:
-        return self.shape[1] // length + len(self.first)
-
     def blocks(self, index: Array, length: int) -> tuple[Array, Array]:
         """The group of each of these blocks, and its places there. Any past the end are padding."""
         starts = _starts(self.count_blocks(length))
@@ -195,7 +192,7 @@ class GroupSource(RowSource):
         groups = as_batch(self.x)._replace(first=of_all(self.x.first), counted=of_all(self.x.size))
         (n, d), n_groups = self.sides, len(groups.first)
         length = block_length(-(-n // n_groups), d)
-        owners, places = groups.blocks(lax.iota("int32", groups.most_blocks(length)), length)
+        owners, places = groups.blocks(lax.iota("int32", n // length + n_groups), length)
         rows = GroupSource(groups, as_batch(self.weights))._rows_at(owners, places)
 
         def by_block(own: Array) -> Array:

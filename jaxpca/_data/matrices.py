@@ -31,8 +31,8 @@ class _Matrix(NamedTuple):
     n_samples: Array  # ()
 
 
-def _times(matrix: Array, scale_factor: Array, vectors: Array) -> Array:
-    return matmul(vectors * scale_factor, matrix) * scale_factor
+def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
+    return multiply(vectors * scale_factor) * scale_factor
 
 
 class CovarianceSource(_Matrix, Source):
@@ -61,7 +61,8 @@ class CovarianceSource(_Matrix, Source):
         return floors_of_matrix(variances, self.dtype, correlated)
 
     def multiplier(self, scaler: Scaler, blocking: Blocking) -> Partial:
-        return Partial(_times, self.matrix, scaler.by_element().scale_factor * self.unit)
+        scale_factor = scaler.by_element().scale_factor * self.unit
+        return Partial(_scaled, Partial(matmul, b=self.matrix), scale_factor)
 
     def differentiable(self, center: bool, ddof: float, mean: Array, unit: Array) -> Differentiable:
         ratio = self.unit / unit
@@ -121,10 +122,6 @@ def given_source(
 def hermitian_source(a: Array) -> CovarianceSource:
     """Of matrices that are Hermitian already."""
     return given_source(HermitianSource, a)
-
-
-def _scaled(multiply: Partial, scale_factor: Array, vectors: Array) -> Array:
-    return multiply(vectors * scale_factor) * scale_factor
 
 
 def probe(multiply: Partial, zeros: Array) -> tuple[Array, Array, Array]:

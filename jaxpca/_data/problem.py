@@ -60,7 +60,7 @@ class Source:
         return self.sides[1]
 
     def divisors(self, n_samples: Array, ddof: float) -> tuple[Array, Array]:
-        """What the sums of products in `scatter` were divided by, and what they should be."""
+        """What the sums of products in `measure` were divided by, and what they should be."""
         return jnp.ones_like(n_samples), jnp.ones_like(n_samples)
 
     def measure(

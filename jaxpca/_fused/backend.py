@@ -19,7 +19,7 @@ Vector = list[Array]
 Matrix = list[Vector]
 Upper = dict[tuple[int, int], Array]  # a Hermitian matrix's entries on and above the diagonal
 Row = tuple[Vector, Array | None]  # with its weight
-Reduction = Callable[[Any, Any], Array]  # `lax.add`, `lax.min` or `lax.max`
+Reduction = Any  # `lax.add`, `lax.min` or `lax.max`
 
 
 # How a GPU's threads divide a batch.

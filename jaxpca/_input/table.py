@@ -195,7 +195,7 @@ def as_rows(name: str, value: Any) -> Any:
     return rows
 
 
-def require_independent(name: str, rows: Any) -> None:
+def require_full_rank(name: str, rows: Any) -> None:
     if not on_host(rows) or not rows.size:
         return
     wide = np.atleast_2d(rows).astype(wide_dtype(rows.dtype))
@@ -221,11 +221,7 @@ class Table(NamedTuple):
     def on_host(self) -> bool:
         """Whether Python can read it all without waiting for a device."""
         weights_are = self.weights is None or on_host(self.weights)
-        return weights_are and (on_host(self.x) or is_scipy(self.x) or self.is_stored)
-
-    @property
-    def is_stored(self) -> bool:
-        return isinstance(self.x, Stored)
+        return weights_are and (on_host(self.x) or is_scipy(self.x) or isinstance(self.x, Stored))
 
     @property
     def is_precise(self) -> bool:
@@ -252,7 +248,7 @@ class Table(NamedTuple):
 
     def loaded(self) -> Self:
         """With all of its rows in memory."""
-        return self.part(slice(None)) if self.is_stored else self
+        return self.part(slice(None)) if isinstance(self.x, Stored) else self
 
     def part(self, rows: slice) -> Self:
         weights = None if self.weights is None else self.weights[rows]

@@ -71,10 +71,13 @@ class Ascent(Solver):
         unit = power_of_two(jnp.sqrt(variances.sum()))
         square, total = unit * unit, variances.sum() / unit / unit
         noise = 0 if start.noise is None else start.noise / square
+        # The errors of earlier components add to the residual of each later one.
+        share = tol / math.sqrt(k + 1)
 
         def component(found: tuple[Array, Array], index: Array) -> tuple[tuple, sphere.Climb]:
             values, vectors = found
-            rounding = 4 * epsilon(real) * values.max() + jnp.where(total > noise, 0, jnp.inf)
+            rounding = jnp.minimum(4 * epsilon(real), share) * values.max()
+            rounding = jnp.where(total > noise, rounding, jnp.inf)  # noise is not climbed
 
             def objective(u: Array) -> Array:
                 return _variance(operator, outside(u[None], vectors)[0] / unit)
@@ -83,8 +86,7 @@ class Ascent(Solver):
                 return sphere.retract(outside(outside(u[None], vectors), vectors)[0])
 
             def goal(point: sphere.Point) -> Array:
-                # The errors of earlier components add to the residual of each later one.
-                return jnp.maximum(tol / math.sqrt(k + 1) * abs(point.value), rounding)
+                return jnp.maximum(share * abs(point.value), rounding)
 
             step = functools.partial(sphere.conjugate_step, objective)
             if self.method == "gradient":
@@ -93,7 +95,7 @@ class Ascent(Solver):
                 step = functools.partial(sphere.steepest_step, objective, size=size)
             first = sphere.visit(objective, placed(starts[index]))
             end = sphere.climb_from(first, step, goal, self.max_steps, self.record)
-            u, value, *_ = end.point
+            u, value, _ = end.point
             return (values.at[index].set(value), vectors.at[index].set(placed(u))), end
 
         nothing = jnp.zeros(k, real), jnp.zeros_like(starts)

@@ -84,7 +84,8 @@ class Lanczos(Solver):
 
     def __call__(self, operator: Dense | Implicit, count: int, start: Start) -> Spectrum:
         element = functools.partial(self._element, count)
-        return batch_last.from_first(each_element(element, operator.implicit(), start))
+        implicit = operator.implicit() if isinstance(operator, Dense) else operator
+        return batch_last.from_first(each_element(element, implicit, start))
 
     def _is_narrow(self, k: int) -> bool:
         return self.width <= k

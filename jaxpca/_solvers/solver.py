@@ -5,7 +5,7 @@ rows, with `V S = Λ V`.
 """
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,9 +30,6 @@ class Implicit(NamedTuple):
         """`V S` in batch-last layout."""
         products = each_element(lambda f, v: f(v), self.multiply, batch_last.to_first(vectors))
         return batch_last.from_first(products)
-
-    def implicit(self) -> Self:
-        return self
 
 
 def _times(matrix: Array, vectors: Array) -> Array:

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxpca._base.control import scan, while_loop
-from jaxpca._base.directions import are_independent, outside
-from jaxpca._base.floats import epsilon, near_one
+from jaxpca._base.directions import outside
+from jaxpca._base.floats import epsilon
 from jaxpca._base.numerics import abs2, adjoint, matmul, norms
 
 Objective = Callable[[Array], Array]
@@ -38,18 +37,10 @@ def retract(v: Array) -> Array:
     return scan(place, jnp.zeros_like(v), jnp.arange(len(v)))[0]
 
 
-def basis_of(given: Array, dtype: DTypeLike) -> Array:
-    """`retract` of rows `(k, d)` of any size in this dtype, or NaN if they are not independent."""
-    rows = near_one(given.astype(dtype))
-    basis = retract(rows)
-    return jnp.where(are_independent(rows, basis, given.dtype).all(), basis, jnp.nan)
-
-
 class Point(NamedTuple):
     u: Array
     value: Array
-    gradient: Array  # Euclidean
-    slope: Array  # Riemannian: the gradient's part in the tangent space
+    slope: Array  # the Riemannian gradient, which is the gradient's part in the tangent space
 
     @property
     def residual(self) -> Array:
@@ -59,9 +50,8 @@ class Point(NamedTuple):
 
 def visit(objective: Objective, u: Array) -> Point:
     value, gradient = jax.value_and_grad(objective)(u)
-    gradient = gradient.conj()
     # Twice, because near the top the slope is a small remainder of the gradient.
-    return Point(u, value, gradient, tangent(tangent(gradient, u), u))
+    return Point(u, value, tangent(tangent(gradient.conj(), u), u))
 
 
 class Climb(NamedTuple):
@@ -77,7 +67,7 @@ def _dot(a: Array, b: Array) -> Array:
 
 def steepest_step(objective: Objective, climb: Climb, size: Array | None) -> tuple[Point, Array]:
     """The automatic size, `1 / 2f(u)`, never lowers a positive semidefinite quadratic."""
-    u, value, _, slope = climb.point
+    u, value, slope = climb.point
     size = 1 / jnp.maximum(2 * value, epsilon(u.dtype) * norms(slope)) if size is None else size
     point = visit(objective, retract(u + size * slope))
     return point, point.slope
@@ -85,7 +75,7 @@ def steepest_step(objective: Objective, climb: Climb, size: Array | None) -> tup
 
 def conjugate_step(objective: Objective, climb: Climb) -> tuple[Point, Array]:
     """Go to the top of the great circle along the direction, then bend it (Polak-Ribière)."""
-    u, value, _, slope = climb.point
+    u, value, slope = climb.point
     length = norms(climb.direction)
     heading = climb.direction / length
     # On the circle, f = f(u) cos²t + f'(u) sin t cos t + f(heading) sin²t.

@@ -154,3 +154,16 @@ def test_dependent_rows_of_16_bits(dtype):
     with pytest.raises(ValueError, match="row 2 adds no"):
         jaxpca.principal_angles(plane, rows)
     assert jaxpca.principal_angles(jnp.asarray(rows, dtype), rows).max() < 0.01
+
+
+@pytest.mark.parametrize("d", [3, 50, 3000])
+def test_multiples_of_a_row_with_equal_entries_are_dependent(d):
+    """What rounding leaves of the second row is again a multiple of the first."""
+    sizes = np.random.default_rng(0).uniform(0.1, 9, (2, 50, 2, 1))
+    rows = jnp.asarray(sizes * np.stack([np.ones(d), np.arange(d) < 2])[:, None, None], "float32")
+    assert np.isnan(jaxpca.principal_angles(rows, np.eye(2, d))).all()
+    step = jax.vmap(lambda u: jaxpca.ascent_step(u, normal((20, d)), 1.0))
+    assert np.isnan(step(rows.reshape(-1, 2, d))).all()
+    apart = rows.at[..., 1, 0].multiply(1.1)
+    assert np.isfinite(jaxpca.principal_angles(apart, np.eye(2, d))).all()
+    assert np.isfinite(step(apart.reshape(-1, 2, d))).all()

@@ -45,6 +45,10 @@ def in_a_batch(tables, weights, k):
     return [element(models, i) for i in range(len(tables))]
 
 
+def by_ascent(tables, weights, k):
+    return one_by_one(tables, weights, k, solver="ascent")
+
+
 def as_on_a_gpu(tables, weights, k):
     with force_platform("gpu"):
         return one_by_one(tables, weights, k)
@@ -61,6 +65,7 @@ WAYS = {
     "sparse": (as_sparse, 300, 120, 0.05, 6, MATRIX_FREE, "matrix-free topk"),
     "sparse wide": (as_sparse, 120, 300, 0.05, 6, MATRIX_FREE, "matrix-free topk"),
     "svd": (functools.partial(one_by_one, solver="svd"), 300, 12, 1, 12, {}, "covariance eigh"),
+    "ascent": (by_ascent, 300, 12, 1, 12, {}, "covariance eigh"),
     "small batch": (in_a_batch, 64, 8, 1, 8, {"unblocked_bytes": 2**40}, "covariance jacobi"),
     "large batch": (in_a_batch, 64, 8, 1, 4, {"unblocked_bytes": 0}, "covariance tridiagonal"),
     "fused batch": (in_a_batch, 20, 4, 1, 4, {"unblocked_bytes": 0}, "covariance jacobi"),
