@@ -85,7 +85,7 @@ def fit(
         "ascent", see `maximize_variance`.
     max_steps : int, optional
         The most steps of an iterative solver. By default "topk" takes up to 1000 in each round of
-        deflation, and "ascent" up to 5000 for each component.
+        deflation, and "ascent" up to 5000 in each climb to a component.
     implementation : {"auto", "numpy", "xla", "mosaic"}
         With "auto" and the default solver, host data on a CPU is fitted by BLAS and LAPACK, and
         nothing is compiled. "numpy" does that whatever the device is, and "xla" sends the data

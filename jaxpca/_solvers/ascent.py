@@ -28,9 +28,10 @@ MAX_STEPS = 5000
 _JOLT = 0.5
 # A residual of this share of its own variance shows that a component is within 1% of the top.
 _RESOLVED = 1e-4
+Form = Dense | Factored
 
 
-def _variance(operator: Dense | Factored, u: Array) -> Array:
+def _variance(operator: Form, u: Array) -> Array:
     """`u S uᴴ`, for one element."""
     if isinstance(operator, Factored):
         return abs2(matmul(operator.factor, u.conj())).sum()
@@ -50,7 +51,7 @@ class Ascent(Solver):
     def calls_library(self, size: int) -> bool:
         return False
 
-    def __call__(self, operator: Dense | Factored, count: int, start: Start) -> Spectrum:
+    def __call__(self, operator: Form, count: int, start: Start) -> Spectrum:
         element = functools.partial(self._element, count)
         batch = batch_last.to_first((operator, abs(operator.diagonal)))
         pairs = batch_last.from_first(each_element(element, *batch, start))
@@ -58,9 +59,7 @@ class Ascent(Solver):
         values, vectors = batch_last.falling(pairs.values, pairs.vectors, count)
         return pairs._replace(values=values, vectors=vectors)
 
-    def _element(
-        self, k: int, operator: Dense | Factored, variances: Array, start: Start
-    ) -> Spectrum:
+    def _element(self, k: int, operator: Form, variances: Array, start: Start) -> Spectrum:
         dtype, real = operator[0].dtype, variances.dtype
         default = jnp.asarray(1e-5 if real == jnp.float32 else 1e-10, real)
         tol = default if start.tol is None else start.tol
@@ -78,12 +77,13 @@ class Ascent(Solver):
             values, vectors = found
             rounding = jnp.minimum(4 * epsilon(real), share) * values.max()
             rounding = jnp.where(total > noise, rounding, jnp.inf)  # noise is not climbed
+            origin = sphere.retract(starts[index], vectors)
+            floor = jnp.minimum(_variance(operator, origin / unit), 0)
 
             def objective(u: Array) -> Array:
-                return _variance(operator, outside(u[None], vectors)[0] / unit)
-
-            def placed(u: Array) -> Array:
-                return sphere.retract(outside(outside(u[None], vectors), vectors)[0])
+                """The earlier components lie no higher than the start, or it would climb back."""
+                free = outside(u[None], vectors)[0]
+                return _variance(operator, free / unit) + floor * abs2(u - free).sum()
 
             def goal(point: sphere.Point) -> Array:
                 return jnp.maximum(share * abs(point.value), rounding)
@@ -93,10 +93,10 @@ class Ascent(Solver):
                 rest = jnp.maximum(total - values.sum(), rounding)
                 size = None if start.step_size is None else divide(start.step_size, rest)
                 step = functools.partial(sphere.steepest_step, objective, size=size)
-            first = sphere.visit(objective, placed(starts[index]))
+            first = sphere.visit(objective, origin)
             end = sphere.climb_from(first, step, goal, self.max_steps, self.record)
-            u, value, _ = end.point
-            return (values.at[index].set(value), vectors.at[index].set(placed(u))), end
+            u, value = sphere.retract(end.point.u, vectors), end.point.value
+            return (values.at[index].set(value), vectors.at[index].set(u)), end
 
         nothing = jnp.zeros(k, real), jnp.zeros_like(starts)
         (values, vectors), ends = scan(component, nothing, jnp.arange(k))

@@ -25,14 +25,15 @@ def tangent(v: Array, u: Array) -> Array:
     return v - matmul(jnp.tril(matmul(v, adjoint(u))), u)
 
 
-def retract(v: Array) -> Array:
-    """Gram-Schmidt: each row loses its parts along the earlier ones, and gets the length 1."""
+def retract(v: Array, earlier: Array | None = None) -> Array:
+    """Gram-Schmidt: each row loses its parts along the `earlier` ones, and gets the length 1."""
+    if earlier is not None:  # twice, because what the first pass leaves may be a small remainder
+        v = outside(outside(v[None], earlier), earlier)[0]
     if v.ndim == 1:
         return v / norms(v)
 
     def place(done: Array, index: Array) -> tuple[Array, None]:
-        # Twice, because what the first pass leaves may be a small remainder.
-        return done.at[index].set(retract(outside(outside(v[index][None], done), done)[0])), None
+        return done.at[index].set(retract(v[index], done)), None
 
     return scan(place, jnp.zeros_like(v), jnp.arange(len(v)))[0]
 

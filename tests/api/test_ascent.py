@@ -356,3 +356,11 @@ def test_a_step_can_be_differentiated(x64):
         return jaxpca.ascent_step(u + t, x + t * dx, 0.5 + t)
 
     assert_relative(jax.jacrev(path)(0.0), central(path), 1e-6)
+
+
+def test_crowded_negative_eigenvalues_keep_their_vectors():
+    bases = np.linalg.qr(normal((20, 5, 5), float))[0]
+    matrices = (bases * [3, 1, -0.1, -0.101, -0.2]) @ bases.mT
+    models = jaxpca.fit_covariance(jnp.asarray(f32(matrices)), solver="ascent")
+    assert not models.info.converged.any()
+    assert abs(abs(np.asarray(models.components) @ bases) - np.eye(5)).max() < 1e-2
